@@ -1,0 +1,1 @@
+"""LoRA fine-tuning and RL over mixture-of-experts models whose weights stay in NVFP4."""
