@@ -1,0 +1,3 @@
+from nibble.cli import main
+
+main()

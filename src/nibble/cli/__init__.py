@@ -1,0 +1,28 @@
+"""The `nibble` command. Commands import what they need when they run, so that `--help` is quick."""
+
+import sys
+
+import typer
+
+from nibble.cli import checkpoints, mario, reports
+from nibble.cli.bench import bench
+from nibble.errors import Refusal
+
+app = typer.Typer(
+    help="LoRA fine-tuning and RL over models whose weights stay in 4-bit NVFP4.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for module in (checkpoints, mario, reports):
+    app.add_typer(module.commands)
+app.add_typer(bench, name="bench")
+
+
+def main() -> None:
+    try:
+        app()
+    except (Refusal, OSError) as error:
+        print(f"nibble: {error}", file=sys.stderr)
+        sys.exit(2)

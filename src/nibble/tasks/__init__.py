@@ -1,0 +1,32 @@
+"""What RL needs from a task: prompts, and a score for any text. Nothing here imports torch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class Prompt:
+    name: str
+    messages: Sequence[Mapping[str, str]]
+
+
+@dataclass(frozen=True)
+class Score:
+    reward: float
+    solved: bool
+    plan: str
+    """What the text amounts to. Two completions with one plan do the same thing."""
+    figures: Mapping[str, float] = field(default_factory=dict)
+    """Averaged over a step's rollouts and logged under these names."""
+
+
+class Task(Protocol):
+    @property
+    def prompts(self) -> Sequence[Prompt]: ...
+
+    def score(self, prompt: Prompt, completions: Sequence[str]) -> list[Score]: ...
+
+    def is_over(self, prompt: Prompt, text: str) -> bool:
+        """Whether nothing added to `text` could change its score. Later tokens are not trained on."""
+        ...
