@@ -1,0 +1,128 @@
+"""Frozen linear layers and stacks of experts whose weights stay packed, forward and backward."""
+
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor, nn
+
+from nibble.errors import Refusal
+from nibble.nvfp4.format import Packed, dequantize, quantize
+from nibble.nvfp4.grouped import check_groups, multiply_groups
+
+Backend = Literal["auto", "torch", "triton", "te"]
+
+# How many values are unpacked at once while the second layout is built.
+VALUES_AT_A_TIME = 2**26
+
+
+def resolve_backend(backend: Backend, device: torch.device | str) -> Backend:
+    """The back end that will run on `device`, or a refusal that names one that can."""
+    if backend not in get_args(Backend):
+        raise Refusal(f"unknown back end {backend!r}; choose from {', '.join(get_args(Backend))}")
+    if backend in ("auto", "torch"):
+        return "torch"
+    raise Refusal(f"the {backend} back end cannot run on {device}; use the torch back end")
+
+
+def packed_layer(packed: Packed, backend: Backend = "auto", layouts: Literal[1, 2] = 1) -> "PackedLayer":
+    """A layer on the packed weight's device. `layouts=2` is the baseline that keeps a copy for backward."""
+    if layouts not in (1, 2):
+        raise Refusal(f"a packed layer keeps 1 layout or 2, not {layouts!r}")
+    if packed.codes.ndim not in (2, 3):
+        raise Refusal(f"a packed layer needs a matrix or a stack of them, not {packed.codes.ndim} axes")
+    if layouts == 2 and packed.codes.shape[-2] % 16:
+        raise Refusal(f"two layouts need an output width that 16 divides, not {packed.codes.shape[-2]}")
+    return PackedLayer(packed, resolve_backend(backend, packed.codes.device), layouts)
+
+
+class PackedLayer(nn.Module):
+    """`x @ weight.T` for a weight [out, in], or the grouped product for experts [experts, out, in]."""
+
+    def __init__(self, packed: Packed, backend: Backend, layouts: Literal[1, 2]) -> None:
+        super().__init__()
+        self.backend = backend
+        self.shape = packed.shape
+        self.rowwise = Layout(packed)
+        self.columnwise = Layout(_quantize_transposed(packed)) if layouts == 2 else None
+
+    def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
+        """A matrix takes x [..., in]. Experts take x [tokens, in] and `ends`, as `grouped_matmul` does."""
+        if len(self.shape) == 3:
+            check_groups(x, self.shape, ends)
+        elif ends is not None:
+            raise Refusal("a single matrix takes no `ends`")
+        elif x.shape[-1:] != self.shape[1:]:
+            raise Refusal(f"a weight of shape {list(self.shape)} cannot multiply an input of {list(x.shape)}")
+        if x.requires_grad and torch.is_grad_enabled():
+            return _PackedProduct.apply(x, ends, self)
+        return self.output(x, ends)
+
+    def output(self, x: Tensor, ends: Tensor | None) -> Tensor:
+        return self._multiply(x, self.rowwise.packed, ends, transpose=True)
+
+    def input_gradient(self, grad: Tensor, ends: Tensor | None) -> Tensor:
+        if self.columnwise is None:
+            return self._multiply(grad, self.rowwise.packed, ends, transpose=False)
+        return self._multiply(grad, self.columnwise.packed, ends, transpose=True)
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        return dequantize(self.rowwise.packed, dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.buffers())
+
+    def extra_repr(self) -> str:
+        return f"shape={self.shape}, backend={self.backend}"
+
+    def _multiply(self, x: Tensor, packed: Packed, ends: Tensor | None, transpose: bool) -> Tensor:
+        weight = dequantize(packed, x.dtype)
+        weight = weight.mT if transpose else weight
+        return x @ weight if ends is None else multiply_groups(x, weight, ends)
+
+
+class Layout(nn.Module):
+    """One packed copy of a weight. Its buffers are integers, which `.to(dtype)` leaves alone."""
+
+    codes: Tensor
+    block_scales: Tensor
+    tensor_scale_bits: Tensor
+
+    def __init__(self, packed: Packed) -> None:
+        super().__init__()
+        self.register_buffer("codes", packed.codes.contiguous())
+        self.register_buffer("block_scales", packed.block_scales.contiguous())
+        self.register_buffer("tensor_scale_bits", packed.tensor_scale.contiguous().view(torch.int32))
+
+    @property
+    def packed(self) -> Packed:
+        return Packed(self.codes, self.block_scales, self.tensor_scale_bits.view(torch.float32))
+
+
+class _PackedProduct(torch.autograd.Function):
+    """Saves the layer, not a weight: backward reads the packed bytes again."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, ends: Tensor | None, layer: PackedLayer) -> Tensor:
+        ctx.layer = layer
+        ctx.save_for_backward(ends)
+        return layer.output(x, ends)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.layer.input_gradient(grad, *ctx.saved_tensors), None, None
+
+
+def _quantize_transposed(packed: Packed) -> Packed:
+    """The same weight quantized again, with its blocks along the output axis."""
+    if packed.codes.ndim == 2:
+        return quantize(dequantize(packed, torch.float32).T.contiguous())
+    step = max(1, VALUES_AT_A_TIME // (2 * packed.codes[0].numel()))
+    fields = (packed.codes, packed.block_scales, packed.tensor_scale)
+    few_experts = (Packed(*part) for part in zip(*(field.split(step) for field in fields), strict=True))
+    parts = [quantize(dequantize(few, torch.float32).mT.contiguous()) for few in few_experts]
+    return Packed(
+        torch.cat([part.codes for part in parts]),
+        torch.cat([part.block_scales for part in parts]),
+        torch.cat([part.tensor_scale for part in parts]),
+    )
