@@ -1,3 +1,104 @@
+"""`nibble play`, `demos`, `mario-files` and `bench emulator`."""
+
+import json
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from nibble.errors import Refusal
+from nibble.files import write_json, write_text
+
 commands = typer.Typer()
+
+
+class Engine(StrEnum):
+    FAST = "fast"
+    NES_PY = "nes-py"
+
+
+class Kind(StrEnum):
+    SFT = "sft"
+    PRETRAINING = "pretraining"
+
+
+EngineOption = Annotated[Engine, typer.Option(help="The emulator.")]
+Levels = Annotated[
+    list[str] | None, typer.Option("--level", help="A level; may be repeated.  [default: 1-1]")
+]
+
+
+@commands.command()
+def play(
+    plan: Annotated[Path, typer.Argument(metavar="PLAN.json")],
+    engine: EngineOption = Engine.FAST,
+    gif: Annotated[Path | None, typer.Option(help="Film the plan, with nes-py.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
+    out: Annotated[Path | None, typer.Option(help="Write the verdict to this JSON file.")] = None,
+) -> None:
+    """Play a Mario plan, and say how far it gets. nes-py confirms a win."""
+    from nibble.tasks.mario.plans import read_plan
+    from nibble.tasks.mario.verdict import judge
+
+    parsed = read_plan(plan)
+    _check_outputs(gif, out, keep=plan)
+    verdict = judge(parsed, engine.value, gif)
+    if out:
+        write_json(out, verdict)
+    if as_json:
+        print(json.dumps(verdict))
+        return
+    ending = "reached the flag" if verdict["flag"] else "died" if verdict["dead"] else "ran out of inputs"
+    unconfirmed = verdict["flag"] and verdict["engine"] == "fast"
+    print(
+        f"{verdict['level']}: {ending} after {verdict['frames']} frames, furthest x = {verdict['x']} "
+        f"({verdict['engine']}{'; nes-py is not installed to confirm it' if unconfirmed else ''})"
+    )
+
+
+@commands.command()
+def demos(
+    out: Annotated[Path, typer.Option(help="The JSON Lines file to write.")],
+    kind: Annotated[Kind, typer.Option(help="The stage that the chats are for.")] = Kind.SFT,
+    seed: int = 0,
+    count: Annotated[int | None, typer.Option(help="[default: 64 for sft, 1600 for pretraining]")] = None,
+    levels: Levels = None,
+    engine: EngineOption = Engine.FAST,
+) -> None:
+    """Write chats of random Mario plans, none of which reaches x = 1000."""
+    from nibble.tasks.mario import MarioTask
+    from nibble.tasks.mario.demos import pretraining_chats, sft_chats
+
+    _check_outputs(out)
+    task = MarioTask(levels or ["1-1"], engine.value)
+    if kind == Kind.SFT:
+        chats = sft_chats(task, seed, 64 if count is None else count)
+    else:
+        chats = pretraining_chats(task, 1600 if count is None else count, seed)
+    write_text(out, "".join(json.dumps(chat) + "\n" for chat in chats))
+    print(f"Wrote {len(chats)} chats to {out}")
+
+
+@commands.command()
+def mario_files(
+    out: Annotated[Path, typer.Option(help="The folder to write, or to add levels to.")],
+    levels: Levels = None,
+) -> None:
+    """Copy the game for a machine that cannot install nes-py."""
+    from nibble.tasks.mario.game_files import VARIABLE, write_game
+
+    if out.exists() and not out.is_dir():
+        raise Refusal(f"{out} is a file, not a folder")
+    write_game(out, levels or ["1-1"])
+    print(f"Wrote {out}. Set {VARIABLE} to its copy. It holds the game's ROM: do not commit or publish it.")
+
+
+def _check_outputs(*paths: Path | None, keep: Path | None = None) -> None:
+    taken = {keep.resolve()} if keep else set()
+    for path in filter(None, paths):
+        if path.is_dir():
+            raise Refusal(f"{path} is a folder, not a file to write")
+        if path.resolve() in taken:
+            raise Refusal(f"{path} is named twice, and one use would overwrite the other")
+        taken.add(path.resolve())

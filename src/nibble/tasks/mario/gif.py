@@ -1,0 +1,42 @@
+"""Films a plan in nes-py."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nibble.files import atomic_path
+from nibble.tasks.mario.engine import Outcome, needs_extra
+from nibble.tasks.mario.plans import Plan
+from nibble.tasks.mario.referee import Referee
+
+FRAMES_A_PICTURE = 3
+PICTURE_MS = 60  # The ROM is the European one, which runs at 50 frames a second.
+LAST_PICTURE_MS = 1500
+FRAMES_AFTER_END = 45  # Long enough to slide down the pole, and too short to leave it.
+HIDDEN_ROWS = 8  # A television hides the top and bottom of the picture.
+
+
+def film(plan: Plan, path: Path) -> Outcome:
+    """Writes a GIF at the game's own speed, and returns nes-py's verdict."""
+    with needs_extra("a GIF"):
+        from PIL import Image
+    referee = Referee(plan.level)
+    pictures = []
+    frames = 0
+
+    def watch(screen: Any) -> None:
+        nonlocal frames
+        if frames % FRAMES_A_PICTURE == 0:
+            picture = Image.fromarray(np.ascontiguousarray(screen[HIDDEN_ROWS:-HIDDEN_ROWS]))
+            pictures.append(picture.quantize(64, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE))
+        frames += 1
+
+    watch(referee.env.screen)
+    outcome = referee.advance(referee.start, plan.inputs, watch).outcome
+    if outcome.ended:
+        referee.coast(FRAMES_AFTER_END, watch)
+    durations = [PICTURE_MS] * (len(pictures) - 1) + [LAST_PICTURE_MS]
+    with atomic_path(path) as draft:
+        pictures[0].save(draft, "GIF", save_all=True, append_images=pictures[1:], duration=durations, loop=0)
+    return outcome

@@ -1,0 +1,69 @@
+"""Plan files: a level, and the buttons held for so many frames, counted from `env.reset()`."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nibble.errors import Refusal
+from nibble.tasks.mario.engine import BUTTONS, Inputs, check_level
+
+MOST_FRAMES = 20_000  # The game's clock runs out in less than half of this.
+MOST_BYTES = 10_000_000
+
+_BUTTONS_BY_LOWER_NAME = {name.lower(): bit for name, bit in BUTTONS.items()} | {"noop": 0}
+
+
+@dataclass(frozen=True)
+class Plan:
+    level: str
+    inputs: Inputs
+
+    def to_json(self) -> dict[str, Any]:
+        inputs = [
+            [[name for name, bit in BUTTONS.items() if buttons & bit], frames]
+            for buttons, frames in self.inputs
+        ]
+        return {"level": self.level, "inputs": inputs}
+
+    @staticmethod
+    def from_json(value: Any) -> "Plan":
+        if not isinstance(value, dict) or "level" not in value or not isinstance(value.get("inputs"), list):
+            raise Refusal('a plan looks like {"level": "1-1", "inputs": [[["right", "B"], 24]]}')
+        level = check_level(value["level"])
+        inputs = [_read_input(number, entry) for number, entry in enumerate(value["inputs"], start=1)]
+        if sum(frames for _, frames in inputs) > MOST_FRAMES:
+            raise Refusal(f"the plan is longer than the limit of {MOST_FRAMES:,} frames")
+        return Plan(level, inputs)
+
+
+def read_plan(path: Path) -> Plan:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise Refusal(f"cannot read the plan {path}: {error.strerror}") from None
+    if len(content) > MOST_BYTES:
+        raise Refusal(f"{path} is larger than a plan may be ({MOST_BYTES:,} bytes)")
+    try:
+        return Plan.from_json(json.loads(content))  # Given bytes, json detects UTF-16 and a byte order mark.
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"{path} is not valid JSON: {error}") from None
+    except Refusal as refusal:
+        raise Refusal(f"{path}: {refusal}") from None
+
+
+def _read_input(number: int, entry: Any) -> tuple[int, int]:
+    if not (isinstance(entry, list) and len(entry) == 2 and isinstance(entry[0], list)):
+        raise Refusal(f'input {number} must be buttons and frames, such as [["right", "B"], 24]')
+    names, frames = entry
+    if isinstance(frames, float) and frames.is_integer():
+        frames = int(frames)
+    if type(frames) is not int or frames < 0:
+        raise Refusal(f"input {number} must last a whole number of frames, 0 or more, not {frames!r:.40}")
+    buttons = 0
+    for name in names:
+        if not isinstance(name, str) or name.lower() not in _BUTTONS_BY_LOWER_NAME:
+            raise Refusal(f"input {number} has the unknown button {name!r:.40}: use {', '.join(BUTTONS)}")
+        buttons |= _BUTTONS_BY_LOWER_NAME[name.lower()]
+    return buttons, frames
