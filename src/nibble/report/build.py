@@ -1,0 +1,47 @@
+"""Writes the reports: for one folder, or for every recorded rig."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from nibble.errors import Refusal
+from nibble.files import write_json, write_text
+from nibble.progress import notice
+from nibble.report import pages
+from nibble.report.claims import judge
+from nibble.report.figures import draw_figures
+from nibble.report.pages import Report
+from nibble.report.rig import Rig, is_rig
+
+HTML = "report.html"
+
+
+def report_rig(folder: Path, html: bool = True) -> Report:
+    """Writes figures/, claims.json and report.html in `folder`. A single run has no claims."""
+    rig = Rig(folder)
+    claims = [] if rig.is_single_run else judge(rig)
+    for warning in rig.warnings:
+        notice(f"warning: {warning}")
+    report = Report(rig, claims, draw_figures(rig))
+    if claims:
+        write_json(folder / "claims.json", [asdict(claim) for claim in claims])
+    if html:
+        write_text(folder / HTML, pages.html_page(report))
+    return report
+
+
+def report_reference(folder: Path, html: bool = False) -> Path:
+    """Reports on each rig in `folder`, and returns the README.md that it writes beside that folder."""
+    if not folder.is_dir():
+        raise Refusal(f"{folder} is not a folder")
+    if folder.name in ("", ".."):  # Such a path does not show its parent.
+        folder = folder.resolve()
+    if is_rig(folder):
+        raise Refusal(f"{folder} is one rig's folder; --reference takes the folder that holds the rigs")
+    rigs = [path for path in sorted(folder.glob("*/")) if is_rig(path)]
+    if not rigs:
+        raise Refusal(f"{folder} holds no rig's folder")
+    readme = folder.parent / "README.md"
+    if readme.exists() and not readme.read_bytes().startswith(pages.GENERATED.encode()):
+        raise Refusal(f"{readme} was not written by this command; move it away first")
+    write_text(readme, pages.summary_page([report_rig(path, html) for path in rigs], folder.parent))
+    return readme

@@ -1,0 +1,70 @@
+"""The eight published claims, and what one rig's records say of each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from nibble.report import rules
+from nibble.report.rig import Rig
+from nibble.report.rules import Finding, Verdict
+
+CLAIMS: dict[str, tuple[str, Callable[[Rig], Finding]]] = {
+    "memory": (
+        "110 GB a GPU with two layouts of each weight, 56 GB with one",
+        lambda rig: rules.memory(rig.full_memory),
+    ),
+    "collapse": (
+        "Under GRPO with an entropy bonus of 0.1, reward passes 1000, then falls to one constant value",
+        lambda rig: rules.collapse(rig.study),
+    ),
+    "zero-advantage": (
+        "A group's 16 samples become identical, and the policy gradient vanishes",
+        lambda rig: rules.zero_advantage(rig.study),
+    ),
+    "entropy-freezes": (
+        "The entropy term then drives the policy further into the frozen mode",
+        lambda rig: rules.entropy_freezes(rig.study),
+    ),
+    "dapo-holds": (
+        "With dynamic sampling and no entropy term, reward stays up to the end",
+        lambda rig: rules.dapo_holds(rig.study),
+    ),
+    "precision-sft": ("bf16 and NVFP4 bases fine-tune alike", lambda rig: rules.precision_sft(rig.study)),
+    "precision-rl": (
+        "The reward curves of bf16 and NVFP4 bases track each other",
+        lambda rig: rules.precision_rl(rig.study),
+    ),
+    "limits": (
+        "Scale and the single prompt limit the result, not quantization",
+        lambda rig: rules.limits(rig.study),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Claim:
+    """One entry of claims.json."""
+
+    id: str
+    published: str
+    measured: str | None
+    verdict: Verdict
+    seeds: list[int]
+    rig: str
+    detail: str
+    format_version: int = 1
+
+
+def judge(rig: Rig) -> list[Claim]:
+    """Applies every rule. A claim that should have been decided and was not adds to the rig's warnings."""
+    claims = []
+    for name, (published, rule) in CLAIMS.items():
+        try:
+            found = rule(rig)
+        except (rules.NotPlanned, rules.Incomplete) as reason:
+            found = Finding(Verdict.NOT_RUN, None, str(reason))
+            if isinstance(reason, rules.Incomplete):
+                rig.warnings.append(f"{name} is not run on {rig.name}. {reason}")
+        claims.append(
+            Claim(name, published, found.measured, found.verdict, found.seeds, rig.name, found.detail)
+        )
+    return claims

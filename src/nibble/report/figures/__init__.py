@@ -1,0 +1,46 @@
+"""Draws every figure that a rig has the data for. The same files give the same bytes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import matplotlib.style
+
+from nibble.files import atomic_path
+from nibble.report.figures import collapse, comparisons, memory, style, training
+from nibble.report.rig import Rig
+
+FIGURES: dict[str, Callable[[Rig], style.Drawing | None]] = {
+    "reward": training.reward,
+    "deaths": training.deaths,
+    "sft": training.loss,
+    "memory": lambda rig: memory.memory(rig.memory),
+    "memory-glm52": lambda rig: memory.memory(rig.full_memory),
+    "collapse": collapse.cure,
+    "anatomy": collapse.anatomy,
+    "sweep": collapse.sweep,
+    "precision-sft": comparisons.precision_sft,
+    "precision-rl": comparisons.precision_rl,
+    "limits": comparisons.limits,
+}
+
+
+@dataclass(frozen=True)
+class Picture:
+    path: Path
+    caption: str
+
+
+def draw_figures(rig: Rig) -> dict[str, Picture]:
+    pictures = {}
+    # Starting from the defaults keeps a user's matplotlibrc out of the result.
+    with matplotlib.style.context(style.SETTINGS, after_reset=True):
+        for name, draw in FIGURES.items():
+            path = rig.folder / "figures" / f"{name}.png"
+            if drawing := draw(rig):
+                with atomic_path(path) as draft:
+                    drawing.figure.savefig(draft, metadata={"Software": None})
+                pictures[name] = Picture(path, drawing.caption)
+            else:
+                path.unlink(missing_ok=True)  # A figure must not outlive its logs.
+    return pictures

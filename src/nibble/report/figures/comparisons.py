@@ -1,0 +1,90 @@
+"""Figures that set NVFP4 against bf16, and both against more prompts and more width."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from nibble.report import measures, rules
+from nibble.report.figures import style
+from nibble.report.figures.style import Curve, Drawing
+from nibble.report.logs import Run
+from nibble.report.rig import Rig
+
+
+def precision_sft(rig: Rig) -> Drawing | None:
+    return _precision(rig, "sft", style.held_out, "held-out loss")
+
+
+def precision_rl(rig: Rig) -> Drawing | None:
+    return _precision(rig, "rl", lambda run: (run.steps, run.reward), "mean reward")
+
+
+def _precision(rig: Rig, stage: str, curve: Callable[[Run], Curve], quantity: str) -> Drawing | None:
+    nvfp4, bf16 = rig.study.runs("nvfp4", stage), rig.study.runs("bf16", stage)
+    seeds = [seed for seed in nvfp4 if seed in bf16]
+    if not seeds:
+        return None
+    figure, ((both, gap),) = style.panels(1, 2, (9, 3.6))
+    for arm, runs, dashes in (("bf16", bf16, "-"), ("nvfp4", nvfp4, "--" if stage == "sft" else "-")):
+        name, colour = style.ARMS[arm]
+        style.draw_seeds(both, [curve(runs[seed]) for seed in seeds], colour, name, linestyle=dashes)
+    style.draw_seeds(gap, [_less(curve(nvfp4[seed]), curve(bf16[seed])) for seed in seeds], style.INK)
+    gap.axhline(0, color=style.GREY, linewidth=0.8)
+
+    both.set_title(f"{stage.upper()} on a bf16 base and on its NVFP4 copy")
+    gap.set_title("The difference, paired by seed")
+    gap.set_ylabel(f"{quantity}, NVFP4 less bf16")
+    if stage == "rl":
+        style.reward_axis(both, bf16[seeds[0]])
+    else:
+        both.set_ylabel(f"{quantity} (nats a token)")
+    for ax in (both, gap):
+        style.count_axis(ax, f"{stage.upper()} step")
+    style.legend_below(figure, both)
+    return Drawing(
+        figure,
+        f"The same {stage.upper()} on both bases, over {len(seeds)} paired seeds. "
+        "Thin lines are seeds, and thick lines their mean.",
+    )
+
+
+def _less(first: Curve, second: Curve) -> Curve:
+    steps, in_first, in_second = np.intersect1d(first[0], second[0], return_indices=True)
+    return steps, first[1][in_first] - second[1][in_second]
+
+
+def limits(rig: Rig) -> Drawing | None:
+    try:
+        budget, rises = rules.rises_at_equal_rollouts(rig.study)
+    except (rules.NotPlanned, rules.Incomplete):
+        return None
+    arms = dict(zip(rules.LIMITS_ARMS, rules.paired(rig.study, *rules.LIMITS_ARMS), strict=True))
+    figure, ((curves, summary),) = style.panels(1, 2, (9, 3.8), width_ratios=(5, 3))
+    for arm, runs in arms.items():
+        name, colour = style.ARMS[arm]
+        style.draw_seeds(curves, [measures.prompt_curve(r, rules.LEVEL) for r in runs.values()], colour, name)
+    curves.set_xlim(0, budget)
+    curves.set_title(f"Reward on {rules.LEVEL} at equal rollouts")
+    style.count_axis(curves, f"rollouts drawn on {rules.LEVEL}")
+    style.reward_axis(curves, next(iter(arms["nvfp4"].values())))
+
+    for position, (arm, by_seed) in enumerate(rises.items()):
+        colour, values = style.ARMS[arm][1], list(by_seed.values())
+        span = measures.interval(values)
+        summary.plot(
+            [position - 0.15] * len(values), values, "o", color=colour, markersize=4, fillstyle="none"
+        )
+        reach = span.high - span.mean if len(values) > 1 else None
+        summary.errorbar(position + 0.05, span.mean, reach, fmt="o", color=colour, capsize=3)
+    summary.axhline(0, color=style.GREY, linewidth=0.8)
+    summary.set_xticks(range(len(rises)), [style.ARMS[arm][0] for arm in rises])
+    summary.set(xlim=(-0.6, len(rises) - 0.4), ylabel="rise in mean reward")
+    summary.set_title("Rise over NVFP4 with one prompt")
+    summary.grid(axis="x", visible=False)
+    style.legend_below(figure, curves)
+    return Drawing(
+        figure,
+        f"What limits the reward, over the {budget:.0f} rollouts on {rules.LEVEL} that every run reached. "
+        "Thin lines and open circles are seeds. Bars are 90% intervals of each rise; "
+        "the verdict rests on the paired differences between rises.",
+    )

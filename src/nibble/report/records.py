@@ -1,0 +1,101 @@
+"""The small JSON files of a rig's folder, as far as a report reads them."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+
+class Unreadable(Exception):
+    """A file that a report leaves out, with a warning. The message names the file and the cause."""
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, frozen=True)
+
+    format_version: Literal[1] = 1
+
+
+class RunRecord(Record):
+    kind: Literal["sft", "rl"]
+    seed: int | None = None
+    commit: str | None = None
+    hardware: dict[str, Any] = {}
+    settings: dict[str, Any]
+
+
+class Sampled(Record):
+    samples: int
+    reward_mean: float
+    clear_rate: float | None = None
+
+
+class Greedy(Record):
+    text: str
+    reward: float
+    solved: bool | None = None
+
+
+class Evaluation(Record):
+    before: Sampled | None = None
+    after: Sampled | None = None
+    greedy: Greedy | None = None
+
+
+class Referee(Record):
+    level: str
+    engine: str
+    x: int
+    flag: bool
+
+
+class Plan(Record):
+    level: str
+    inputs: list[tuple[list[str], int]]
+
+
+class StudyPlan(Record):
+    arms: dict[str, list[int]]
+
+
+class Quantization(Record):
+    relative_error: float
+
+
+class Variant(Record):
+    name: Literal["bf16", "two-layouts", "one-layout"]
+    measured: bool
+    emulated: bool = False
+    weights_gb: float | None = None
+    peak_gb: float | None = None
+    planned_weights_gb: float | None = None
+    planned_peak_gb: float | None = None
+
+    @property
+    def measured_weights_gb(self) -> float | None:
+        return self.weights_gb if self.measured else None
+
+    @property
+    def measured_peak_gb(self) -> float | None:
+        return self.peak_gb if self.measured else None
+
+
+class Memory(Record):
+    model: str
+    device: str
+    full_size: bool
+    tokens: int | None = None
+    layout: dict[str, int] = {}
+    commit: str | None = None
+    variants: list[Variant] = Field(min_length=1)
+
+
+def read_record[R: Record](path: Path, shape: type[R]) -> R:
+    try:
+        return shape.model_validate_json(path.read_bytes())
+    except FileNotFoundError:
+        raise Unreadable(f"{path} is missing") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"]))
+        raise Unreadable(f"{path} cannot be read: {field}{': ' if field else ''}{first['msg']}") from None

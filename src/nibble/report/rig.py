@@ -1,0 +1,150 @@
+"""Everything that a rig's folder holds. Each part is optional, and a damaged part becomes a warning."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nibble.errors import Refusal
+from nibble.report.logs import Run, read_run
+from nibble.report.records import (
+    Evaluation,
+    Memory,
+    Plan,
+    Quantization,
+    Record,
+    Referee,
+    StudyPlan,
+    Unreadable,
+    read_record,
+)
+
+PARTS = ("metrics.jsonl", "sft", "rl", "seeds", "study", "sweep", "memory.json", "memory-glm52.json")
+# The only arms whose SFT a claim reads. The others may share a warm start and keep no log of it.
+SFT_ARMS = ("nvfp4", "bf16")
+
+type Seeds = dict[int, Run]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The default RL run on one seed, and what came of it."""
+
+    seed: int | None
+    run: Run | None
+    evaluation: Evaluation | None
+    referee: Referee | None
+
+
+@dataclass
+class Study:
+    plan: dict[str, list[int]] = field(default_factory=dict)
+    # Whole logs only, by stage and arm.
+    logs: dict[tuple[str, str], Seeds] = field(default_factory=dict)
+
+    def runs(self, arm: str, stage: str = "rl") -> Seeds:
+        return self.logs.get((stage, arm), {})
+
+
+class Rig:
+    """Reads a rig's folder, or a single training folder as a rig with that one stage."""
+
+    def __init__(self, folder: Path) -> None:
+        if not folder.is_dir():
+            raise Refusal(f"{folder} is not a folder")
+        if not is_rig(folder):
+            raise Refusal(f"{folder} holds nothing to report on: none of {', '.join(PARTS)}")
+        self.folder = folder
+        self.name = folder.resolve().name
+        self.warnings: list[str] = []
+        self.is_single_run = (folder / "metrics.jsonl").exists()
+
+        self.sft: Run | None
+        if self.is_single_run:
+            try:
+                run = read_run(folder)
+            except Unreadable as error:
+                raise Refusal(str(error)) from None
+            self.warnings += [run.fault] if run.fault else []
+            self.sft, rl = (run, None) if run.record.kind == "sft" else (None, run)
+            self.main = self._outcome(folder, folder, rl)
+        else:
+            self.sft = self._run(folder / "sft", "sft") if (folder / "sft").exists() else None
+            rl = self._run(folder / "rl", "rl") if (folder / "rl").exists() else None
+            self.main = self._outcome(folder, folder / "rl", rl)
+
+        self.repeats = [
+            self._outcome(path, path / "rl", self._run(path / "rl", "rl"), seed)
+            for seed, path in _seed_folders(folder / "seeds")
+        ]
+        self.plan = self._record(folder / "final_plan.json", Plan)
+        self.quantization = self._record(folder / "quantization.json", Quantization)
+        self.memory = self._record(folder / "memory.json", Memory)
+        self.full_memory = self._record(folder / "memory-glm52.json", Memory)
+        self.study = self._study(folder / "study")
+        self.sweep = self._sweep(folder / "sweep")
+
+    @property
+    def gif(self) -> Path | None:
+        path = self.folder / "figures" / "mario.gif"
+        return path if path.is_file() else None
+
+    def _record[R: Record](self, path: Path, shape: type[R]) -> R | None:
+        try:
+            return read_record(path, shape) if path.exists() else None
+        except Unreadable as error:
+            self.warnings.append(str(error))
+            return None
+
+    def _run(self, folder: Path, kind: str) -> Run | None:
+        try:
+            run = read_run(folder, kind)
+        except Unreadable as error:
+            self.warnings.append(str(error))
+            return None
+        self.warnings += [run.fault] if run.fault else []
+        return run
+
+    def _whole_runs(self, folders: list[tuple[int, Path]], stage: str) -> Seeds:
+        runs = {seed: self._run(path / stage, stage) for seed, path in folders}
+        return {seed: run for seed, run in runs.items() if run and not run.fault}
+
+    def _outcome(self, folder: Path, rl_folder: Path, run: Run | None, seed: int | None = None) -> Outcome:
+        return Outcome(
+            run.record.seed if run and seed is None else seed,
+            run,
+            self._record(rl_folder / "evaluation.json", Evaluation),
+            self._record(folder / "referee.json", Referee),
+        )
+
+    def _study(self, folder: Path) -> Study:
+        study = Study()
+        if not folder.exists():
+            return study
+        try:
+            arms = read_record(folder / "plan.json", StudyPlan).arms
+        except Unreadable as error:
+            self.warnings.append(str(error))
+            return study
+        study.plan = {arm: sorted(set(seeds)) for arm, seeds in arms.items() if seeds}
+        for arm, seeds in study.plan.items():
+            folders = [(seed, folder / arm / f"seed{seed}") for seed in seeds]
+            for stage in ("sft", "rl") if arm in SFT_ARMS else ("rl",):
+                study.logs[stage, arm] = self._whole_runs(folders, stage)
+        return study
+
+    def _sweep(self, folder: Path) -> dict[tuple[str, str], Seeds]:
+        """Whole logs, by setting and arm."""
+        cells = {
+            (path.parent.name, path.name): self._whole_runs(_seed_folders(path), "rl")
+            for path in sorted(folder.glob("*/*/"))
+        }
+        return {key: runs for key, runs in cells.items() if runs}
+
+
+def is_rig(folder: Path) -> bool:
+    return any((folder / part).exists() for part in PARTS)
+
+
+def _seed_folders(folder: Path) -> list[tuple[int, Path]]:
+    paths = [path for path in folder.glob("seed*/") if re.fullmatch(r"seed[0-9]+", path.name)]
+    return sorted((int(path.name.removeprefix("seed")), path) for path in paths)
