@@ -10,6 +10,8 @@ import numpy as np
 
 from nibble.report.records import RunRecord, Unreadable, read_record
 
+LEVEL = "1-1"
+
 
 @dataclass(frozen=True)
 class Run:
@@ -39,8 +41,10 @@ class Run:
         return said_so | (self.series("clear_rate") == 1)
 
     @property
-    def is_mario(self) -> bool:
-        return "clear_rate" in self.lines[0]
+    def plays_first_level(self) -> bool:
+        """Whether every reward is an x on Mario's 1-1. Other levels have their flags elsewhere."""
+        prompts = self.lines[-1].get("rollouts_by_prompt")
+        return "clear_rate" in self.lines[0] and isinstance(prompts, dict) and set(prompts) == {LEVEL}
 
 
 def is_number(value: Any) -> bool:

@@ -7,7 +7,7 @@ from enum import StrEnum
 import numpy as np
 
 from nibble.report import measures
-from nibble.report.logs import Run
+from nibble.report.logs import LEVEL, Run
 from nibble.report.measures import Interval, interval, number
 from nibble.report.records import Memory
 from nibble.report.rig import Seeds, Study
@@ -16,7 +16,6 @@ PUBLISHED_GB = {"two-layouts": 110.0, "one-layout": 56.0}
 TOLERANCE = 0.1
 HOLDS = 0.9
 ZERO_GRADIENT = 1e-8
-LEVEL = "1-1"
 LIMITS_ARMS = ("nvfp4", "bf16", "prompts", "wide")
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from nibble.report import measures, rules
 from nibble.report.figures import style
 from nibble.report.figures.style import Curve, Drawing
-from nibble.report.logs import Run
+from nibble.report.logs import LEVEL, Run
 from nibble.report.rig import Rig
 
 
@@ -62,10 +62,10 @@ def limits(rig: Rig) -> Drawing | None:
     figure, ((curves, summary),) = style.panels(1, 2, (9, 3.8), width_ratios=(5, 3))
     for arm, runs in arms.items():
         name, colour = style.ARMS[arm]
-        style.draw_seeds(curves, [measures.prompt_curve(r, rules.LEVEL) for r in runs.values()], colour, name)
+        style.draw_seeds(curves, [measures.prompt_curve(r, LEVEL) for r in runs.values()], colour, name)
     curves.set_xlim(0, budget)
-    curves.set_title(f"Reward on {rules.LEVEL} at equal rollouts")
-    style.count_axis(curves, f"rollouts drawn on {rules.LEVEL}")
+    curves.set_title(f"Reward on {LEVEL} at equal rollouts")
+    style.count_axis(curves, f"rollouts drawn on {LEVEL}")
     style.reward_axis(curves, next(iter(arms["nvfp4"].values())))
 
     for position, (arm, by_seed) in enumerate(rises.items()):
@@ -84,7 +84,7 @@ def limits(rig: Rig) -> Drawing | None:
     style.legend_below(figure, curves)
     return Drawing(
         figure,
-        f"What limits the reward, over the {budget:.0f} rollouts on {rules.LEVEL} that every run reached. "
+        f"What limits the reward, over the {budget:.0f} rollouts on {LEVEL} that every run reached. "
         "Thin lines and open circles are seeds. Bars are 90% intervals of each rise; "
         "the verdict rests on the paired differences between rises.",
     )

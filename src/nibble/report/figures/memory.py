@@ -43,8 +43,12 @@ def memory(record: Memory | None) -> Drawing | None:
     setting += [f"{name} {size}" for name, size in record.layout.items() if size > 1]
     return Drawing(
         figure,
-        f"Memory of {subject} on {', '.join([device, *setting])}. Solid bars are measured. "
-        "A hatched bar is computed by the planner and was not measured."
+        f"Memory of {subject} on {', '.join([device, *setting])}. Solid bars are measured."
+        + (
+            " Hatched bars are the planner's arithmetic."
+            if any(bar.get_hatch() for bar in ax.patches)
+            else ""
+        )
         + ("" if record.full_size else " This size does not decide the memory claim."),
     )
 

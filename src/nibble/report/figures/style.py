@@ -99,19 +99,19 @@ def count_axis(ax: Axes, label: str, ticks: int = 6) -> None:
 def reward_axis(ax: Axes, run: Run, label: str | None = "mean reward") -> None:
     """For Mario the axis spans the level, so that figures can be compared by eye."""
     if label:
-        ax.set_ylabel(f"{label} (furthest x)" if run.is_mario else label)
-    if run.is_mario:
+        ax.set_ylabel(f"{label} (furthest x)" if run.plays_first_level else label)
+    if run.plays_first_level:
         ax.axhline(FLAG_X, color=GREY, linewidth=0.8, linestyle=":", zorder=1)
         ax.annotate(
             "flag of 1-1",
             (0, FLAG_X),
             xycoords=("axes fraction", "data"),
-            xytext=(4, 3),
+            xytext=(4, 6),
             textcoords="offset points",
             color=GREY,
             fontsize=8,
         )
-        ax.set_ylim(0, max(FLAG_X, ax.dataLim.ymax) * 1.09)
+        ax.set_ylim(0, max(FLAG_X, ax.dataLim.ymax) * 1.12)
 
 
 def held_out(run: Run) -> Curve:

@@ -48,7 +48,7 @@ def loss(rig: Rig) -> Drawing | None:
 
 
 def deaths(rig: Rig) -> Drawing | None:
-    if not (run := rig.main.run) or not run.is_mario:
+    if not (run := rig.main.run) or not run.plays_first_level:
         return None
     ends = [
         (line["step"], min(max(x, 0), style.FLAG_X))

@@ -1,0 +1,189 @@
+import base64
+import json
+import shutil
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import matplotlib
+import pytest
+from typer.testing import CliRunner
+
+from nibble.cli import app
+from nibble.errors import Refusal
+from nibble.report.figures import FIGURES
+
+WIN = [500 + 100 * step for step in range(10)] + [3161] * 20
+FALL = WIN[:10] + [170] * 20
+
+
+def report(*arguments):
+    return CliRunner().invoke(app, ["report", *map(str, arguments)], catch_exceptions=False)
+
+
+def figures(path):
+    return {file.stem for file in (path / "figures").glob("*.png")}
+
+
+def contents(root):
+    return {path.relative_to(root): path.read_bytes() for path in root.rglob("*") if path.is_file()}
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.sources, self.text = set(), [], ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.parametrize(
+    ("flag", "x", "sentence"),
+    [
+        (True, 3161, "nes-py saw the flag on 1-1 (x = 3161)."),
+        (False, 722, "nes-py did not see the flag on 1-1: the plan ends at x = 722."),
+    ],
+)
+def test_the_command_ends_with_the_paths_and_the_referees_word(folder, flag, x, sentence):
+    folder.rl("rl", WIN)
+    folder.json("referee.json", {"level": "1-1", "engine": "nes-py", "x": x, "flag": flag})
+    gif = folder.path / "figures" / "mario.gif"
+    gif.parent.mkdir()
+    gif.write_bytes(b"GIF89a")
+
+    *paths, last = report(folder.path).stdout.splitlines()
+    expected = [folder.path / "figures/reward.png", gif, folder.path / "report.html"]
+    assert [line.partition(":")[2].strip() for line in paths] == list(map(str, expected))
+    assert all(path.is_file() for path in expected)
+    assert last == sentence
+    sources = Page(folder.path / "report.html").sources
+    assert all(source.startswith("data:image/") for source in sources)
+    assert f"data:image/gif;base64,{base64.b64encode(b'GIF89a').decode()}" in sources
+
+
+def test_model_output_stays_text_in_the_page(folder):
+    markup = "</pre><script>alert(1)</script> {{ 6 * 7 }} &amp;"
+    folder.rl("rl", WIN, best_sample=markup + "\ud83d")
+    folder.json("rl/evaluation.json", {"greedy": {"text": "<video src=x>", "reward": 1, "solved": False}})
+    report(folder.path)
+    page = Page(folder.path / "report.html")
+    assert not page.tags & {"script", "video"}
+    assert markup in page.text and "<video src=x>" in page.text
+
+
+def test_a_single_run_of_any_task_gets_its_curve_and_no_claims(folder):
+    folder.log("mine", "rl", [{"loss": 0.1, "reward_mean": -0.5}])
+    folder.sft("tuned", 1.0)
+    for name, expected in (("mine", {"reward"}), ("tuned", {"sft"})):
+        report(folder.path / name)
+        assert figures(folder.path / name) == expected
+        assert not (folder.path / name / "claims.json").exists()
+
+
+def test_a_run_on_other_levels_is_not_drawn_against_the_flag_of_the_first(folder):
+    folder.rl("rl", WIN, rollouts_by_prompt={"1-1": 16, "4-1": 16})
+    report(folder.path)
+    assert figures(folder.path) == {"reward"}
+
+
+def test_damaged_files_give_warnings_and_the_rest_is_reported(folder):
+    folder.rl("rl", WIN)
+    log = folder.path / "rl/metrics.jsonl"
+    log.write_text(log.read_text()[:-30])
+    folder.memory(110, 56, name="memory.json", format_version=2)
+    warnings = report(folder.path).stderr
+    assert "line 30 is torn" in warnings and "memory.json cannot be read: format_version" in warnings
+    assert "Warning: rl/metrics.jsonl: line 30 is torn" in Page(folder.path / "report.html").text
+    assert figures(folder.path) == {"reward", "deaths"}
+
+
+def test_a_figure_goes_when_its_log_does(folder):
+    folder.sft("sft", 1.0)
+    report(folder.path)
+    assert figures(folder.path) == {"sft"}
+    (folder.path / "sft/metrics.jsonl").unlink()
+    report(folder.path)
+    assert figures(folder.path) == set()
+
+
+def test_the_reference_is_rebuilt_to_the_same_bytes_anywhere(folder, gpu_folder, tmp_path):
+    folder.rl("rl", WIN)
+    folder.rl("seeds/seed1/rl", FALL, seed=1)
+    folder.sft("sft", 1.0)
+    folder.memory(0.005, 0.003, name="memory.json", device="cpu", full_size=False)
+    folder.rl("sweep/fast/dapo/seed100/rl", FALL)
+    (folder.path / "sweep/fast/dapo/seed101").mkdir()  # Its warning holds a path.
+    folder.arm("grpo-entropy", [FALL] * 2, distinct_samples=1, policy_grad_norm=0.0)
+    for arm in ("dapo", "nvfp4", "bf16", "prompts", "wide"):
+        folder.arm(arm, [WIN] * 2)
+    for arm in ("nvfp4", "bf16"):
+        folder.sft_arm(arm, [1.0, 1.1])
+    gpu_folder.memory(111, 57)
+    here, there = tmp_path / "results", shutil.copytree(tmp_path / "results", tmp_path / "elsewhere")
+
+    report("--reference", here / "reference", "--html")
+    with matplotlib.rc_context({"font.size": 30, "axes.facecolor": "black"}):
+        report("--reference", there / "reference", "--html")
+    assert contents(here) == contents(there)
+    assert figures(folder.path) | figures(gpu_folder.path) == set(FIGURES)
+    assert b"atplotlib" not in (folder.path / "figures/reward.png").read_bytes()
+
+    lines = (here / "README.md").read_text(encoding="utf-8").splitlines()
+    rows = [line.split(" | ") for line in lines if line.startswith("| `")]
+    assert [(row[0].strip("| `"), row[3].strip("*"), row[4]) for row in rows] == [
+        ("memory", "reproduced", "gpu"),
+        ("collapse", "reproduced", "laptop"),
+        ("zero-advantage", "reproduced", "laptop"),
+        ("entropy-freezes", "not run", "-"),
+        ("dapo-holds", "reproduced", "laptop"),
+        ("precision-sft", "reproduced", "laptop"),
+        ("precision-rl", "reproduced", "laptop"),
+        ("limits", "not reproduced", "laptop"),
+    ]
+    collapse = json.loads((folder.path / "claims.json").read_text(encoding="utf-8"))[1]
+    assert collapse.keys() >= {"id", "published", "measured", "verdict", "seeds"}
+    assert (collapse["id"], collapse["verdict"], collapse["seeds"]) == ("collapse", "reproduced", [0, 1])
+
+
+def test_the_reference_needs_no_torch_or_game_and_writes_no_html_unasked(folder):
+    folder.rl("rl", WIN)
+    blocked = ("torch", "transformers", "megatron", "nes_py", "gym_super_mario_bros", "numba")
+    program = f"import sys; sys.modules.update(dict.fromkeys({blocked})); from nibble.cli import main; main()"
+    subprocess.run([sys.executable, "-c", program, "report", "--reference", folder.path.parent], check=True)
+    assert "reward" in figures(folder.path)
+    assert not (folder.path / "report.html").exists()
+
+
+def test_a_readme_that_someone_wrote_is_never_replaced(folder):
+    folder.rl("rl", WIN)
+    readme = folder.path.parents[1] / "README.md"
+    readme.write_text("# Mine\n")
+    with pytest.raises(Refusal, match="not written by this command"):
+        report("--reference", folder.path.parent)
+    assert readme.read_text() == "# Mine\n"
+
+
+@pytest.mark.parametrize(
+    ("path", "options", "cause"),
+    [
+        ("absent", [], "is not a folder"),
+        ("empty", [], "nothing to report on"),
+        ("empty", ["--reference"], "holds no rig"),
+        (".", ["--reference"], "one rig's folder"),
+        ("rl", [], "run.json is missing"),
+    ],
+)
+def test_the_wrong_folder_is_refused_and_left_as_it_was(folder, path, options, cause):
+    folder.rl("rl", WIN)
+    (folder.path / "rl/run.json").unlink()
+    (folder.path / "empty").mkdir()
+    before = contents(folder.path)
+    with pytest.raises(Refusal, match=cause):
+        report(folder.path / path, *options)
+    assert contents(folder.path) == before
