@@ -1,3 +1,185 @@
+"""`nibble quantize`, `dequantize`, `inspect` and `export`, and their benchmarks."""
+
+import json
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
 import typer
 
+from nibble.cli.bench import bench
+from nibble.errors import Refusal
+from nibble.files import write_json
+from nibble.progress import notice
+
 commands = typer.Typer()
+
+MODEL_HELP = "A model folder or a Hub name."
+Source = Annotated[str, typer.Argument(metavar="SRC", help=MODEL_HELP)]
+Target = Annotated[Path, typer.Argument(metavar="DST", help="A new folder.")]
+Record = Annotated[Path | None, typer.Option("--out", help="Also write the figures to this JSON file.")]
+
+
+class Layout(StrEnum):
+    MODELOPT = "modelopt"
+    COMPRESSED_TENSORS = "compressed-tensors"
+
+
+class Pack(StrEnum):
+    EXPERTS = "experts"
+    ALL = "all"
+
+
+class Consumer(StrEnum):
+    PEFT = "peft"
+    SGLANG = "sglang"
+
+
+class Merge(StrEnum):
+    BF16 = "bf16"
+    NVFP4 = "nvfp4"
+
+
+@commands.command()
+def quantize(
+    source: Source,
+    target: Target,
+    layout: Annotated[Layout, typer.Option("--format", help="How the output is stored.")] = Layout.MODELOPT,
+    pack: Annotated[
+        Pack | None,
+        typer.Option(help="Routed experts, or all linear layers. By default experts, if it has any."),
+    ] = None,
+) -> None:
+    """Pack a model's weights into NVFP4. Run again, it resumes."""
+    from nibble.checkpoint import Checkpoint
+    from nibble.checkpoint.convert import quantize_checkpoint
+    from nibble.checkpoint.inspection import describe
+
+    report = quantize_checkpoint(source, target, layout.value, pack.value if pack else None)
+    if report["modules"]:
+        _print_layers(report, relative_error="relative error")
+    else:
+        print("The packed weights were copied as they are.")
+    summary = describe(Checkpoint.open(target), read_values=False)
+    print(f"{target}: {_headline(summary)}")
+    for line in summary["problems"] + summary["warnings"]:
+        notice(f"warning: {line}")
+
+
+@commands.command()
+def dequantize(source: Source, target: Target) -> None:
+    """Unpack a model into a bf16 folder that transformers loads."""
+    from nibble.checkpoint.convert import dequantize_checkpoint
+
+    dequantize_checkpoint(source, target)
+    print(f"{target}: bf16")
+
+
+@commands.command()
+def inspect(
+    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Do not read the weights to look for NaN.")] = False,
+) -> None:
+    """Show a model's layout, what is packed, its bits per weight, and anything wrong."""
+    from nibble.checkpoint import Checkpoint
+    from nibble.checkpoint.inspection import describe
+
+    summary = describe(Checkpoint.open(model), read_values=not quick)
+    if as_json:
+        print(json.dumps(summary, indent=2))
+    else:
+        print(f"{model}: {_headline(summary)}\n")
+        width = max(len(group["name"]) for group in summary["groups"])
+        print(f"{'weights':{width}}  {'stored as':9} {'tensors':>8} {'parameters':>16} {'bits':>6}")
+        for group in summary["groups"]:
+            bits = 8 * group["bytes"] / max(group["parameters"], 1)
+            counts = f"{group['tensors']:8,} {group['parameters']:16,} {bits:6.2f}"
+            print(f"{group['name']:{width}}  {group['storage']:9} {counts}")
+        findings = [f"{kind}: {line}" for kind in ("problem", "warning") for line in summary[f"{kind}s"]]
+        print("", *findings or [f"Nothing wrong{' in the headers' if quick else ''}."], sep="\n")
+    if problems := summary["problems"]:
+        raise Refusal(problems[0] + (f" (and {len(problems) - 1} more problems)" if problems[1:] else ""))
+
+
+@commands.command()
+def export(
+    model: Annotated[str, typer.Option(help=MODEL_HELP)],
+    adapter: Annotated[Path, typer.Option(help="The adapter folder of a training run.")],
+    out: Annotated[Path, typer.Option(help="A new folder.")],
+    consumer: Annotated[
+        Consumer | None, typer.Option("--for", help="What will load it; by default PEFT.")
+    ] = None,
+    merge: Annotated[Merge | None, typer.Option(help="Write a whole model with the adapter added.")] = None,
+) -> None:
+    """Write an adapter for PEFT or SGLang, or merge it into its model."""
+    from nibble.checkpoint.export import export_adapter, merge_adapter
+
+    if merge and consumer:
+        raise Refusal("--for writes an adapter and --merge a whole model: give one of them")
+    if merge:
+        report = merge_adapter(model, adapter, out, merge.value)
+        if "update_kept" not in report:
+            print(f"{out}: merged, but the adapter's update is zero")
+            return
+        _print_layers(report, update_kept="update kept", update_noise="noise added")
+        kept, noise = report["update_kept"], report["update_noise"]
+        print(
+            f"{out}: {kept:.1%} of the update survived rounding, which added noise {noise:.2f} times its size"
+        )
+        if kept < 0.9 or noise > 0.5:
+            notice(
+                "warning: serving the adapter beside its base loses nothing; export without --merge for that"
+            )
+        return
+    written = export_adapter(model, adapter, out, (consumer or Consumer.PEFT).value)
+    print(f"{out}: an adapter of rank {written.rank} for {consumer or Consumer.PEFT}")
+    if written.shared_outer:
+        notice(
+            "Start SGLang with --experts-shared-outer-loras: without it the output is wrong, with no error."
+        )
+
+
+@bench.command("quantize")
+def bench_quantize(out: Record = None) -> None:
+    """CPU speed beside torchao, and how time and memory grow with a checkpoint's size."""
+    from nibble.bench.quantize import measure, table
+
+    _show(figures := measure(), table(figures), out)
+
+
+@bench.command("perplexity")
+def bench_perplexity(
+    model: Annotated[str, typer.Option(help=MODEL_HELP)] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    tokens: Annotated[int, typer.Option(min=2, help="How much of the text to score.")] = 16384,
+    out: Record = None,
+) -> None:
+    """A model's perplexity before and after `nibble quantize`."""
+    from nibble.bench.perplexity import measure, table
+
+    _show(figures := measure(model, tokens), table(figures), out)
+
+
+def _show(figures: dict[str, Any], table: str, out: Path | None) -> None:
+    print(table)
+    if out:
+        write_json(out, figures)
+
+
+def _headline(summary: dict[str, Any]) -> str:
+    share = summary["packed_parameters"] / max(summary["parameters"], 1)
+    return (
+        f"{summary['layout']}, {summary['parameters']:,} parameters, {share:.1%} packed, "
+        f"{summary['bits_per_weight']:.2f} bits per weight, {summary['bytes'] / 1e9:.3g} GB"
+    )
+
+
+def _print_layers(report: dict[str, Any], **columns: str) -> None:
+    print("layer", *columns.values(), sep="  ")
+    for layer, figures in [*report["layers"].items(), ("all", report)]:
+        if columns.keys() <= figures.keys():
+            print(
+                f"{layer:>5}",
+                *(f"{figures[key]:{len(title)}.2%}" for key, title in columns.items()),
+                sep="  ",
+            )

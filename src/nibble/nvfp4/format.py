@@ -155,7 +155,7 @@ def _scale_values(bits: Tensor) -> Tensor:
 
 @cache
 def _tables(device: torch.device) -> tuple[Tensor, Tensor]:
-    """For each byte: its two E2M1 values as fp32, in one int64 so that one look-up fetches both; its E4M3 value."""
+    """For each byte: its two E2M1 values in fp32, viewed as one int64 for one look-up; its E4M3 value."""
     byte = torch.arange(256, device="cpu")
     values = torch.tensor([*MAGNITUDES, *(-m for m in MAGNITUDES)], dtype=torch.float32, device="cpu")
     pairs = torch.stack([values[byte & 15], values[byte >> 4]], dim=1).view(torch.int64).flatten()

@@ -1,0 +1,178 @@
+"""LoRA adapters in PEFT's format."""
+
+import math
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nibble.checkpoint.folder import read_json, require_space
+from nibble.checkpoint.names import EXPERT, natural_order
+from nibble.checkpoint.tensor_file import Stored, read_header, require_finite, write_file
+from nibble.errors import Refusal
+from nibble.files import atomic_path, write_json
+
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+# PEFT would load stacked keys with only a warning, and drop the experts. It does not open this name.
+SHARED_OUTER_WEIGHTS = "adapter_shared_outer.safetensors"
+FORMAT_VERSION = "1"
+
+_KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+_STACKED = re.compile(r".*\.experts\.[^.]+")
+# Each of these makes the update something other than alpha / rank * B @ A.
+_UNSUPPORTED = (
+    *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "fan_in_fan_out"),
+    *("trainable_token_indices", "layer_replication", "alora_invocation_tokens", "use_qalora"),
+)
+
+
+@dataclass
+class Adapter:
+    """Adds alpha / rank * B @ A to the weight of each module in `factors`.
+
+    A module has A [rank, in] and B [out, rank]. Routed experts are stacked under a name such as
+    `model.layers.3.mlp.experts.gate_proj`, as A [experts, rank, in] and B [experts, out, rank]. A first axis
+    of 1 on one of the two means that all experts share that factor ("shared outer").
+    """
+
+    rank: int
+    alpha: float
+    base: str
+    factors: dict[str, tuple[Tensor, Tensor]] = field(repr=False)
+
+    @property
+    def shared_outer(self) -> bool:
+        return any(a.ndim == 3 and len(a) != len(b) for a, b in self.factors.values())
+
+    def expanded(self) -> "Adapter":
+        """The same update with a pair for each expert. The copies are views and take no memory."""
+        factors = dict(self.factors)
+        for module, (a, b) in self.factors.items():
+            if a.ndim == 3:
+                experts = max(len(a), len(b))
+                factors[module] = a.expand(experts, -1, -1), b.expand(experts, -1, -1)
+        return replace(self, factors=factors)
+
+    def one_by_one(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """Two matrices for each module, with experts under their numbered names."""
+        factors = {}
+        for module, (a, b) in self.expanded().factors.items():
+            if a.ndim == 3:
+                experts, _, projection = module.rpartition(".")
+                factors |= {f"{experts}.{n}.{projection}": (a[n], b[n]) for n in range(len(a))}
+            else:
+                factors[module] = a, b
+        return factors
+
+
+def save_adapter(folder: str | Path, adapter: Adapter) -> None:
+    """Replaces `folder` in one step. Equal adapters give equal bytes."""
+    folder = Path(folder).resolve()
+    if folder.exists() and not (folder / CONFIG).exists() and (folder.is_file() or any(folder.iterdir())):
+        raise Refusal(f"{folder} holds something other than an adapter, which saving would replace")
+    _check(adapter, folder)
+    factors = adapter.factors if adapter.shared_outer else adapter.one_by_one()
+    tensors = {
+        f"base_model.model.{module}.lora_{side}.weight": factor
+        for module, pair in factors.items()
+        for side, factor in zip("AB", pair, strict=True)
+    }
+    require_space(folder, sum(tensor.numel() * tensor.itemsize for tensor in tensors.values()))
+    with atomic_path(folder) as draft:
+        draft.mkdir()
+        if adapter.shared_outer:
+            write_file(draft / SHARED_OUTER_WEIGHTS, tensors, format_version=FORMAT_VERSION)
+        else:
+            write_file(draft / WEIGHTS, tensors)
+        write_json(draft / CONFIG, _peft_config(adapter))
+
+
+def load_adapter(folder: str | Path) -> Adapter:
+    """Reads what `save_adapter` wrote, or a plain LoRA that PEFT wrote."""
+    folder = Path(folder)
+    config = read_json(folder / CONFIG)
+    if config.get("peft_type") != "LORA":
+        raise Refusal(f"{folder / CONFIG} has peft_type {config.get('peft_type')}; nibble reads LORA")
+    for option in _UNSUPPORTED:
+        if config.get(option):
+            raise Refusal(f"{folder / CONFIG} sets {option}; nibble reads plain LoRA of one rank")
+    rank, alpha = config.get("r"), config.get("lora_alpha")
+    if (
+        not isinstance(rank, int)
+        or rank < 1
+        or not isinstance(alpha, int | float)
+        or not math.isfinite(alpha)
+    ):
+        raise Refusal(f"{folder / CONFIG} needs a positive whole r and a number lora_alpha")
+    if config.get("use_rslora"):  # Its scale is alpha / sqrt(rank).
+        alpha *= math.sqrt(rank)
+    file = folder / (SHARED_OUTER_WEIGHTS if (folder / SHARED_OUTER_WEIGHTS).exists() else WEIGHTS)
+    if not file.exists() and (pickle := folder / "adapter_model.bin").exists():
+        raise Refusal(f"{pickle} is a pickle, which can run code when loaded: convert it to safetensors")
+    adapter = Adapter(rank, float(alpha), config.get("base_model_name_or_path") or "", _read_factors(file))
+    _check(adapter, file)
+    return adapter
+
+
+def _read_factors(file: Path) -> dict[str, tuple[Tensor, Tensor]]:
+    found: dict[str, dict[tuple[str, int | None], Stored]] = {}  # By module, then by side and expert.
+    for key, stored in read_header(file).items():
+        match = _KEY.fullmatch(key)
+        if not match:
+            raise Refusal(f"{key} in {file} is not a LoRA factor")
+        if match[1].endswith((".experts", ".experts.base_layer")):
+            raise Refusal(
+                f"{key} in {file} adapts PEFT's fused experts; nibble needs a key for each projection"
+            )
+        expert = EXPERT.fullmatch(match[1])
+        module = f"{expert['experts']}.{expert['projection']}" if expert else match[1]
+        found.setdefault(module, {})[match[2], int(expert["number"]) if expert else None] = stored
+
+    def factor(module: str, side: str) -> Tensor:
+        parts = found[module]
+        numbers = {number for _, number in parts}
+        if numbers == {None} and (side, None) in parts:
+            return parts[side, None].read()
+        for number in range(len(numbers)):
+            if (side, number) not in parts:
+                whose = "" if numbers == {None} else f"expert {number} of "
+                raise Refusal(f"lora_{side} of {whose}{module} is missing from {file}")
+            if parts[side, number].shape != parts[side, 0].shape:
+                raise Refusal(f"{parts[side, number].name} in {file} differs in shape from expert 0's")
+        return torch.stack([parts[side, number].read() for number in range(len(numbers))])
+
+    return {module: (factor(module, "A"), factor(module, "B")) for module in sorted(found, key=natural_order)}
+
+
+def _check(adapter: Adapter, where: Path) -> None:
+    if not adapter.factors:
+        raise Refusal(f"the adapter in {where} has no factors")
+    for module, (a, b) in adapter.factors.items():
+        axes = 3 if _STACKED.fullmatch(module) else 2
+        fits = a.ndim == b.ndim == axes and a.shape[-2] == b.shape[-1] == adapter.rank
+        if not fits or (axes == 3 and len(a) != len(b) and min(len(a), len(b)) != 1):
+            shapes = f"A {list(a.shape)} and B {list(b.shape)}"
+            raise Refusal(f"{module} in {where} has {shapes}, which are not factors of rank {adapter.rank}")
+        require_finite(a, f"{module}.lora_A", where)
+        require_finite(b, f"{module}.lora_B", where)
+
+
+def _peft_config(adapter: Adapter) -> dict[str, Any]:
+    # A bare `gate_proj` also selects the routed experts, for which PEFT would then miss the keys.
+    routed = any(a.ndim == 3 for a, _ in adapter.factors.values())
+    depth = 2 if not routed and any(".shared_expert" in module for module in adapter.factors) else 1
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": adapter.base,
+        "r": adapter.rank,
+        "lora_alpha": int(adapter.alpha) if float(adapter.alpha).is_integer() else adapter.alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "inference_mode": True,
+        "target_modules": sorted({".".join(module.split(".")[-depth:]) for module in adapter.factors}),
+    }

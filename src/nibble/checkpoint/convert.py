@@ -1,0 +1,69 @@
+"""Whole checkpoints into NVFP4 and out of it."""
+
+from pathlib import Path
+from typing import Any
+
+from nibble.checkpoint.folder import require_new
+from nibble.checkpoint.layouts import LAYOUTS
+from nibble.checkpoint.names import Pack, is_linear, is_routed, layer_of, module_of, packs
+from nibble.checkpoint.reader import Checkpoint
+from nibble.checkpoint.rewrite import Rewrite
+from nibble.errors import Refusal
+from nibble.nvfp4 import BLOCK
+from nibble.progress import notice
+
+
+def quantize_checkpoint(
+    model: str | Path, target: Path, layout: str = "modelopt", pack: Pack | None = None
+) -> dict[str, Any]:
+    """Writes an NVFP4 copy of `model`, and returns the report of errors that it leaves in `target`."""
+    source = open_source(model, target)
+    return Rewrite(source, LAYOUTS[layout], choose_packed(source, pack)).write(target, "quantize")
+
+
+def dequantize_checkpoint(model: str | Path, target: Path) -> None:
+    """Writes a copy of `model` with its NVFP4 and FP8 weights in bf16, and the others as they are."""
+    Rewrite(open_source(model, target)).write(target, "dequantize")
+
+
+def open_source(model: str | Path, target: Path) -> Checkpoint:
+    require_new(target, Path(model))  # Before a download that may take hours.
+    source = Checkpoint.open(model)
+    require_new(target, source.folder)
+    return source
+
+
+def choose_packed(source: Checkpoint, pack: Pack | None) -> set[str]:
+    """What is packed stays packed. Without `pack`, what the source leaves unpacked on purpose stays so."""
+    packed = {name for name in source.names if source.is_packed(name)}
+    linear = [
+        name for name in source.names if is_linear(name, source.shape(name)) and _in_trunk(source, name)
+    ]
+    if source.config.get("model_type") in ("gpt2", "openai-gpt"):
+        raise Refusal(
+            f"{source.folder} stores its layers transposed, as Conv1D, which no NVFP4 layout covers"
+        )
+    if pack is None:
+        if packed:
+            return packed
+        pack = "experts" if any(map(is_routed, linear)) else "all"
+        linear = [name for name in linear if not source.declaration.leaves_unpacked(module_of(name))]
+    wanted = [name for name in linear if pack == "all" or is_routed(name)]
+    packed |= {name for name in wanted if packs(name, source.shape(name), pack)}
+    if left := [name for name in wanted if name not in packed]:
+        cause = f"{left[0]} has width {source.shape(left[0])[1]}, which {BLOCK} does not divide"
+        if pack == "experts" or not packed:
+            raise Refusal(cause)
+        notice(f"{len(left)} linear layers stay unpacked: {cause}")
+    if not wanted:
+        missing = "routed experts: try --pack all" if pack == "experts" else "linear layers to pack"
+        raise Refusal(f"{source.folder} has no {missing}")
+    return packed
+
+
+def _in_trunk(source: Checkpoint, name: str) -> bool:
+    """False in a multi-token-prediction layer, which servers expect unpacked and NVIDIA leaves so."""
+    layer, depth = layer_of(name), source.config.get("num_hidden_layers")
+    return not name.startswith("mtp") and not (
+        layer is not None and isinstance(depth, int) and layer >= depth
+    )

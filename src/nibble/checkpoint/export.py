@@ -1,0 +1,81 @@
+"""An adapter made ready for a server: beside its base, or merged into it."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from nibble.checkpoint.adapter import Adapter, load_adapter, save_adapter
+from nibble.checkpoint.convert import choose_packed, open_source
+from nibble.checkpoint.folder import require_new
+from nibble.checkpoint.layouts import MODELOPT
+from nibble.checkpoint.reader import Checkpoint
+from nibble.checkpoint.rewrite import Rewrite
+from nibble.errors import Refusal
+
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
+
+def export_adapter(
+    model: str | Path, folder: Path, target: Path, consumer: Literal["peft", "sglang"] = "peft"
+) -> Adapter:
+    """Writes the adapter in `folder` as `consumer` loads it, and returns what was written."""
+    adapter, _ = _open(model, folder, target)
+    adapter = _with_every_projection(adapter)
+    # SGLang can share a factor, but only the one on the hidden side, and then in every layer.
+    shares = [
+        (len(b) if module.endswith("down_proj") else len(a)) == 1
+        for module, (a, b) in adapter.factors.items()
+        if a.ndim == 3
+    ]
+    if consumer == "peft" or not all(shares):
+        adapter = adapter.expanded()
+    adapter = replace(adapter, base=str(model))
+    save_adapter(target, adapter)
+    return adapter
+
+
+def merge_adapter(
+    model: str | Path, folder: Path, target: Path, into: Literal["bf16", "nvfp4"]
+) -> dict[str, Any]:
+    """Writes `model` with the update added, and returns the report of how much of it survived rounding."""
+    adapter, source = _open(model, folder, target)
+    factors = {f"{module}.weight": pair for module, pair in adapter.one_by_one().items()}
+    rewrite = Rewrite(source, factors=factors, factor_scale=adapter.alpha / adapter.rank)
+    if into == "nvfp4":
+        layout = next((weight.layout for weight in source.weights.values() if weight.layout), MODELOPT)
+        rewrite = replace(rewrite, layout=layout, packed=choose_packed(source, None))
+    return rewrite.write(target, "merge")
+
+
+def _open(model: str | Path, folder: Path, target: Path) -> tuple[Adapter, Checkpoint]:
+    """Refuses an adapter that does not fit the model, which a server would pass over in silence."""
+    require_new(target, folder)
+    adapter = load_adapter(folder)
+    source = open_source(model, target)
+    for module, (a, b) in adapter.one_by_one().items():
+        name, shape = f"{module}.weight", (b.shape[0], a.shape[1])
+        if name not in source:
+            raise Refusal(f"{folder} adapts {module}, which {model} does not have")
+        if source.shape(name) != shape:
+            raise Refusal(
+                f"{folder} adapts {module} as {list(shape)}, but {model} has {list(source.shape(name))}"
+            )
+    for module, (a, _b) in adapter.expanded().factors.items():
+        experts, _, projection = module.rpartition(".")
+        if a.ndim == 3 and f"{experts}.{len(a)}.{projection}.weight" in source:
+            raise Refusal(f"{folder} adapts {len(a)} experts in {module}, but {model} has more")
+    return adapter, source
+
+
+def _with_every_projection(adapter: Adapter) -> Adapter:
+    """Servers need an expert's gate, up and down together, so any that is absent gets an update of zero."""
+    factors = dict(adapter.factors)
+    for module, (a, b) in adapter.factors.items():
+        parent, _, projection = module.rpartition(".")
+        if a.ndim == 3 and projection in _PROJECTIONS:
+            for other in (other for other in _PROJECTIONS if f"{parent}.{other}" not in factors):
+                pair = (b.mT, a.mT) if "down_proj" in (projection, other) else (a, b)
+                factors[f"{parent}.{other}"] = torch.zeros_like(pair[0]), torch.zeros_like(pair[1])
+    return replace(adapter, factors=factors)

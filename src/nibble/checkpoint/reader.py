@@ -1,0 +1,114 @@
+"""A model's weights under one set of names, whatever the layout, read a slice at a time."""
+
+import math
+from collections.abc import KeysView
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nibble.checkpoint.folder import CONFIG, locate, read_headers, read_json
+from nibble.checkpoint.layouts import Declaration, read_declaration
+from nibble.checkpoint.tensor_file import ALL, bounds, require_finite
+from nibble.checkpoint.weights import Weight, fp8_block_of, gather
+from nibble.errors import Refusal
+from nibble.nvfp4 import BLOCK, Packed
+
+_E4M3_NAN = 0x7F  # With the sign bit, every byte from here on is NaN or negative.
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """Names are those of an unpacked Hugging Face model, with experts one by one. No file stays open."""
+
+    folder: Path
+    config: dict[str, Any] = field(repr=False)
+    declaration: Declaration = field(repr=False)
+    weights: dict[str, Weight] = field(repr=False)
+
+    @staticmethod
+    def open(model: str | Path) -> "Checkpoint":
+        """Checks the config, the index and the headers of a folder or Hub model. It reads no tensor."""
+        folder = locate(model)
+        config = read_json(folder / CONFIG)
+        declaration = read_declaration(folder, config)
+        weights = gather(read_headers(folder), config, declaration.fp8_block)
+        return Checkpoint(folder, config, declaration, weights)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.weights
+
+    @property
+    def names(self) -> KeysView[str]:
+        return self.weights.keys()
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._weight(name).shape
+
+    def is_packed(self, name: str) -> bool:
+        return self._weight(name).layout is not None
+
+    def read(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Tensor | Packed:
+        """Reads just this slice. NVFP4 bytes come as stored, FP8 as bf16, and the rest in its own type."""
+        weight = self._weight(name)
+        if weight.layout:
+            return _read_packed(weight, rows, columns)
+        if weight.block_scales:
+            values = _read_fp8(weight, rows, columns, self.declaration.fp8_block)
+        else:
+            values = weight.values.read(rows, columns)
+        return require_finite(values, weight.values.name, weight.values.file)
+
+    def bands(self, name: str, values: int) -> list[slice]:
+        """Ranges of rows that cover the tensor, each with about `values` values."""
+        shape = self.shape(name)
+        if len(shape) < 2 or not math.prod(shape):
+            return [ALL]
+        step = max(1, values // math.prod(shape[1:]))
+        return [slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
+
+    def _weight(self, name: str) -> Weight:
+        if name not in self.weights:
+            raise Refusal(f"{self.folder} has no tensor {name}")
+        return self.weights[name]
+
+
+def _read_packed(weight: Weight, rows: slice, columns: slice) -> Packed:
+    assert weight.layout and weight.block_scales and weight.tensor_scale
+    left, right = bounds(columns, weight.shape[1], weight.values.name)
+    if left % BLOCK or right % BLOCK:
+        raise Refusal(
+            f"{weight.values.name} cannot be cut at columns {left}:{right}, inside a block of {BLOCK}"
+        )
+    block_scales = weight.block_scales.read(rows, slice(left // BLOCK, right // BLOCK)).view(torch.uint8)
+    if block_scales.numel() and block_scales.max() >= _E4M3_NAN:
+        raise Refusal(
+            f"{weight.block_scales.name} in {weight.block_scales.file} holds a NaN or negative scale"
+        )
+    stored = weight.tensor_scale.read().float().reshape(())
+    tensor_scale = stored.reciprocal() if weight.layout.divides else stored
+    if not 0 <= tensor_scale < torch.inf:
+        raise Refusal(
+            f"{weight.tensor_scale.name} in {weight.tensor_scale.file} is {stored.item()}, not a scale"
+        )
+    return Packed(weight.values.read(rows, slice(left // 2, right // 2)), block_scales, tensor_scale)
+
+
+def _read_fp8(weight: Weight, rows: slice, columns: slice, declared: tuple[int, int]) -> Tensor:
+    assert weight.block_scales
+    height, width = fp8_block_of(weight, declared)
+    top, bottom = bounds(rows, weight.shape[0], weight.values.name)
+    left, right = bounds(columns, weight.shape[1], weight.values.name)
+    scales = weight.block_scales.read().float()
+    require_finite(scales, weight.block_scales.name, weight.block_scales.file)
+    scale_column = torch.arange(left, right, device="cpu") // width
+    result = torch.empty(bottom - top, right - left, dtype=torch.bfloat16, device="cpu")
+    for start in range(top, bottom, 256):  # In bands, so that no fp32 copy of the whole slice exists.
+        stop = min(start + 256, bottom)
+        factors = scales[torch.arange(start, stop, device="cpu") // height].index_select(1, scale_column)
+        result[start - top : stop - top] = factors.mul_(
+            weight.values.read(slice(start, stop), columns).float()
+        )
+    return result

@@ -1,0 +1,192 @@
+"""The one pass behind quantize, dequantize and merge: each weight is read, changed and written in bands."""
+
+import hashlib
+import math
+import shutil
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nibble.checkpoint.folder import CONFIG, MODELOPT_CONFIG, REPORT, side_files
+from nibble.checkpoint.layouts import COMPRESSED_TENSORS, Layout, declare
+from nibble.checkpoint.names import fused_with, is_routed, module_of
+from nibble.checkpoint.reader import Checkpoint
+from nibble.checkpoint.rounding import Rounding, summarize
+from nibble.checkpoint.tensor_file import Spec, Stored, require_finite
+from nibble.checkpoint.weights import Place
+from nibble.checkpoint.writer import drafting
+from nibble.files import write_json
+from nibble.nvfp4 import BLOCK, Packed, dequantize, quantize
+from nibble.progress import notice, progress
+
+CPU_BAND = 1 << 19  # Values in memory at a time.
+GPU_BAND = 1 << 24
+
+
+@dataclass
+class Rewrite:
+    """A copy of `source` in which the weights named in `packed` are NVFP4, and no other is quantized."""
+
+    source: Checkpoint
+    layout: Layout | None = None
+    packed: Collection[str] = frozenset()
+    factors: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # A and B, by weight name.
+    factor_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._amax: dict[str, float] = {}
+
+    def write(self, target: Path, title: str) -> dict[str, Any]:
+        """Makes the folder, and returns the report of what rounding did."""
+        weights = self.source.weights
+        # The scales of an FP8 key-value cache mean nothing to an unquantized model.
+        names = [name for name in weights if self.layout or not name.endswith((".k_scale", ".v_scale"))]
+        modules = {self._place(name).name: self._specs(name) for name in names}
+        sizes = {name: math.prod(weights[name].shape) for name in names}
+        with drafting(target, list(modules.values()), self._inputs()) as draft:
+            if draft.done:
+                notice(f"resuming: {len(draft.done)} of {len(names)} tensors are already written")
+            with progress(title, sum(sizes.values()), sum(sizes[name] for name in draft.done)) as advance:
+                for name in (name for name in names if name not in draft.done):
+                    draft.record(name, self._write_weight(name, draft.tensors), list(self._specs(name)))
+                    advance(sizes[name], module_of(name))
+            report = summarize({name: Rounding(*draft.done[name]) for name in names if draft.done[name]})
+            for file in side_files(self.source.folder):
+                copy = draft.folder / file.relative_to(self.source.folder)
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, copy)
+            if self.layout or self.factors:
+                write_json(draft.folder / REPORT, report)
+            draft.name_shards()
+            self._write_config(draft.folder)
+        return report
+
+    def _place(self, name: str) -> Place:
+        """Servers load packed experts one by one. Otherwise a weight goes where the source had it."""
+        weight = self.source.weights[name]
+        return Place(name, weight.shape) if self.layout and is_routed(weight.origin.name) else weight.origin
+
+    def _specs(self, name: str) -> dict[str, Spec]:
+        """The tensors that hold the weight: its values, then any block, tensor and activation scales."""
+        weight, place = self.source.weights[name], self._place(name)
+        module = module_of(place.name)
+        per_part = (place.shape[0], place.parts // place.shape[0]) if place.parts > 1 else ()
+        if not (self.layout and name in self.packed):
+            changed = weight.block_scales or (name in self.factors and not self.layout)
+            return {place.name: Spec(torch.bfloat16 if changed else weight.values.dtype, place.shape)}
+        *leading, columns = place.shape
+        scalar = Spec(torch.float32, per_part or ((1,) if self.layout is COMPRESSED_TENSORS else ()))
+        return {
+            f"{module}.{self.layout.codes}": Spec(torch.uint8, (*leading, columns // 2)),
+            f"{module}.weight_scale": Spec(torch.float8_e4m3fn, (*leading, columns // BLOCK)),
+            f"{module}.{self.layout.tensor_scale}": scalar,
+        } | ({f"{module}.{self.layout.activation_scale}": scalar} if weight.activation_scale else {})
+
+    def _write_weight(self, name: str, tensors: Mapping[str, Stored]) -> Rounding | None:
+        weight, part = self.source.weights[name], self._place(name).part
+        values, *scales = (tensors[key] for key in self._specs(name))
+        at = part * math.prod(weight.shape)
+        rounds = name in self.factors or (bool(scales) and self._needs_packing(name))
+        rounding = Rounding()
+        for rows in self._bands(name):
+            result = self.source.read(name, rows)
+            if rounds:
+                exact, update = self._exact(name, rows, result)
+                result = quantize(exact, self._shared_amax(name)) if scales else exact.to(values.dtype)
+                rounding += Rounding.measure(exact, _as_float(result), update)
+            if scales:
+                assert isinstance(result, Packed)
+                values.write(result.codes, at // 2)
+                scales[0].write(result.block_scales.view(torch.float8_e4m3fn), at // BLOCK)
+            else:
+                values.write(dequantize(result) if isinstance(result, Packed) else result, at)
+            at += math.prod(result.shape)
+        if scales:
+            assert self.layout and isinstance(result, Packed)
+            if rounds:
+                scales[1].write(self._as_stored(result.tensor_scale.cpu(), divides=False), part)
+            elif weight.tensor_scale:
+                scales[1].write(self._carry(weight.tensor_scale), part)
+            if weight.activation_scale:
+                scales[2].write(self._carry(weight.activation_scale), part)
+        return rounding if rounds else None
+
+    def _needs_packing(self, name: str) -> bool:
+        """Packed bytes are copied, unless an update moves the tensor scale that they share."""
+        return not self.source.is_packed(name) or any(other in self.factors for other in fused_with(name))
+
+    def _bands(self, name: str) -> list[slice]:
+        return self.source.bands(name, CPU_BAND if self._device.type == "cpu" else GPU_BAND)
+
+    def _exact(self, name: str, rows: slice, stored: Tensor | Packed) -> tuple[Tensor, Tensor | None]:
+        """In fp32, the values that the output should have, and the adapter's share of them."""
+        base = _as_float(stored.to(self._device))
+        if name not in self.factors:
+            return base, None
+        a, b = self.factors[name]
+        update = (b[rows].to(base) @ a.to(base)).mul_(self.factor_scale)
+        return require_finite(base + update, f"the merged {name}", self.source.folder), update
+
+    def _shared_amax(self, name: str) -> float:
+        if name not in self._amax:
+            group = [other for other in fused_with(name) if other in self.packed]
+            bands = ((other, rows) for other in group for rows in self._bands(other))
+            ranges = (self._exact(n, rows, self.source.read(n, rows))[0].aminmax() for n, rows in bands)
+            self._amax |= dict.fromkeys(group, max(max(-float(low), float(high)) for low, high in ranges))
+        return self._amax[name]
+
+    def _carry(self, scale: Stored) -> Tensor:
+        value = self._as_stored(scale.read().float(), divides=scale.name.endswith("_global_scale"))
+        return require_finite(value, scale.name, scale.file)
+
+    def _as_stored(self, scale: Tensor, divides: bool) -> Tensor:
+        assert self.layout
+        if divides != self.layout.divides:
+            scale = scale.reciprocal()
+        return scale.clamp_max(torch.finfo(torch.float32).max)  # Some writers scale a matrix of zeros by 0.
+
+    def _write_config(self, folder: Path) -> None:
+        config = {
+            k: v
+            for k, v in self.source.config.items()
+            if k not in ("quantization_config", "compression_config")
+        }
+        if self.layout:
+            weights, stated = self.source.weights, self.source.declaration
+            matrices = [name for name, w in weights.items() if name.endswith(".weight") and len(w.shape) == 2]
+            unpacked = [module_of(self._place(name).name) for name in matrices if name not in self.packed]
+            calibrated = all(weights[name].layout and weights[name].activation_scale for name in self.packed)
+            config["quantization_config"], own_file = declare(
+                self.layout,
+                {module_of(self._place(name).name) for name in self.packed},
+                [*unpacked, "lm_head"] if "lm_head.weight" not in weights else unpacked,  # A tied head.
+                fp4_activations=stated.fp4_activations and calibrated,
+                fp8_cache=stated.fp8_cache,
+            )
+            if own_file:
+                write_json(folder / MODELOPT_CONFIG, own_file)
+        else:
+            config |= {key: "bfloat16" for key in ("dtype", "torch_dtype") if key in config}
+        write_json(folder / CONFIG, config)
+
+    def _inputs(self) -> str:
+        """Changes whenever work that an interrupted run left behind would be wrong."""
+        files = {stored.file for weight in self.source.weights.values() for stored in weight.tensors}
+        stamps = [
+            (str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(files)
+        ]
+        digest = hashlib.sha256(repr((stamps, self.source.declaration, self.factor_scale)).encode())
+        for name, pair in self.factors.items():
+            digest.update(name.encode())
+            for factor in pair:
+                digest.update(factor.float().contiguous().numpy().data)
+        return digest.hexdigest()
+
+
+def _as_float(weight: Tensor | Packed) -> Tensor:
+    return dequantize(weight, torch.float32) if isinstance(weight, Packed) else weight.float()
