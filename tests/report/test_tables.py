@@ -1,0 +1,33 @@
+from nibble.report.rig import Rig
+from nibble.report.tables import tables
+
+
+def table(folder, title):
+    return next(table for table in tables(Rig(folder.path)) if table.title == title)
+
+
+def test_every_seed_has_a_row_whether_it_won_lost_or_left_no_log(folder):
+    folder.rl("rl", [500, 3161])
+    folder.json(
+        "rl/evaluation.json", {"before": {"samples": 256, "reward_mean": 612.3, "clear_rate": 0.0039}}
+    )
+    folder.json("referee.json", {"level": "1-1", "engine": "nes-py", "x": 3161, "flag": True})
+    folder.rl("seeds/seed10/rl", [500, 722], seed=10)
+    folder.json("seeds/seed10/referee.json", {"level": "1-1", "engine": "nes-py", "x": 722, "flag": False})
+    (folder.path / "seeds/seed2").mkdir()
+    seeds = table(folder, "RL on each seed")
+    assert [row[:3] for row in seeds.rows] == [
+        ("0", "2", "612 (1 of 256 clear)"),
+        ("2", "no log", "-"),
+        ("10", "2", "-"),
+    ]
+    assert seeds.note == "nes-py saw the flag on 1 of 3 seeds."
+
+
+def test_the_study_shows_its_gaps_and_how_far_the_two_bases_differ(folder):
+    folder.arm("grpo", [[500, 900] + [170] * 20, [500] * 22])
+    folder.expect("grpo", 3)
+    folder.json("quantization.json", {"relative_error": 0.0943, "layers": {}, "modules": {}})
+    arms = table(folder, "Arms of the study")
+    assert arms.rows == [("grpo", "2 of 3", "170, 500, -", "2", "1")]
+    assert "9.43%" in arms.note
