@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from nibble.cli.bench import bench
 from nibble.errors import Refusal
 from nibble.files import write_json, write_text
 
@@ -92,6 +93,22 @@ def mario_files(
         raise Refusal(f"{out} is a file, not a folder")
     write_game(out, levels or ["1-1"])
     print(f"Wrote {out}. Set {VARIABLE} to its copy. It holds the game's ROM: do not commit or publish it.")
+
+
+@bench.command()
+def emulator(
+    plans: Annotated[int, typer.Option(min=1, help="How many plans to play.")] = 200,
+    seed: int = 0,
+    out: Annotated[Path | None, typer.Option(help="Write the figures to this JSON file.")] = None,
+) -> None:
+    """The headless Mario core beside nes-py: speed and agreement."""
+    from nibble.bench.emulator import measure, table
+
+    _check_outputs(out)
+    result = measure(plans, seed)
+    print(table(result))
+    if out:
+        write_json(out, result)
 
 
 def _check_outputs(*paths: Path | None, keep: Path | None = None) -> None:

@@ -12,6 +12,8 @@ Inputs = Sequence[tuple[int, int]]
 
 BUTTONS = {"right": 0x80, "left": 0x40, "down": 0x20, "up": 0x10, "start": 8, "select": 4, "A": 1, "B": 2}
 LEVELS = tuple(f"{world}-{stage}" for world in range(1, 9) for stage in range(1, 5))
+LONGEST_SCENE = 2000
+"""Frames. A game that is paused inside a pipe would never come out, and counts as lost after this long."""
 
 
 class Outcome(NamedTuple):

@@ -13,6 +13,8 @@ from nibble.tasks.mario.referee import Referee
 FRAMES_A_PICTURE = 3
 PICTURE_MS = 60  # The ROM is the European one, which runs at 50 frames a second.
 LAST_PICTURE_MS = 1500
+MOST_BYTES = 1_500_000
+MOST_STRIDE = 4
 FRAMES_AFTER_END = 45  # Long enough to slide down the pole, and too short to leave it.
 HIDDEN_ROWS = 8  # A television hides the top and bottom of the picture.
 
@@ -36,7 +38,11 @@ def film(plan: Plan, path: Path) -> Outcome:
     outcome = referee.advance(referee.start, plan.inputs, watch).outcome
     if outcome.ended:
         referee.coast(FRAMES_AFTER_END, watch)
-    durations = [PICTURE_MS] * (len(pictures) - 1) + [LAST_PICTURE_MS]
     with atomic_path(path) as draft:
-        pictures[0].save(draft, "GIF", save_all=True, append_images=pictures[1:], duration=durations, loop=0)
+        for stride in range(1, MOST_STRIDE + 1):  # A long film gets fewer pictures, at the same speed.
+            first, *rest = [*pictures[:-1:stride], pictures[-1]]
+            durations = [PICTURE_MS * stride] * len(rest) + [LAST_PICTURE_MS]
+            first.save(draft, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
+            if draft.stat().st_size < MOST_BYTES:
+                break
     return outcome

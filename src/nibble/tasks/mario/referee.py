@@ -4,7 +4,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
-from nibble.tasks.mario.engine import Inputs, Outcome, Position, check_level, needs_extra
+from nibble.tasks.mario.engine import LONGEST_SCENE, Inputs, Outcome, Position, check_level, needs_extra
 
 
 def is_installed() -> bool:
@@ -19,6 +19,7 @@ class Referee:
         with needs_extra("the nes-py engine", " on Python 3.13 or later"):
             from gym_super_mario_bros import SuperMarioBrosEnv
         self.env = SuperMarioBrosEnv(target=(world, stage))
+        self.env._skip_occupied_states = self._skip_scene
         _, info = self.env.reset()
         self.start = Position(self.env.dump_state(), Outcome(info["x_pos"]))
 
@@ -37,7 +38,7 @@ class Referee:
                 x = max(x, info["x_pos"])
             if watch:
                 watch(screen)
-            if ended:
+            if ended or self.env.done:
                 flag, dead = bool(info["flag_get"]), not info["flag_get"]
                 break
         return Position(self.env.dump_state(), Outcome(x, flag, dead, played))
@@ -47,3 +48,12 @@ class Referee:
         for _ in range(frames):
             self.env._frame_advance(0)
             watch(self.env.screen)
+
+    def _skip_scene(self) -> None:
+        """The environment's own way through pipes and vines, but with a limit, which that lacks."""
+        for _ in range(LONGEST_SCENE):
+            if not self.env._is_busy:
+                return
+            self.env._runout_prelevel_timer()
+            self.env._frame_advance(0)
+        self.env.done = True
