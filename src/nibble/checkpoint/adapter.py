@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 
 from nibble.checkpoint.folder import read_json, require_space
@@ -59,7 +60,7 @@ class Adapter:
 
     def one_by_one(self) -> dict[str, tuple[Tensor, Tensor]]:
         """Two matrices for each module, with experts under their numbered names."""
-        factors = {}
+        factors: dict[str, tuple[Tensor, Tensor]] = {}
         for module, (a, b) in self.expanded().factors.items():
             if a.ndim == 3:
                 experts, _, projection = module.rpartition(".")
@@ -120,7 +121,13 @@ def load_adapter(folder: str | Path) -> Adapter:
 
 def _read_factors(file: Path) -> dict[str, tuple[Tensor, Tensor]]:
     found: dict[str, dict[tuple[str, int | None], Stored]] = {}  # By module, then by side and expert.
-    for key, stored in read_header(file).items():
+    header = read_header(file)
+    if file.name == SHARED_OUTER_WEIGHTS:
+        with safe_open(file, "pt") as opened:
+            version = (opened.metadata() or {}).get("format_version")
+        if version != FORMAT_VERSION:
+            raise Refusal(f"{file} has format version {version}; this nibble reads {FORMAT_VERSION}")
+    for key, stored in header.items():
         match = _KEY.fullmatch(key)
         if not match:
             raise Refusal(f"{key} in {file} is not a LoRA factor")
@@ -162,9 +169,11 @@ def _check(adapter: Adapter, where: Path) -> None:
 
 
 def _peft_config(adapter: Adapter) -> dict[str, Any]:
-    # A bare `gate_proj` also selects the routed experts, for which PEFT would then miss the keys.
+    # A bare `gate_proj` selects routed and shared experts alike. If only one kind is adapted, PEFT would
+    # miss the keys of the other, so the names then include their parents.
     routed = any(a.ndim == 3 for a, _ in adapter.factors.values())
-    depth = 2 if not routed and any(".shared_expert" in module for module in adapter.factors) else 1
+    shared = any(".shared_expert" in module for module in adapter.factors)
+    depth = 1 if routed == shared else 2
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

@@ -18,7 +18,12 @@ def quantize_checkpoint(
 ) -> dict[str, Any]:
     """Writes an NVFP4 copy of `model`, and returns the report of errors that it leaves in `target`."""
     source = open_source(model, target)
-    return Rewrite(source, LAYOUTS[layout], choose_packed(source, pack)).write(target, "quantize")
+    packed = choose_packed(source, pack)
+    if spare := [
+        name for name, weight in source.weights.items() if weight.activation_scale and name not in packed
+    ]:
+        notice(f"{len(spare)} layers stay unpacked and so lose their activation scales, such as {spare[0]}")
+    return Rewrite(source, LAYOUTS[layout], packed).write(target, "quantize")
 
 
 def dequantize_checkpoint(model: str | Path, target: Path) -> None:

@@ -62,7 +62,7 @@ def _open(model: str | Path, folder: Path, target: Path) -> tuple[Adapter, Check
             raise Refusal(
                 f"{folder} adapts {module} as {list(shape)}, but {model} has {list(source.shape(name))}"
             )
-    for module, (a, _b) in adapter.expanded().factors.items():
+    for module, (a, _) in adapter.expanded().factors.items():
         experts, _, projection = module.rpartition(".")
         if a.ndim == 3 and f"{experts}.{len(a)}.{projection}.weight" in source:
             raise Refusal(f"{folder} adapts {len(a)} experts in {module}, but {model} has more")

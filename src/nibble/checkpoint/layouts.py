@@ -102,7 +102,12 @@ def declare(
         }, None
     group = {"targets": ["Linear"], "weights": fp4} | ({"input_activations": fp4} if fp4_activations else {})
     shared = {"quant_algo": "NVFP4" if fp4_activations else "W4A16_NVFP4", "group_size": BLOCK}
-    in_config = {"quant_method": layout.name, **shared, "config_groups": {"group_0": group}, "ignore": ignore}
+    in_config: dict[str, Any] = {
+        "quant_method": layout.name,
+        **shared,
+        "config_groups": {"group_0": group},
+        "ignore": ignore,
+    }
     in_file = {**shared, "kv_cache_quant_algo": "FP8" if fp8_cache else None, "exclude_modules": ignore}
     if fp8_cache:
         in_config["kv_cache_scheme"] = _FP8_CACHE

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -54,7 +54,7 @@ class Weight:
 
     values: Stored
     shape: tuple[int, ...]
-    origin: Place  # Unpacked name and shape as the files have it, which differ from its own in a stack.
+    origin: Place  # Where an unpacked copy keeps it: in the same stack, if it came from one.
     layout: Layout | None = None
     block_scales: Stored | None = None
     tensor_scale: Stored | None = None
@@ -92,6 +92,9 @@ def gather(
                     f"{name} is stored twice: as {weights[name].values.name} and {weight.values.name}"
                 )
             _check_scales(weight, fp8_block)
+            if stacked and stacked[2] and f"{stacked[1]}.experts.gate_up_proj" not in modules:
+                # transformers loads experts fused or one by one, but not as separate stacks.
+                weight = replace(weight, origin=Place(name, weight.shape))
             weights[name] = weight
     return {name: weights[name] for name in sorted(weights, key=natural_order)}
 
@@ -144,7 +147,8 @@ def _assemble(module: str, roles: dict[str, Stored]) -> Weight:
         raise Refusal(
             f"{stray.name} in {stray.file} does not go with {DTYPE_NAMES[values.dtype]} {values.name}"
         )
-    origin = Place(values.name.removesuffix("_packed"), shape)
+    # Unpacked, a stack of experts is a bare parameter in transformers, whatever its codes were called.
+    origin = Place(module if _STACK_ROLE.fullmatch(module) else f"{module}.weight", shape)
     return Weight(values, shape, origin, layout, block_scales, tensor_scale, activation_scale)
 
 

@@ -1,0 +1,118 @@
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from nibble.checkpoint import Checkpoint
+from nibble.checkpoint.adapter import Adapter, save_adapter
+from nibble.checkpoint.convert import dequantize_checkpoint
+from nibble.checkpoint.export import export_adapter, merge_adapter
+from nibble.errors import Refusal
+from nibble.nvfp4 import dequantize
+
+TOKENS = torch.arange(48)[None]
+EXPERTS = "model.layers.1.mlp.experts"
+
+
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+
+
+def merged_by_hand(folder, adapter):
+    model = load(folder)
+    for module, (a, b) in adapter.factors.items():
+        if a.ndim == 2:
+            weight = model.get_submodule(module).weight
+        else:
+            experts = model.get_submodule(EXPERTS)
+            gate, up = experts.gate_up_proj.chunk(2, dim=1)
+            weight = {"gate_proj": gate, "up_proj": up, "down_proj": experts.down_proj}[module.split(".")[-1]]
+        weight += adapter.alpha / adapter.rank * b @ a
+    return model
+
+
+@pytest.mark.filterwarnings("error:.*missing adapter keys")
+@pytest.mark.parametrize(
+    ("experts", "only"),
+    [("each", ""), ("shared", ""), (None, ""), ("shared", f"{EXPERTS}.up_proj"), ("each", EXPERTS)],
+)
+def test_peft_gives_the_logits_of_merged_weights(glm, make_adapter, tmp_path, experts, only):
+    adapter = make_adapter(experts)
+    adapter.factors = {module: pair for module, pair in adapter.factors.items() if module.startswith(only)}
+    save_adapter(tmp_path / "trained", adapter)
+    export_adapter(glm, tmp_path / "trained", tmp_path / "out", "peft")
+    expected = merged_by_hand(glm, adapter)(TOKENS).logits
+    assert (expected - load(glm)(TOKENS).logits).abs().max() > 0.05
+    logits = PeftModel.from_pretrained(load(glm), tmp_path / "out")(TOKENS).logits
+    torch.testing.assert_close(logits, expected, atol=2e-5, rtol=0)
+
+
+def test_sglang_gets_shared_factors_as_stacks_and_others_by_number(glm, make_adapter, tmp_path, tensors_of):
+    shapes = {}
+    for experts in ("each", "shared"):
+        save_adapter(tmp_path / "trained", make_adapter(experts))
+        export_adapter(glm, tmp_path / "trained", tmp_path / experts, "sglang")
+        shapes[experts] = {
+            name: tuple(tensor.shape) for name, tensor in tensors_of(tmp_path / experts).items()
+        }
+    assert shapes["each"][f"base_model.model.{EXPERTS}.3.gate_proj.lora_A.weight"] == (4, 64)
+    assert shapes["shared"][f"base_model.model.{EXPERTS}.gate_proj.lora_A.weight"] == (1, 4, 64)
+    assert shapes["shared"][f"base_model.model.{EXPERTS}.down_proj.lora_A.weight"] == (4, 4, 48)
+    assert shapes["shared"][f"base_model.model.{EXPERTS}.down_proj.lora_B.weight"] == (1, 64, 4)
+
+
+@pytest.mark.parametrize("experts", ["each", "shared"])
+def test_a_bf16_merge_is_the_sum_rounded_once(glm, make_adapter, tmp_path, experts):
+    save_adapter(tmp_path / "trained", make_adapter(experts))
+    report = merge_adapter(glm, tmp_path / "trained", tmp_path / "out", "bf16")
+    expected = merged_by_hand(glm, make_adapter(experts)).state_dict()
+    torch.testing.assert_close(load(tmp_path / "out").state_dict(), expected, rtol=2**-8, atol=1e-7)
+    assert report["update_kept"] == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize(("size", "low", "high"), [(0.01, -0.05, 0.3), (0.3, 0.95, 1.05)])
+def test_an_nvfp4_merge_reports_how_much_survived(packed_glm, make_adapter, tmp_path, size, low, high):
+    adapter = make_adapter(size=size)
+    save_adapter(tmp_path / "trained", adapter)
+    report = merge_adapter(packed_glm, tmp_path / "trained", tmp_path / "out", "nvfp4")
+    before, after = Checkpoint.open(packed_glm), Checkpoint.open(tmp_path / "out")
+
+    def values(checkpoint):
+        weights = [checkpoint.read(f"{module}.weight") for module in adapter.one_by_one()]
+        return torch.cat([dequantize(weight, torch.float32).flatten() for weight in weights])
+
+    intended = torch.cat([(2 * b @ a).flatten() for a, b in adapter.one_by_one().values()])
+    change = values(after) - values(before)
+    kept = float(change @ intended / (intended @ intended))
+    assert low < kept < high
+    assert report["update_kept"] == pytest.approx(kept, abs=1e-3)
+    assert report["update_noise"] == pytest.approx(
+        float((change - kept * intended).norm() / intended.norm()), abs=1e-3
+    )
+    untouched = "model.layers.0.self_attn.o_proj.weight"
+    assert torch.equal(after.read(untouched).codes, before.read(untouched).codes)
+    gate, up = (after.read(f"{EXPERTS}.0.{half}_proj.weight") for half in ("gate", "up"))
+    assert gate.tensor_scale == up.tensor_scale
+
+
+def test_a_bf16_merge_starts_from_the_packed_values(packed_glm, make_adapter, tmp_path):
+    save_adapter(tmp_path / "trained", make_adapter())
+    merge_adapter(packed_glm, tmp_path / "trained", tmp_path / "out", "bf16")
+    dequantize_checkpoint(packed_glm, tmp_path / "plain")
+    expected = merged_by_hand(tmp_path / "plain", make_adapter()).state_dict()
+    torch.testing.assert_close(load(tmp_path / "out").state_dict(), expected, rtol=2**-8, atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("module", "a", "b", "cause"),
+    [
+        ("model.layers.9.mlp.up_proj", (4, 64), (96, 4), "layers.9.mlp.up_proj, which .* does not have"),
+        ("model.layers.0.mlp.up_proj", (4, 64), (80, 4), r"as \[80, 64\], but .* has \[96, 64\]"),
+        (f"{EXPERTS}.up_proj", (3, 4, 64), (3, 48, 4), "adapts 3 experts"),
+    ],
+)
+def test_an_adapter_for_another_model_is_refused(glm, tmp_path, module, a, b, cause):
+    save_adapter(tmp_path / "trained", Adapter(4, 4, "other", {module: (torch.ones(a), torch.ones(b))}))
+    with pytest.raises(Refusal, match=cause):
+        export_adapter(glm, tmp_path / "trained", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
