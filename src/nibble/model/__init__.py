@@ -1,0 +1,1 @@
+"""A Hugging Face checkpoint as a Megatron-Core model, with packed weights and LoRA."""

@@ -1,0 +1,56 @@
+"""Moving a model's LoRA to and from an `Adapter`, which is the same under every parallel layout."""
+
+import torch
+
+from nibble.checkpoint.adapter import Adapter
+from nibble.errors import Refusal
+from nibble.model.language_model import LanguageModel
+from nibble.model.loader import DTYPES
+from nibble.model.settings import LoraSettings
+
+
+def lora_of(adapter: Adapter, asked: LoraSettings) -> LoraSettings:
+    """The settings that fit `adapter`. One that the user gave must agree with it."""
+    routed = [pair for module, pair in adapter.factors.items() if ".experts." in module]
+    shares = any(len(a) != len(b) for a, b in routed)
+    found = {
+        "rank": adapter.rank,
+        "alpha": adapter.alpha,
+        "targets": tuple(sorted({module.rpartition(".")[2] for module in adapter.factors})),
+        "experts": "shared-outer" if shares else "each" if routed else "none",
+    }
+    for key in asked.model_fields_set & found.keys():
+        value = tuple(sorted(asked.targets)) if key == "targets" else getattr(asked, key)
+        if value != found[key] and (routed or key != "experts"):
+            raise Refusal(f"lora.{key} is set to {value!r}, but the adapter has {found[key]!r}")
+    return asked.model_copy(update=found)
+
+
+@torch.no_grad()
+def apply_adapter(model: LanguageModel, adapter: Adapter) -> None:
+    stored = {
+        f"{module}.lora_{side}": factor
+        for module, pair in adapter.factors.items()
+        for side, factor in zip("AB", pair, strict=True)
+    }
+    if odd := sorted(stored.keys() ^ model.trainable.keys()):
+        holder = "the adapter" if odd[0] in stored else "the model"
+        raise Refusal(f"the adapter was made for another base: only {holder} has {odd[0]}")
+    for name, held in model.trainable.items():
+        if (shape := tuple(stored[name].shape)) != held.shard.whole_shape:
+            raise Refusal(
+                f"the adapter was made for another base: {name} has shape {shape}, not {held.shard.whole_shape}"
+            )
+        held.parameter.copy_(stored[name][held.shard.index])
+
+
+def extract_adapter(model: LanguageModel, base: str) -> Adapter:
+    """The factors as the forward pass rounds them. Every rank must call, and the first gets them."""
+    assert model.lora is not None
+    whole = {
+        name: model.ranks.assemble(held.parameter.to(DTYPES[model.lora.dtype]), held.shard)
+        for name, held in model.trainable.items()
+    }
+    modules = dict.fromkeys(name.rpartition(".")[0] for name in whole)
+    factors = {module: (whole[f"{module}.lora_A"], whole[f"{module}.lora_B"]) for module in modules}
+    return Adapter(model.lora.rank, model.lora.alpha, base, factors)

@@ -1,0 +1,91 @@
+"""Multi-head latent attention, and the indexer that makes it sparse.
+
+These modules make queries, keys and values. Which keys a query meets is up to the `Context`: a tree of
+tokens in training, a cache in sampling.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from nibble.model.context import Context
+from nibble.model.loader import Loader
+from nibble.model.norm import RmsNorm
+
+LATENT_EPSILON = 1e-6  # These norms do not follow the config's rms_norm_eps.
+
+
+def rotations(positions_T: Tensor, size: int, base: float) -> Tensor:
+    """The turn of each pair of rotary dimensions, as a complex number: [T, 1, size / 2]."""
+    frequencies = 1.0 / base ** (torch.arange(0, size, 2, device=positions_T.device) / size)
+    angles = positions_T[:, None, None] * frequencies
+    return torch.polar(torch.ones_like(angles), angles)
+
+
+def rotate(x_THR: Tensor, turns: Tensor) -> Tensor:
+    pairs = torch.view_as_complex(x_THR.float().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * turns).flatten(-2).to(x_THR.dtype)
+
+
+class Indexer(nn.Module):
+    def __init__(self, loader: Loader, prefix: str) -> None:
+        super().__init__()
+        self.ranks, self.shape = loader.ranks, loader.architecture.attention.indexer
+        self.wq_b = loader.projection(f"{prefix}.wq_b")
+        self.wk = loader.projection(f"{prefix}.wk")
+        self.weights_proj = loader.projection(f"{prefix}.weights_proj")
+        self.norm_weight = loader.parameter(f"{prefix}.k_norm.weight")
+        self.norm_bias = loader.parameter(f"{prefix}.k_norm.bias")
+
+    @torch.no_grad()
+    def forward(self, x_SD: Tensor, q_latent_TQ: Tensor, turns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries [T, H, I], keys [T, I] and each head's say [T, H]. Positive constants rank alike, and go."""
+        count, size, rotary = len(turns), self.shape.head_size, 2 * turns.shape[-1]
+        k_SI = functional.layer_norm(self.wk(x_SD), (size,), self.norm_weight, self.norm_bias, LATENT_EPSILON)
+        k_T1I = self.ranks.gather_tokens(k_SI, count).unsqueeze(1)
+        q_THI = self.wq_b(q_latent_TQ).view(count, -1, size)
+        for x in (q_THI, k_T1I):
+            x[..., :rotary] = rotate(x[..., :rotary], turns)
+        return q_THI, k_T1I.squeeze(1), self.ranks.gather_tokens(self.weights_proj(x_SD), count)
+
+
+class LatentAttention(nn.Module):
+    def __init__(self, loader: Loader, layer_number: int, **_: Any) -> None:
+        super().__init__()
+        self.ranks, self.shape, self.layer = loader.ranks, loader.architecture.attention, layer_number - 1
+        prefix = f"model.layers.{self.layer}.self_attn"
+        self.q_a_proj = loader.projection(f"{prefix}.q_a_proj")
+        self.q_a_layernorm = RmsNorm(loader, f"{prefix}.q_a_layernorm", LATENT_EPSILON)
+        self.q_b_proj = loader.projection(f"{prefix}.q_b_proj")
+        self.kv_a_proj = loader.projection(f"{prefix}.kv_a_proj_with_mqa")
+        self.kv_a_layernorm = RmsNorm(loader, f"{prefix}.kv_a_layernorm", LATENT_EPSILON)
+        self.kv_b_proj = loader.projection(f"{prefix}.kv_b_proj")
+        self.o_proj = loader.projection(f"{prefix}.o_proj")
+        self.index_source = self.shape.indexer.source_layers[self.layer]
+        self.indexer = Indexer(loader, f"{prefix}.indexer") if self.index_source == self.layer else None
+
+    def forward(
+        self, x_S1D: Tensor, attention_mask: Context, rotary_pos_emb: Tensor, **_: Any
+    ) -> tuple[Tensor, None]:
+        shape, context, turns = self.shape, attention_mask, rotary_pos_emb
+        x_SD, count = x_S1D.squeeze(1), len(turns)
+        # The latents are far narrower than the hidden state, so they are what the ranks exchange.
+        q_latent_TQ = self.ranks.gather_tokens(self.q_a_layernorm(self.q_a_proj(x_SD)), count)
+        kv_TC = self.ranks.gather_tokens(self.kv_a_proj(x_SD), count)
+        kv_latent, k_rotary = kv_TC.split_with_sizes((shape.kv_rank, shape.rotary_size), -1)
+
+        q_THK = self.q_b_proj(q_latent_TQ).view(count, -1, shape.key_size)
+        q_plain, q_rotary = q_THK.split_with_sizes((shape.plain_size, shape.rotary_size), -1)
+        q_THK = torch.cat((q_plain, rotate(q_rotary, turns)), -1)
+        heads = q_THK.shape[1]
+        kv_THX = self.kv_b_proj(self.kv_a_layernorm(kv_latent)).view(count, heads, -1)
+        k_plain, v_THV = kv_THX.split_with_sizes((shape.plain_size, shape.value_size), -1)
+        k_THK = torch.cat((k_plain, rotate(k_rotary.unsqueeze(1), turns).expand(-1, heads, -1)), -1)
+
+        # Up to topk keys, sparse attention is dense attention.
+        if self.indexer is not None and context.longest > shape.indexer.topk:
+            context.select(self.layer, *self.indexer(x_SD, q_latent_TQ, turns), shape.indexer.topk)
+        out_THV = context.attend(self.layer, q_THK, k_THK, v_THV, shape.key_size**-0.5, self.index_source)
+        return self.ranks.scatter_tokens(self.o_proj(out_THV.flatten(1)), x_SD.shape[0]).unsqueeze(1), None

@@ -1,0 +1,95 @@
+"""Which keys each query meets: the interface, the indexer's choice, and the form that training uses."""
+
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from nibble.model.tree import TokenTree
+
+QUERIES_A_CHUNK = {"cpu": 128, "cuda": 512}
+INDEX_HEADS_A_PASS = 4
+KEYS_WORTH_RECOMPUTING = 1024
+
+
+class Context(Protocol):
+    positions: Tensor
+    longest: int
+    """The most keys that any query will have to choose from."""
+
+    def select(self, layer: int, q_THI: Tensor, k_TI: Tensor, say_TH: Tensor, topk: int) -> None:
+        """Chooses and remembers each query's keys."""
+
+    def attend(
+        self, layer: int, q_THK: Tensor, k_THK: Tensor, v_THV: Tensor, scale: float, selected_by: int | None
+    ) -> Tensor:
+        """Attention over the keys that layer `selected_by` chose, or over all visible ones if it chose none."""
+
+
+def best_keys(q_QHI: Tensor, k_KI: Tensor, say_QH: Tensor, visible_QK: Tensor, topk: int) -> Tensor:
+    """The indexer's choice, [Q, topk]. All arguments may have a batch axis in front."""
+    scores_QK = torch.zeros_like(visible_QK, dtype=torch.float32)
+    k_IK = k_KI.float().mT.unsqueeze(-3)
+    for q, say in zip(q_QHI.split(INDEX_HEADS_A_PASS, -2), say_QH.split(INDEX_HEADS_A_PASS, -1), strict=True):
+        scores_HQK = (q.float().transpose(-2, -3) @ k_IK).relu_()
+        scores_QK += scores_HQK.mul_(say.mT.unsqueeze(-1)).sum(-3)
+    # ReLU makes exact ties common. A stable sort gives them to the earlier key, in trainer and sampler alike.
+    order = scores_QK.masked_fill_(~visible_QK, -torch.inf).argsort(dim=-1, descending=True, stable=True)
+    return order[..., :topk].int()
+
+
+def narrow(visible_QK: Tensor, chosen: Tensor) -> Tensor:
+    return torch.zeros_like(visible_QK).scatter_(-1, chosen.long(), True) & visible_QK
+
+
+class TreeContext:
+    """Each token sees its ancestors. Queries go a chunk at a time, so memory is linear in their number."""
+
+    def __init__(self, tree: TokenTree, device: torch.device) -> None:
+        self.positions = torch.from_numpy(tree.depths).to(device)
+        self.longest = int(tree.depths.max()) + 1
+        self._ends = torch.from_numpy(tree.ends).to(device)
+        self._chosen: dict[int | None, list[Tensor]] = {}
+        self._chunks: list[tuple[slice, slice | Tensor]] = []
+        self._numbers = torch.arange(len(tree), device=device)
+        size = QUERIES_A_CHUNK[device.type]
+        for start in range(0, len(tree), size):
+            stop = min(start + size, len(tree))
+            keys = np.flatnonzero(tree.ends[:stop] > start)  # The chunk, and its first token's ancestors.
+            unbroken = len(keys) == stop - keys[0]
+            index = slice(int(keys[0]), stop) if unbroken else torch.from_numpy(keys).to(device)
+            self._chunks.append((slice(start, stop), index))
+
+    def select(self, layer: int, q_THI: Tensor, k_TI: Tensor, say_TH: Tensor, topk: int) -> None:
+        if layer not in self._chosen:  # A recomputed layer keeps its choice.
+            self._chosen[layer] = [
+                best_keys(q_THI[queries], k_TI[keys], say_TH[queries], self._visible(queries, keys), topk)
+                for queries, keys in self._chunks
+            ]
+
+    def attend(
+        self, layer: int, q_THK: Tensor, k_THK: Tensor, v_THV: Tensor, scale: float, selected_by: int | None
+    ) -> Tensor:
+        def attend_chunk(number: int, q_QHK: Tensor) -> Tensor:
+            queries, keys = self._chunks[number]
+            visible_QK = self._visible(queries, keys)
+            if selected_by in self._chosen:
+                visible_QK = narrow(visible_QK, self._chosen[selected_by][number])
+            q, k, v = (x.transpose(0, 1).unsqueeze(0) for x in (q_QHK, k_THK[keys], v_THV[keys]))
+            out_1HQV = functional.scaled_dot_product_attention(q, k, v, visible_QK, scale=scale)
+            return out_1HQV.squeeze(0).transpose(0, 1)
+
+        chunks = enumerate(q_THK.split(QUERIES_A_CHUNK[q_THK.device.type]))
+        if self.longest > KEYS_WORTH_RECOMPUTING and torch.is_grad_enabled():
+            # Kept for backward, the chunks' masks would add up to the square of the length.
+            return torch.cat(
+                [checkpoint(attend_chunk, *c, use_reentrant=False, preserve_rng_state=False) for c in chunks]
+            )
+        return torch.cat([attend_chunk(*chunk) for chunk in chunks])
+
+    def _visible(self, queries: slice, keys: slice | Tensor) -> Tensor:
+        query_Q1 = self._numbers[queries].unsqueeze(1)
+        return (self._numbers[keys] <= query_Q1) & (query_Q1 < self._ends[keys])

@@ -1,0 +1,109 @@
+"""The model that the trainer trains and the embedded sampler drives."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from nibble.model.architecture import EMBEDDING, Architecture
+from nibble.model.attention import rotations
+from nibble.model.context import Context
+from nibble.model.loader import Held, Loader, Source
+from nibble.model.megatron import tensor_parallel
+from nibble.model.projection import DenseLayer, Projection
+from nibble.model.settings import LoraSettings, ModelSettings
+from nibble.model.trunk import build_trunk, megatron_config
+
+LOGITS_A_CHUNK = 2**25
+
+
+class LanguageModel(nn.Module):
+    def __init__(
+        self,
+        source: Source,
+        architecture: Architecture,
+        settings: ModelSettings,
+        lora: LoraSettings | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        loader = Loader(source, architecture, settings, lora, seed)
+        self.architecture, self.lora, self.ranks, self.held = architecture, lora, loader.ranks, loader.held
+        self.dtype = loader.dtype
+        config = megatron_config(loader)
+        self.embedding = tensor_parallel.VocabParallelEmbedding(
+            architecture.vocabulary,
+            architecture.hidden,
+            init_method=config.init_method,
+            reduce_scatter_embeddings=self.ranks.tp > 1,
+            config=config,
+            tp_group=self.ranks.groups.tp,
+            pg_collection=self.ranks.groups,
+        )
+        self.embedding.tp_group = self.ranks.groups.tp  # Megatron drops the group of a lone process.
+        self.embedding.weight = weight = loader.parameter(EMBEDDING)
+        self.trunk = build_trunk(loader, config)
+        if architecture.tied_head:
+            self.head = Projection(DenseLayer(weight), None, weight.numel())
+        else:
+            self.head = loader.projection("lm_head")
+        self._projections = [module for module in self.modules() if isinstance(module, Projection)]
+
+    @property
+    def trainable(self) -> dict[str, Held]:
+        return {name: held for name, held in self.held.items() if held.parameter.requires_grad}
+
+    def forward(self, tokens_T: Tensor, context: Context, padded: int = 0) -> Tensor:
+        """The final hidden states [T, D]. Ranks that share experts must give the same `padded` length."""
+        count, attention = len(tokens_T), self.architecture.attention
+        length = -(-max(count, padded) // self.ranks.tp) * self.ranks.tp
+        x_S1D = self.embedding(functional.pad(tokens_T, (0, length - count)).unsqueeze(0)).flatten(0, 1)[
+            :, None
+        ]
+        turns = rotations(context.positions, attention.rotary_size, attention.rotary_base)
+        x_S1D = self.trunk(x_S1D, attention_mask=context, rotary_pos_emb=turns)
+        return self.ranks.gather_tokens(x_S1D.squeeze(1), count)
+
+    def logits(self, hidden_ND: Tensor) -> Tensor:
+        logits_NV = self.head(hidden_ND)
+        if self.ranks.tp > 1:
+            logits_NV = tensor_parallel.gather_from_tensor_model_parallel_region(
+                logits_NV, group=self.ranks.groups.tp
+            )
+        return logits_NV.float()
+
+    def score(
+        self, hidden_ND: Tensor, targets_N: Tensor, temperature: float = 1.0, entropy: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        """Each target's log-probability and each position's entropy, never holding all the logits."""
+
+        def score_chunk(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+            logprobs_NV = (self.logits(hidden) / temperature).log_softmax(-1)
+            chosen_N = logprobs_NV.gather(1, targets.unsqueeze(1)).squeeze(1)
+            entropy_N = -(logprobs_NV.exp() * logprobs_NV).sum(-1) if entropy else torch.zeros_like(chosen_N)
+            return chosen_N, entropy_N
+
+        rows = max(LOGITS_A_CHUNK // self.architecture.vocabulary, 1)
+        if len(targets_N) <= rows:
+            return score_chunk(hidden_ND, targets_N)
+        chunks = [
+            checkpoint(score_chunk, *chunk, use_reentrant=False, preserve_rng_state=False, early_stop=False)
+            for chunk in zip(hidden_ND.split(rows), targets_N.split(rows), strict=True)
+        ]
+        return torch.cat([chunk[0] for chunk in chunks]), torch.cat([chunk[1] for chunk in chunks])
+
+    @contextmanager
+    def merged(self, budget_bytes: float) -> Iterator[None]:
+        """While sampling in fp32, spends a fixed scratch budget so as not to dequantize at every token."""
+        try:
+            for projection in self._projections if self.dtype == torch.float32 else ():
+                if 4 * projection.values <= budget_bytes:
+                    budget_bytes -= 4 * projection.values
+                    projection.merge()
+            yield
+        finally:
+            for projection in self._projections:
+                projection.merged = None

@@ -1,0 +1,30 @@
+"""A model from a folder or a Hub name, with a new LoRA or a stored one."""
+
+from pathlib import Path
+
+from nibble.checkpoint import Checkpoint
+from nibble.checkpoint.adapter import load_adapter
+from nibble.model.adapters import apply_adapter, lora_of
+from nibble.model.families import read_architecture
+from nibble.model.language_model import LanguageModel
+from nibble.model.settings import LoraSettings, ModelSettings
+
+
+def load_model(
+    model: str | Path,
+    adapter: Path | None = None,
+    settings: ModelSettings | None = None,
+    lora: LoraSettings | None = None,
+    seed: int = 0,
+) -> LanguageModel:
+    """With neither `adapter` nor `lora`, the bare base."""
+    checkpoint = Checkpoint.open(model)
+    stored = load_adapter(adapter) if adapter else None
+    if stored:
+        lora = lora_of(stored, lora or LoraSettings())
+    loaded = LanguageModel(
+        checkpoint, read_architecture(checkpoint.config), settings or ModelSettings(), lora, seed
+    )
+    if stored:
+        apply_adapter(loaded, stored)
+    return loaded

@@ -1,0 +1,75 @@
+"""Megatron-Core, bent to run on a CPU and without Transformer Engine. All of it is imported from here.
+
+Three things are changed, none of them outside Megatron. tests/model/test_megatron.py fails when one moves.
+"""
+
+import importlib
+import logging
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+
+
+def _uncompiled(function: Callable[..., Any] | None = None, **_: Any) -> Any:
+    return function or _uncompiled
+
+
+# 1. Megatron wraps small functions in torch.compile as it is imported. That costs seconds at every start,
+#    and compiles again for each new number of tokens. It also warns of each optional library that is absent.
+with mock.patch.object(torch, "compile", _uncompiled), warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    logging.getLogger("megatron").setLevel(logging.ERROR)
+    from megatron.core import parallel_state, tensor_parallel
+    from megatron.core.process_groups_config import ProcessGroupCollection
+    from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+    from megatron.core.transformer.spec_utils import ModuleSpec
+    from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
+    from megatron.core.transformer.transformer_config import TransformerConfig
+    from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+
+__all__ = [
+    "MoELayer",
+    "MoESubmodules",
+    "ModuleSpec",
+    "ProcessGroupCollection",
+    "TransformerBlock",
+    "TransformerBlockSubmodules",
+    "TransformerConfig",
+    "TransformerLayer",
+    "TransformerLayerSubmodules",
+    "parallel_state",
+    "tensor_parallel",
+    "use_device",
+]
+
+# 2. Sequence parallelism forks a CUDA random generator for dropout. There is none, so the fork does nothing.
+tensor_parallel.random.initialize_rng_tracker(inference_rng_tracker=True)
+
+# 3. These modules allocate on `torch.cuda.current_device()`.
+ALLOCATING_MODULES = (
+    "megatron.core.tensor_parallel.layers",
+    "megatron.core.tensor_parallel.mappings",
+    "megatron.core.transformer.moe.router",
+    "megatron.core.utils",
+)
+
+
+def _with(module: types.ModuleType, **changes: Any) -> types.ModuleType:
+    copy = types.ModuleType(module.__name__)
+    vars(copy).update(vars(module), **changes)
+    return copy
+
+
+def use_device(device: torch.device) -> None:
+    """Makes Megatron allocate on `device`, by giving it a view of torch in which that one is current."""
+    view = (
+        torch
+        if device.type == "cuda"
+        else _with(torch, cuda=_with(torch.cuda, current_device=lambda: device))
+    )
+    for name in ALLOCATING_MODULES:
+        vars(importlib.import_module(name))["torch"] = view

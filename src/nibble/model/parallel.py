@@ -1,0 +1,143 @@
+"""The ranks that hold a model, which part of each weight is whose, and the exchanges between them."""
+
+import math
+import os
+from dataclasses import dataclass, fields
+from typing import Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import functional
+
+from nibble.errors import Refusal
+from nibble.model.architecture import Weight
+from nibble.model.megatron import ProcessGroupCollection, parallel_state, tensor_parallel, use_device
+from nibble.model.settings import ModelSettings, ParallelSettings
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's part of a tensor."""
+
+    whole_shape: tuple[int, ...]
+    index: tuple[slice, ...]
+    copies: tuple[dist.ProcessGroup, ...]
+    """The groups across which this part repeats. Its gradient is the sum over them."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(part.stop - part.start for part in self.index)
+
+    @property
+    def is_first_copy(self) -> bool:
+        return all(group.rank() == 0 for group in self.copies)
+
+
+class Ranks:
+    def __init__(self, device: torch.device, groups: ProcessGroupCollection) -> None:
+        self.device = device
+        self.groups = groups
+        self.tp: int = groups.tp.size()
+        self.dp: int = groups.dp.size()
+        self.size = self.tp * self.dp
+        self.is_first = groups.tp.rank() == 0 and groups.dp.rank() == 0
+
+    @classmethod
+    def join(cls, settings: ModelSettings) -> Self:
+        """Joins the other ranks if torchrun started this process, and stands alone if not."""
+        device = choose_device(settings)
+        size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+        if size % ranks_needed(layout := settings.parallel):
+            raise Refusal(
+                f"tp={layout.tp}, ep={layout.ep}, etp={layout.etp} needs a multiple of "
+                f"{ranks_needed(layout)} ranks, not {size}; start them with --gpus"
+            )
+        use_device(device)
+        if size == 1:  # A group with no back end: a lone process opens no socket and sets no global state.
+            alone = dist.ProcessGroup(dist.HashStore(), 0, 1)
+            return cls(
+                device, ProcessGroupCollection(**{f.name: alone for f in fields(ProcessGroupCollection)})
+            )
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        if not dist.is_initialized():
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        parallel_state.destroy_model_parallel()
+        parallel_state.initialize_model_parallel(
+            tensor_model_parallel_size=layout.tp,
+            expert_model_parallel_size=layout.ep,
+            expert_tensor_parallel_size=layout.etp,
+            create_gloo_process_groups=False,
+        )
+        return cls(device, ProcessGroupCollection.use_mpu_process_groups())
+
+    def shard(self, weight: Weight) -> Shard:
+        groups = self.groups
+        divider, copies = (groups.expt_tp, [groups.expt_dp]) if weight.experts else (groups.tp, [groups.dp])
+        index = [slice(0, size) for size in weight.shape]
+        if weight.split is None:
+            copies.append(divider)
+        else:
+            index[weight.split] = _part(weight.shape[weight.split], divider)
+        if weight.experts == 1:
+            index.insert(0, slice(0, 1))
+            copies.append(groups.ep)
+        elif weight.experts:
+            index.insert(0, _part(weight.experts, groups.ep))
+        whole_shape = (weight.experts, *weight.shape) if weight.experts else weight.shape
+        return Shard(whole_shape, tuple(index), tuple(group for group in copies if group.size() > 1))
+
+    def assemble(self, part: Tensor, shard: Shard) -> Tensor:
+        """The whole tensor, on the CPU of the first rank; the others get nothing. Every rank must call."""
+        if self.size == 1:
+            return part.detach().to("cpu", copy=True)
+        whole = part.new_zeros(shard.whole_shape, device=self.device)
+        if shard.is_first_copy:
+            whole[shard.index] = part.detach()
+        dist.reduce(whole, dst=0)
+        return whole.cpu() if self.is_first else torch.empty(0)
+
+    def total(self, value: Tensor) -> Tensor:
+        """The sum over all ranks."""
+        if self.size > 1:
+            dist.all_reduce(value := value.to(self.device, copy=True))
+        return value
+
+    def agree(self, value: Tensor) -> Tensor:
+        """The first rank's value, for a decision that rounding or a clock could make the ranks take apart."""
+        if self.size > 1:
+            dist.broadcast(value := value.to(self.device, copy=True), src=0)
+        return value
+
+    def gather_tokens(self, x_SD: Tensor, count: int | None = None) -> Tensor:
+        """Between layers each rank holds S of the padded tokens. This gives all of them, or the first `count`."""
+        if self.tp > 1:
+            x_SD = tensor_parallel.gather_from_sequence_parallel_region(x_SD, group=self.groups.tp)
+        return x_SD if count in (None, x_SD.shape[0]) else x_SD[:count]
+
+    def scatter_tokens(self, partial_TD: Tensor, share: int) -> Tensor:
+        """Sums the ranks' partial results, and keeps this rank's `share` of the padded tokens."""
+        if padding := share * self.tp - partial_TD.shape[0]:
+            partial_TD = functional.pad(partial_TD, (0, 0, 0, padding))
+        if self.tp == 1:
+            return partial_TD
+        return tensor_parallel.reduce_scatter_to_sequence_parallel_region(partial_TD, group=self.groups.tp)
+
+
+def ranks_needed(layout: ParallelSettings) -> int:
+    return math.lcm(layout.tp, layout.ep * layout.etp)
+
+
+def choose_device(settings: ModelSettings) -> torch.device:
+    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    if index >= (cards := torch.cuda.device_count()):
+        raise Refusal(f"this needs {index + 1} CUDA card(s) and sees {cards}; model.device=cpu runs without")
+    return torch.device("cuda", index)
+
+
+def _part(size: int, group: dist.ProcessGroup) -> slice:
+    share = size // group.size()
+    return slice(group.rank() * share, (group.rank() + 1) * share)

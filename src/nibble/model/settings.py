@@ -1,0 +1,30 @@
+"""How a model is held and adapted. What the model *is* comes from its config.json."""
+
+from typing import Literal
+
+from pydantic import PositiveFloat, PositiveInt
+
+from nibble.settings import Settings
+
+
+class LoraSettings(Settings):
+    rank: PositiveInt = 64
+    alpha: PositiveFloat = 64.0
+    targets: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    experts: Literal["each", "shared-outer", "none"] = "each"
+    dtype: Literal["bf16", "fp32"] = "bf16"
+
+
+class ParallelSettings(Settings):
+    tp: PositiveInt = 1
+    ep: PositiveInt = 1
+    etp: PositiveInt = 1
+
+
+class ModelSettings(Settings):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "bf16", "fp32"] = "auto"
+    backend: Literal["auto", "torch", "triton", "te"] = "auto"
+    layouts: Literal[1, 2] = 1
+    recompute: bool = False
+    parallel: ParallelSettings = ParallelSettings()

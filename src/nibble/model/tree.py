@@ -1,0 +1,34 @@
+"""Sequences as a prefix tree: what several of them share is computed once, and nothing is padded."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+
+class TokenTree:
+    """Nodes are in depth-first order, so node j is an ancestor of node i exactly when j <= i < ends[j]."""
+
+    def __init__(self, sequences: Sequence[Sequence[int]]) -> None:
+        self.paths = [np.empty(0, np.int64)] * len(sequences)
+        """The nodes of each sequence."""
+        tokens, depths, count = [], [], 0
+        previous = path = np.empty(0, np.int64)
+        ends = np.empty(sum(map(len, sequences)), np.int64)
+        # In sorted order, a sequence shares most with the one before it.
+        for number in sorted(range(len(sequences)), key=lambda n: tuple(sequences[n])):
+            sequence = np.asarray(sequences[number], np.int64)
+            overlap = min(len(previous), len(sequence))
+            differing = np.flatnonzero(previous[:overlap] != sequence[:overlap])
+            shared = int(differing[0]) if len(differing) else overlap
+            added = len(sequence) - shared
+            path = np.concatenate((path[:shared], np.arange(count, count + added)))
+            tokens.append(sequence[shared:])
+            depths.append(np.arange(shared, len(sequence)))
+            count += added
+            ends[path] = count
+            self.paths[number], previous = path, sequence
+        self.tokens, self.depths = np.concatenate(tokens), np.concatenate(depths)
+        self.ends = ends[:count]
+
+    def __len__(self) -> int:
+        return len(self.tokens)

@@ -1,0 +1,104 @@
+"""Megatron's stack of transformer layers, with nibble's attention, MLPs and norms in its slots."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, is_grad_enabled
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from nibble.model.attention import LatentAttention
+from nibble.model.loader import Loader
+from nibble.model.megatron import (
+    ModuleSpec,
+    TransformerBlock,
+    TransformerBlockSubmodules,
+    TransformerConfig,
+    TransformerLayer,
+    TransformerLayerSubmodules,
+)
+from nibble.model.mlp import DenseMlp, mixture_of_experts
+from nibble.model.norm import RmsNorm
+
+
+class RecomputedLayer(TransformerLayer):
+    """Keeps only its input for backward.
+
+    Megatron's own recompute drops every gradient, silently, when that input needs none, as after a frozen
+    embedding. It also cannot pass a `Context` along.
+    """
+
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        run = partial(super().forward, **options)
+        if not is_grad_enabled():
+            return run(*arguments)
+        # Stopping early could leave one rank out of an exchange that the others enter.
+        return checkpoint(run, *arguments, use_reentrant=False, preserve_rng_state=False, early_stop=False)
+
+
+def megatron_config(loader: Loader) -> TransformerConfig:
+    architecture, layout = loader.architecture, loader.settings.parallel
+    routing = {}
+    if experts := architecture.experts:
+        grouped = experts.groups > 1
+        routing = {
+            "num_moe_experts": experts.count,
+            "moe_ffn_hidden_size": experts.width,
+            "moe_shared_expert_intermediate_size": experts.shared_width or None,
+            "moe_router_topk": experts.topk,
+            "moe_router_score_function": "sigmoid",
+            "moe_router_enable_expert_bias": True,
+            "moe_router_topk_scaling_factor": experts.scaling,
+            "moe_router_num_groups": experts.groups if grouped else None,
+            "moe_router_group_topk": experts.groups_chosen if grouped else None,
+            "moe_router_dtype": "fp32",
+            "moe_router_load_balancing_type": "none",
+            # Within a node most tokens visit most ranks, so one copy for all is less than one for each expert.
+            "moe_token_dispatcher_type": "allgather",
+        }
+    return TransformerConfig(
+        num_layers=architecture.layers,
+        hidden_size=architecture.hidden,
+        num_attention_heads=architecture.attention.heads,
+        ffn_hidden_size=architecture.mlp_width,
+        layernorm_epsilon=architecture.norm_epsilon,
+        gated_linear_unit=True,
+        activation_func=functional.silu,
+        add_bias_linear=False,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        params_dtype=loader.dtype,
+        perform_initialization=False,
+        cuda_graph_modules=[],
+        tensor_model_parallel_size=layout.tp,
+        sequence_parallel=layout.tp > 1,
+        expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=layout.etp,
+        **routing,
+    )
+
+
+def build_trunk(loader: Loader, config: TransformerConfig) -> TransformerBlock:
+    layers = [_layer(loader, layer) for layer in range(loader.architecture.layers)]
+    parts = TransformerBlockSubmodules(layers, layer_norm=partial(RmsNorm, loader, "model.norm"))
+    return TransformerBlock(config, parts, pg_collection=loader.ranks.groups)
+
+
+def _layer(loader: Loader, layer: int) -> ModuleSpec:
+    prefix = f"model.layers.{layer}"
+    mlp: Callable[..., Any] = mixture_of_experts if loader.architecture.is_sparse(layer) else DenseMlp
+    parts = TransformerLayerSubmodules(
+        input_layernorm=partial(RmsNorm, loader, f"{prefix}.input_layernorm"),
+        self_attention=ModuleSpec(LatentAttention, params={"loader": loader}),
+        self_attn_bda=_residual_adder,
+        pre_mlp_layernorm=partial(RmsNorm, loader, f"{prefix}.post_attention_layernorm"),
+        mlp=partial(mlp, loader, f"{prefix}.mlp"),
+        mlp_bda=_residual_adder,
+    )
+    return ModuleSpec(RecomputedLayer if loader.settings.recompute else TransformerLayer, submodules=parts)
+
+
+def _residual_adder(training: bool, fused: bool) -> Callable[..., Tensor]:
+    """Megatron's bias-dropout-add, with no bias and no dropout."""
+    return lambda output, residual, dropout: residual + output[0]

@@ -1,0 +1,80 @@
+"""Typed settings, layered from defaults, a YAML file and `key=value` overrides."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from nibble.errors import Refusal
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_unknown_settings(cls, values: Any) -> Any:
+        for key in values if isinstance(values, Mapping) else ():
+            if key not in cls.model_fields:
+                close = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1)
+                advice = f"did you mean {close[0]!r}?" if close else "known: " + ", ".join(cls.model_fields)
+                raise ValueError(f"unknown setting {key!r}; {advice}")
+        return values
+
+    @classmethod
+    def load(cls, file: Path | None = None, overrides: Sequence[str] = (), **flags: Any) -> Self:
+        """Later layers win. A flag that is None was not given."""
+        values = read_yaml(file) if file else {}
+        for override in overrides:
+            values = merge(values, parse_override(override))
+        return cls.parse(merge(values, {key: value for key, value in flags.items() if value is not None}))
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = first["msg"].removeprefix("Value error, ")
+            if first["type"] not in ("value_error", "missing"):
+                cause += f", not {first['input']!r}"
+            where = ".".join(map(str, first["loc"]))
+            raise Refusal(f"{where}: {cause}" if where else cause) from None
+
+
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_nested = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = merge(merged[key], value) if both_nested else value
+    return merged
+
+
+def parse_override(override: str) -> dict[str, Any]:
+    """`lora.rank=8` becomes `{"lora": {"rank": 8}}`."""
+    path, equals, text = override.partition("=")
+    if not equals or not path:
+        raise Refusal(f"--set takes key=value, not {override!r}")
+    value = _parse_yaml(text, f"--set {path}")
+    for key in reversed(path.strip().split(".")):
+        value = {key: value}
+    return value
+
+
+def read_yaml(file: Path) -> dict[str, Any]:
+    if not file.is_file():
+        raise Refusal(f"there is no settings file {file}")
+    values = _parse_yaml(file.read_bytes(), str(file)) or {}
+    if not isinstance(values, dict):
+        raise Refusal(f"{file} must hold settings as `name: value` lines")
+    return values
+
+
+def _parse_yaml(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise Refusal(f"{origin} is not valid YAML: {' '.join(str(error).split())}") from None

@@ -1,0 +1,1 @@
+"""The SFT loop, the RL loop, their objectives and their saved state."""

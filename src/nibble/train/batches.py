@@ -1,0 +1,70 @@
+"""Cuts a step's examples into micro-batches, and deals them to the data-parallel ranks."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nibble.model.context import TreeContext
+from nibble.model.language_model import LanguageModel
+from nibble.model.tree import TokenTree
+from nibble.train.template import Example
+
+
+class MicroBatch:
+    def __init__(
+        self, model: LanguageModel, tree: TokenTree, examples: Sequence[Example], span: slice, padded: int
+    ):
+        self.model, self.tree, self.padded = model, tree, padded
+        self.span = span
+        """Which of the step's completion tokens, laid end to end, are scored here."""
+        nodes = [path[len(e.prompt) - 1 :] for path, e in zip(tree.paths, examples, strict=False)]
+        targets = [token for example in examples for token in example.completion]
+        pairs = np.concatenate([np.empty(0, np.int64), *nodes]) * model.architecture.vocabulary + targets
+        distinct, inverse = np.unique(pairs.astype(np.int64), return_inverse=True)
+        self.nodes, self.targets, self.inverse = (
+            torch.from_numpy(array).to(model.ranks.device)
+            for array in (*np.divmod(distinct, model.architecture.vocabulary), inverse)
+        )
+
+    def score(self, temperature: float = 1.0, entropy: bool = True) -> tuple[Tensor, Tensor]:
+        """The log-probability of each completion token, and the entropy where it was drawn."""
+        device = self.model.ranks.device
+        tokens_T = torch.from_numpy(self.tree.tokens).to(device)
+        hidden_TD = self.model(tokens_T, TreeContext(self.tree, device), self.padded)
+        scores = self.model.score(hidden_TD.index_select(0, self.nodes), self.targets, temperature, entropy)
+        return scores[0].index_select(0, self.inverse), scores[1].index_select(0, self.inverse)
+
+
+def micro_batches(model: LanguageModel, examples: Sequence[Example], budget: int) -> list[MicroBatch]:
+    """This rank's share. All ranks get equally many, padded alike, since they exchange tokens in step."""
+    dp, rank = model.ranks.dp, model.ranks.groups.dp.rank()
+    cuts = list(_cuts(examples, budget, most=-(-len(examples) // dp)))
+    cuts += [slice(0, 0)] * (-len(cuts) % dp)
+    offsets = [0, *accumulate(len(example.completion) for example in examples)]
+    share = []
+    for start in range(0, len(cuts), dp):
+        trees = [_tree(examples[cut]) for cut in cuts[start : start + dp]]
+        cut = cuts[start + rank]
+        span = slice(offsets[cut.start], offsets[cut.stop])
+        share.append(MicroBatch(model, trees[rank], examples[cut], span, max(map(len, trees))))
+    return share
+
+
+def _tree(examples: Sequence[Example]) -> TokenTree:
+    """The last token predicts nothing. A rank with no example still runs one token."""
+    return TokenTree([[*example.prompt, *example.completion[:-1]] for example in examples] or [[0]])
+
+
+def _cuts(examples: Sequence[Example], budget: int, most: int) -> Iterator[slice]:
+    start = tokens = 0
+    for number, example in enumerate(examples):
+        whole = len(example.prompt) + len(example.completion) - 1
+        shares_prompt = number > start and example.prompt == examples[number - 1].prompt
+        tokens += len(example.completion) - 1 if shares_prompt else whole
+        if number > start and (tokens > budget or number - start == most):
+            yield slice(start, number)
+            start, tokens = number, whole
+    yield slice(start, len(examples))

@@ -1,0 +1,108 @@
+"""Groups of scored rollouts: drawing them, refilling uniform ones, and the figures logged about them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean, pstdev
+from typing import Any
+
+import torch
+
+from nibble.rollout import Rollout, Sampler, Sampling
+from nibble.seeds import derive_seed
+from nibble.tasks import Prompt, Score, Task
+from nibble.train.objective import is_uniform
+from nibble.train.order import take
+from nibble.train.settings import RlSettings
+from nibble.train.template import Template
+
+
+@dataclass(frozen=True)
+class Group:
+    prompt: Prompt
+    prompt_tokens: list[int]
+    rollouts: list[Rollout]
+    texts: list[str]
+    scores: list[Score]
+
+    @cached_property
+    def rewards(self) -> torch.Tensor:
+        return torch.tensor([score.reward for score in self.scores], dtype=torch.float64)
+
+    @property
+    def uniform(self) -> bool:
+        return is_uniform(self.rewards)
+
+    @property
+    def solved(self) -> bool:
+        return all(score.solved for score in self.scores)
+
+    @property
+    def distinct_samples(self) -> int:
+        return len({tuple(rollout.tokens) for rollout in self.rollouts})
+
+
+class Player:
+    """The policy set to a task."""
+
+    def __init__(self, sampler: Sampler, template: Template, task: Task, settings: RlSettings) -> None:
+        self.sampler, self.template, self.task, self.settings = sampler, template, task, settings
+        self.sampling = Sampling(settings.max_tokens, template.stop_tokens, settings.temperature)
+
+    def play(self, prompts: Sequence[Prompt], count: int, seed: int, greedy: bool = False) -> list[Group]:
+        encoded = [self.template.prompt(prompt.messages) for prompt in prompts]
+
+        def is_over(number: int, tokens: Sequence[int]) -> bool:
+            return self.task.is_over(prompts[number], self.template.decode(tokens))
+
+        sampling = replace(self.sampling, temperature=0.0) if greedy else self.sampling
+        drawn = self.sampler.sample(encoded, count, sampling, seed, is_over)
+        groups = []
+        for prompt, tokens, rollouts in zip(prompts, encoded, drawn, strict=True):
+            texts = [self.template.decode(rollout.tokens) for rollout in rollouts]
+            groups.append(Group(prompt, tokens, rollouts, texts, self.task.score(prompt, texts)))
+        return groups
+
+    def draw(self, groups_so_far: int) -> tuple[list[Group], list[Group]]:
+        """A step's groups: all that were drawn, and those to train on.
+
+        Dynamic sampling replaces uniform groups, in at most `max_draws` draws. Then the step makes do with
+        what it has: the informative groups, or failing any, the first draw.
+        """
+        settings = self.settings
+        drawn: list[Group] = []
+        informative: list[Group] = []
+        for _ in range(settings.max_draws if settings.dynamic_sampling else 1):
+            place = groups_so_far + len(drawn)
+            prompts = take(self.task.prompts, place, settings.groups - len(informative), settings.seed)
+            drawn += self.play(prompts, settings.group_size, derive_seed("rollouts", settings.seed, place))
+            informative = [group for group in drawn if not group.uniform]
+            nothing_left_to_try = len(drawn) >= len(self.task.prompts) and all(
+                group.solved for group in drawn
+            )
+            if len(informative) == settings.groups or nothing_left_to_try:
+                break
+        return drawn, (informative if settings.dynamic_sampling and informative else drawn[: settings.groups])
+
+
+def outcome_figures(groups: Sequence[Group]) -> dict[str, Any]:
+    scores = [score for group in groups for score in group.scores]
+    rewards = [float(score.reward) for score in scores]
+    return {
+        "reward_mean": fmean(rewards),
+        "reward_max": max(rewards),
+        "reward_std": pstdev(rewards),
+        **{name: fmean(score.figures[name] for score in scores) for name in scores[0].figures},
+    }
+
+
+def variety_figures(groups: Sequence[Group]) -> dict[str, Any]:
+    """What tells one kind of collapse from another."""
+    return {
+        "distinct_samples": fmean(group.distinct_samples for group in groups),
+        "distinct_plans": fmean(len({score.plan for score in group.scores}) for group in groups),
+        "distinct_rewards": fmean(1 if group.uniform else len(group.rewards.unique()) for group in groups),
+        "groups": len(groups),
+        "zero_variance_groups": sum(group.uniform for group in groups),
+        "completion_tokens": fmean(len(rollout.tokens) for group in groups for rollout in group.rollouts),
+    }

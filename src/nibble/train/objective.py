@@ -1,0 +1,43 @@
+"""GRPO (Shao et al., 2024) and DAPO (Yu et al., 2025) as pure functions.
+
+G counts a group's samples, S a step's samples, and N their tokens laid end to end.
+"""
+
+import torch
+from torch import Tensor
+
+
+def is_uniform(rewards_G: Tensor) -> bool:
+    """Equal within rounding. Such a group ranks nothing above anything else."""
+    return bool(rewards_G.max() - rewards_G.min() <= 1e-6 * rewards_G.abs().max())
+
+
+def advantages(rewards_G: Tensor) -> Tensor:
+    if is_uniform(rewards_G):  # Dividing would blow rounding noise up to full size.
+        return torch.zeros_like(rewards_G)
+    return (rewards_G - rewards_G.mean()) / rewards_G.std()
+
+
+def token_weights(lengths_S: Tensor, token_level: bool) -> Tensor:
+    """They sum to one. DAPO weighs all tokens alike; GRPO weighs all samples alike."""
+    weights_S = 1 / (lengths_S.sum().expand_as(lengths_S) if token_level else lengths_S * len(lengths_S))
+    return weights_S.repeat_interleave(lengths_S)
+
+
+def clipped_policy_loss(
+    logprobs_N: Tensor, old_logprobs_N: Tensor, advantages_N: Tensor, clip_low: float, clip_high: float
+) -> Tensor:
+    """PPO's surrogate. DAPO's clip-higher is clip_high > clip_low."""
+    ratio_N = (logprobs_N - old_logprobs_N).exp()
+    return -torch.minimum(ratio_N * advantages_N, ratio_N.clamp(1 - clip_low, 1 + clip_high) * advantages_N)
+
+
+def importance_weights(old_logprobs_N: Tensor, sampler_logprobs_N: Tensor, cap: float) -> Tensor:
+    """Truncated importance sampling, for a sampler whose arithmetic is not quite the trainer's."""
+    return (old_logprobs_N - sampler_logprobs_N).exp().clamp(max=cap)
+
+
+def kl_estimate(logprobs_N: Tensor, reference_logprobs_N: Tensor) -> Tensor:
+    """GRPO's estimate of KL(policy, reference): unbiased, and never negative."""
+    gap_N = reference_logprobs_N - logprobs_N
+    return gap_N.exp() - gap_N - 1

@@ -1,0 +1,86 @@
+"""AdamW over the fp32 master weights, with gradients summed across micro-batches and ranks."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nibble.model.language_model import LanguageModel
+from nibble.model.parallel import Shard
+from nibble.train.settings import TrainSettings
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Optimizer:
+    def __init__(self, model: LanguageModel, settings: TrainSettings) -> None:
+        self.ranks, self.held, self.settings = model.ranks, model.trainable, settings
+        self.parameters = [held.parameter for held in self.held.values()]
+        self.adam = torch.optim.AdamW(
+            self.parameters, settings.lr, settings.betas, weight_decay=settings.weight_decay, fused=True
+        )
+        for parameter in self.parameters:  # Made now, so that a lack of memory shows before the first step.
+            moments = {moment: torch.zeros_like(parameter) for moment in MOMENTS}
+            self.adam.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
+        self._apart: dict[str, Sequence[Tensor]] = {}
+
+    @property
+    def updates(self) -> int:
+        return int(self.adam.state[self.parameters[0]]["step"])
+
+    @updates.setter
+    def updates(self, count: int) -> None:
+        for state in self.adam.state.values():
+            state["step"].fill_(count)
+
+    def tensors(self) -> dict[str, tuple[Tensor, Shard]]:
+        """All that a resumed run needs of the optimizer, besides `updates`."""
+        return {
+            f"{name}.{part}": (self.adam.state[held.parameter].get(part, held.parameter.data), held.shard)
+            for name, held in self.held.items()
+            for part in ("master", *MOMENTS)
+        }
+
+    def backward_apart(self, terms: Mapping[str, Tensor]) -> None:
+        """In place of `sum(terms).backward()`, so that `step` can give the norm of each term's gradient."""
+        for number, (name, term) in enumerate(terms.items(), 1):
+            gradients = torch.autograd.grad(
+                term, self.parameters, retain_graph=number < len(terms), materialize_grads=True
+            )
+            if name in self._apart:
+                torch._foreach_add_(tuple(self._apart[name]), gradients)
+            else:
+                self._apart[name] = [gradient.contiguous() for gradient in gradients]
+
+    def step(self, step: int, loss: float) -> dict[str, float]:
+        """Updates the weights, unless loss or gradient is not finite. Returns the norms before clipping."""
+        norms = {f"{name}_grad_norm": self._sum_over_ranks(grads) for name, grads in self._apart.items()}
+        for number, parameter in enumerate(self.parameters):
+            if self._apart:
+                first, *others = (gradients[number] for gradients in self._apart.values())
+                parameter.grad = sum(others, first)
+            elif parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        norm = self._norm(gradients) if self._apart else self._sum_over_ranks(gradients)
+        if math.isfinite(norm + loss):
+            if norm > self.settings.clip_grad:
+                torch._foreach_mul_(gradients, self.settings.clip_grad / norm)
+            self.adam.param_groups[0]["lr"] = self.settings.rate(step)
+            self.adam.step()
+        self.adam.zero_grad()
+        self._apart = {}
+        return {"grad_norm": norm, **norms}
+
+    def _sum_over_ranks(self, gradients: Sequence[Tensor]) -> float:
+        for gradient, held in zip(gradients, self.held.values(), strict=True):
+            for group in held.shard.copies:
+                dist.all_reduce(gradient, group=group)
+        return self._norm(gradients)
+
+    def _norm(self, gradients: Sequence[Tensor]) -> float:
+        counted = torch.tensor([held.shard.is_first_copy for held in self.held.values()])
+        squares = torch.stack(torch._foreach_norm(tuple(gradients))).cpu().double().square()
+        return math.sqrt(self.ranks.total(squares[counted].sum()))

@@ -1,0 +1,100 @@
+"""One RL update: the objective, applied to a step's groups."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from nibble.model.language_model import LanguageModel
+from nibble.train import objective
+from nibble.train.batches import micro_batches
+from nibble.train.groups import Group
+from nibble.train.optimizer import Optimizer
+from nibble.train.settings import RlSettings
+from nibble.train.template import Example
+
+
+class Policy:
+    def __init__(self, model: LanguageModel, optimizer: Optimizer, settings: RlSettings) -> None:
+        self.model, self.optimizer, self.settings = model, optimizer, settings
+        self.reference = self.snapshot() if settings.kl_coefficient else []
+        """The KL term pulls towards the adapter that the run started from."""
+
+    def snapshot(self) -> list[Tensor]:
+        return [parameter.detach().to("cpu", copy=True) for parameter in self.optimizer.parameters]
+
+    @contextmanager
+    def as_it_was(self, snapshot: Sequence[Tensor]) -> Iterator[None]:
+        present = self.snapshot()
+        try:
+            self._assign(snapshot)
+            yield
+        finally:
+            self._assign(present)
+
+    def update(self, step: int, groups: Sequence[Group]) -> dict[str, float]:
+        """Takes `updates` optimizer steps. The figures are those of the first, which is on-policy."""
+        settings, ranks = self.settings, self.model.ranks
+        rollouts = [rollout for group in groups for rollout in group.rollouts]
+        examples = [Example(group.prompt_tokens, r.tokens) for group in groups for r in group.rollouts]
+        batches = micro_batches(self.model, examples, settings.micro_batch_tokens)
+        lengths_S = torch.tensor([len(rollout.tokens) for rollout in rollouts])
+        advantages_S = torch.cat([objective.advantages(group.rewards) for group in groups]).float()
+        advantages_N = advantages_S.repeat_interleave(lengths_S).to(ranks.device)
+        weights_N = objective.token_weights(lengths_S, settings.token_level_loss).to(ranks.device)
+        sampled_N = torch.tensor([p for rollout in rollouts for p in rollout.logprobs], device=ranks.device)
+        old_N, reference_N = torch.zeros_like(sampled_N), torch.zeros_like(sampled_N)
+        if settings.kl_coefficient:
+            with torch.no_grad(), self.as_it_was(self.reference):
+                for batch in batches:
+                    reference_N[batch.span] = batch.score(settings.temperature, entropy=False)[0]
+
+        # With no gradient at all, a step would only wear down Adam's estimates and make a later one too large.
+        learns = bool(advantages_S.any() or settings.entropy_bonus or settings.kl_coefficient)
+        figures: dict[str, float] = {}
+        for update in range(settings.updates if learns else 1):
+            sums = torch.zeros(3, device=ranks.device)
+            for batch in batches:
+                span = batch.span
+                with torch.set_grad_enabled(learns):
+                    logprobs, entropy = batch.score(settings.temperature)
+                if update == 0:
+                    old_N[span] = logprobs.detach()
+                surrogate = objective.clipped_policy_loss(
+                    logprobs, old_N[span], advantages_N[span], settings.clip_low, settings.clip_high
+                )
+                correction = objective.importance_weights(
+                    old_N[span], sampled_N[span], settings.importance_cap
+                )
+                terms = {"policy": weights_N[span] @ (correction * surrogate)}
+                if settings.entropy_bonus:
+                    terms["entropy"] = -settings.entropy_bonus * (weights_N[span] @ entropy)
+                if settings.kl_coefficient:
+                    divergence = objective.kl_estimate(logprobs, reference_N[span])
+                    terms["kl"] = settings.kl_coefficient * (weights_N[span] @ divergence)
+                loss = torch.stack(list(terms.values())).sum()
+                if len(terms) > 1 and settings.split_gradients and update == 0:
+                    self.optimizer.backward_apart(terms)
+                elif learns:
+                    loss.backward()
+                sums += torch.stack(
+                    (loss, entropy.sum(), (old_N[span] - sampled_N[span]).abs().sum())
+                ).detach()
+            total, entropy_sum, gap_sum = (ranks.total(sums) / ranks.tp).tolist()
+            norms = self.optimizer.step(step, total) if learns else {"grad_norm": 0.0}
+            if len(terms) == 1:
+                norms["policy_grad_norm"] = norms["grad_norm"]
+            count = len(sampled_N)
+            figures = figures or {
+                "loss": total,
+                "entropy": entropy_sum / count,
+                "logprob_gap": gap_sum / count,
+                **norms,
+            }
+        return figures
+
+    @torch.no_grad()
+    def _assign(self, values: Sequence[Tensor]) -> None:
+        for parameter, value in zip(self.optimizer.parameters, values, strict=True):
+            parameter.copy_(value)

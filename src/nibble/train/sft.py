@@ -1,0 +1,78 @@
+"""Supervised fine-tuning: cross-entropy on the assistant's tokens and their stop token."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from nibble.checkpoint import locate
+from nibble.errors import Refusal
+from nibble.model.language_model import LanguageModel
+from nibble.model.load import load_model
+from nibble.train.batches import micro_batches
+from nibble.train.data import Chat
+from nibble.train.optimizer import Optimizer
+from nibble.train.order import take
+from nibble.train.run import Job, Run
+from nibble.train.settings import SftSettings
+from nibble.train.template import Example, Template
+
+MOST_HELD_OUT = 256
+
+
+def train_sft(job: Job, chats: Sequence[Chat], settings: SftSettings) -> None:
+    data = SftData(chats, Template(locate(job.model), settings.template_options), settings)
+    model = load_model(job.model, job.adapter, settings.model, settings.lora, settings.seed)
+    with Run("sft", job, settings, model, [chat.messages for chat in chats]) as run:
+        run.train(lambda step: sft_step(step, model, run.optimizer, data, settings))
+
+
+class SftData:
+    """Whole chats are held out, and the same ones under every seed."""
+
+    def __init__(self, chats: Sequence[Chat], template: Template, settings: SftSettings) -> None:
+        usable = []
+        for chat in chats:
+            turns = list(template.examples(chat))
+            if (
+                length := max((len(t.prompt) + len(t.completion) for t in turns), default=0)
+            ) > settings.max_length:
+                raise Refusal(f"{chat.origin} has {length} tokens, over max_length={settings.max_length}")
+            if turns:
+                usable.append(turns)
+        if not usable:
+            raise Refusal("the data has no assistant token to train on")
+        usable = take(usable, 0, len(usable), seed=0)
+        held_out = min(int(len(usable) * settings.held_out), MOST_HELD_OUT)
+        self.held_out = [turn for chat in usable[:held_out] for turn in chat]
+        self.chats = usable[held_out:]
+
+
+def sft_step(
+    step: int, model: LanguageModel, optimizer: Optimizer, data: SftData, settings: SftSettings
+) -> dict[str, Any]:
+    @torch.no_grad()
+    def held_out_loss() -> float:
+        return mean_loss(model, data.held_out, settings.micro_batch_tokens)
+
+    before = {"held_out_loss_before": held_out_loss()} if data.held_out and step == 1 else {}
+    chats = take(data.chats, (step - 1) * settings.batch_size, settings.batch_size, settings.seed)
+    loss = mean_loss(model, [turn for chat in chats for turn in chat], settings.micro_batch_tokens)
+    metrics = {"loss": loss, **optimizer.step(step, loss), **before}
+    if data.held_out and (step in (1, settings.steps) or step % settings.evaluate_every == 0):
+        metrics["held_out_loss"] = held_out_loss()
+    return metrics
+
+
+def mean_loss(model: LanguageModel, examples: Sequence[Example], budget: int) -> float:
+    """Over all completion tokens. Where gradients are enabled, it accumulates them too."""
+    tokens, total = (
+        sum(len(example.completion) for example in examples),
+        torch.zeros((), device=model.ranks.device),
+    )
+    for batch in micro_batches(model, examples, budget):
+        loss = -batch.score(entropy=False)[0].sum() / tokens
+        if torch.is_grad_enabled():
+            loss.backward()
+        total += loss.detach()
+    return float(model.ranks.total(total)) / model.ranks.tp

@@ -1,0 +1,108 @@
+"""Saved training state: whole tensors, so that it loads under any parallel layout.
+
+A state is a folder `step-N` that appears by one rename. It holds a safetensors file for each layer, the log
+so far, and `state.json` with the checksum of each.
+"""
+
+import json
+import re
+import shutil
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from nibble import files
+from nibble.errors import Refusal
+from nibble.model.parallel import Ranks, Shard
+from nibble.progress import notice
+
+FORMAT_VERSION = 1
+STATES_KEPT = 2
+Tensors = Mapping[str, tuple[Tensor, Shard]]
+
+
+def save_state(
+    folder: Path, step: int, tensors: Tensors, record: Mapping[str, Any], log: Path, ranks: Ranks
+) -> None:
+    with files.atomic_path(folder / f"step-{step:08}") if ranks.is_first else nullcontext() as draft:
+        if draft:
+            draft.mkdir()
+        for file, names in _by_file(tensors).items():
+            whole = {name: ranks.assemble(*tensors[name]) for name in names}
+            if draft:
+                (draft / file).write_bytes(save(whole))
+        if draft:
+            shutil.copyfile(log, draft / log.name)
+            checksums = {file.name: _checksum(file) for file in sorted(draft.iterdir())}
+            content = {"format_version": FORMAT_VERSION, "step": step, **record, "checksums": checksums}
+            files.write_json(draft / "state.json", {**content, "checksum": _text_checksum(content)})
+    if ranks.is_first:
+        # A state past this step is one that was found damaged.
+        sound = [state for state in _states(folder) if state.name <= f"step-{step:08}"][:STATES_KEPT]
+        for state in {*_states(folder), *folder.glob(".step-*")} - set(sound):
+            files.remove(state)
+
+
+def latest_state(folder: Path) -> tuple[Path, dict[str, Any]] | None:
+    """The newest state that is whole, with its record."""
+    for state in (states := _states(folder)):
+        try:
+            return state, _verified_record(state)
+        except (OSError, ValueError, KeyError, AttributeError) as error:
+            notice(f"Warning: {state} is damaged ({error}); trying the state before it.")
+    if states:
+        raise Refusal(f"every saved state in {folder} is damaged; --fresh starts over")
+    return None
+
+
+@torch.no_grad()
+def load_tensors(state: Path, tensors: Tensors) -> None:
+    for file, names in _by_file(tensors).items():
+        with safe_open(state / file, "pt") as stored:
+            for name in names:
+                tensor, shard = tensors[name]
+                tensor.copy_(stored.get_slice(name)[shard.index])
+
+
+def _verified_record(state: Path) -> dict[str, Any]:
+    record = json.loads((state / "state.json").read_bytes())
+    if record.pop("checksum") != _text_checksum(record):
+        raise ValueError("state.json fails its checksum")
+    if record["format_version"] > FORMAT_VERSION:
+        raise Refusal(f"{state} has format version {record['format_version']}; it needs a newer nibble")
+    for name, checksum in record["checksums"].items():
+        if _checksum(state / name) != checksum:
+            raise ValueError(f"{name} fails its checksum")
+    return record
+
+
+def _states(folder: Path) -> list[Path]:
+    return sorted(folder.glob("step-*"), reverse=True)
+
+
+def _by_file(tensors: Tensors) -> dict[str, list[str]]:
+    names = defaultdict(list)
+    for name in tensors:
+        layer = re.search(r"\.layers\.(\d+)\.", name)
+        names[f"layer-{layer[1]}.safetensors" if layer else "other.safetensors"].append(name)
+    return names
+
+
+def _checksum(file: Path) -> int:
+    checksum = 0
+    with file.open("rb") as handle:
+        while block := handle.read(2**24):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _text_checksum(content: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content).encode())

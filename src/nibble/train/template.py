@@ -1,0 +1,87 @@
+"""A model's tokenizer and chat template: chats to the tokens that are trained on, and tokens back to text."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import AutoTokenizer
+
+from nibble.errors import Refusal
+from nibble.train.data import Chat
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: Sequence[int]
+    completion: Sequence[int]
+    """The loss covers these alone."""
+
+
+class Template:
+    def __init__(self, folder: Path, options: Mapping[str, Any]) -> None:
+        try:
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise Refusal(f"{folder} has no usable tokenizer: {str(error).splitlines()[0]}") from None
+        if not self.tokenizer.chat_template:
+            raise Refusal(f"{folder} has no chat template; put one in chat_template.jinja")
+        self.options = options
+        self._backend = self.tokenizer.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        stops = _stop_tokens(folder, self.tokenizer.eos_token_id)
+        self.stop_tokens = frozenset(stops)
+        self.end_of_turn = self._end_of_turn(stops)
+
+    def encode(self, text: str) -> list[int]:
+        return self._backend.encode(text, add_special_tokens=False).ids
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Without the stop token. Any other special token stays in the text, where a task can see it."""
+        ended = bool(tokens) and tokens[-1] in self.stop_tokens
+        return self._backend.decode(tokens[:-1] if ended else tokens, skip_special_tokens=False)
+
+    def prompt(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        return self.encode(self._render(messages))
+
+    def examples(self, chat: Chat) -> Iterator[Example]:
+        """One for each assistant turn, whose prompt is exactly what a server would build for that turn."""
+        for turn, message in enumerate(chat.messages):
+            if message["role"] == "assistant":
+                stop = [] if message.get("partial") else [self.end_of_turn]
+                try:
+                    prompt, answer = self.prompt(chat.messages[:turn]), self.encode(message["content"]) + stop
+                except (Refusal, TypeError, UnicodeError) as error:
+                    raise Refusal(f"{chat.origin}: {error}") from None
+                if answer:
+                    yield Example(prompt, answer)
+
+    def _render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                [dict(message) for message in messages],
+                tokenize=False,
+                add_generation_prompt=True,
+                **self.options,
+            )
+        except TemplateError as error:
+            raise Refusal(f"the model's chat template refuses it: {error}") from None
+
+    def _end_of_turn(self, stops: Sequence[int]) -> int:
+        """The stop token that follows an answer. GLM's template closes no turn: there it opens the user's."""
+        turns = (("user", "?"), ("assistant", "THE-ANSWER"), ("user", "?"))
+        text = self._render([{"role": role, "content": content} for role, content in turns])
+        return next((t for t in self.encode(text.partition("THE-ANSWER")[2]) if t in stops), stops[0])
+
+
+def _stop_tokens(folder: Path, tokenizer_stop: int | None) -> list[int]:
+    stops = [] if tokenizer_stop is None else [tokenizer_stop]
+    for file in (folder / "generation_config.json", folder / "config.json"):
+        if file.is_file() and (listed := json.loads(file.read_bytes()).get("eos_token_id")) is not None:
+            stops += listed if isinstance(listed, list) else [listed]
+    if not stops:
+        raise Refusal(f"{folder} names no stop token; set eos_token_id in its generation_config.json")
+    return stops
