@@ -40,6 +40,9 @@ class Rewrite:
     def __post_init__(self) -> None:
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self._amax: dict[str, float] = {}
+        # glibc keeps freed memory up to twice the largest block that it has freed. Without this block it
+        # would hand each band's memory back and fault it in again, which doubles the time.
+        torch.empty(24 << 20, dtype=torch.uint8, device="cpu")
 
     def write(self, target: Path, title: str) -> dict[str, Any]:
         """Makes the folder, and returns the report of what rounding did."""
