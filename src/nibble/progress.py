@@ -8,7 +8,8 @@ from typing import Protocol
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-SECONDS_BETWEEN_LINES = 10
+SECONDS_BETWEEN_LINES = 5
+BAR_WIDTH = 20
 
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -23,7 +24,7 @@ def notice(text: str) -> None:
 
 @contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Advance]:
-    """A bar on a terminal, and a line every few seconds anywhere else."""
+    """A bar on a terminal, and anywhere else, such as in a log, a new line with one every few seconds."""
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -42,7 +43,8 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Advance]:
             bar.update(task, completed=done, note=note)
         elif done >= total or time.monotonic() - last_line >= SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
-            notice(f"{title} {done / max(total, 1):4.0%} {note}".rstrip())
+            share = min(done / max(total, 1), 1.0)
+            notice(f"{title} [{'#' * int(share * BAR_WIDTH):<{BAR_WIDTH}}] {share:4.0%} {note}".rstrip())
 
     if _console.is_terminal:
         with bar:

@@ -1,7 +1,7 @@
 """Typed settings, layered from defaults, a YAML file and `key=value` overrides."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -62,6 +62,14 @@ def parse_override(override: str) -> dict[str, Any]:
     for key in reversed(path.strip().split(".")):
         value = {key: value}
     return value
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
 
 
 def read_yaml(file: Path) -> dict[str, Any]:

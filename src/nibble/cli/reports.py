@@ -1,4 +1,4 @@
-"""`nibble report`."""
+"""`nibble report` and `record`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -42,3 +42,14 @@ def report(
         print(f"{refereed(rig.main.referee)}.")
     elif rig.plan:
         print("nes-py's verdict on the final plan is not on record.")
+
+
+@commands.command()
+def record(
+    folder: Annotated[Path, typer.Argument(help="A rig's folder.")],
+    out: Annotated[Path, typer.Argument(help="Where its record is kept.")],
+) -> None:
+    """Copy the logs of a rig's finished runs, without checkpoints, for committing."""
+    from nibble.report.record import record
+
+    print(f"Copied {record(folder, out)} files to {out}")

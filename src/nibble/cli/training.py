@@ -117,7 +117,8 @@ def rl(
         plan = plan or out / "final_plan.json"
         write_json(plan, mario.plan_file(mario.prompts[0], greedy["text"]))
         print(
-            f"Wrote {out / 'adapter'}. Its greedy plan scores {greedy['reward']:g}; `nibble play {plan}` referees it."
+            f"Wrote {out / 'adapter'}. Its greedy plan scores {greedy['reward']:g}; "
+            f"`nibble play {plan} --engine nes-py` referees it."
         )
 
 

@@ -39,7 +39,7 @@ def apply_adapter(model: LanguageModel, adapter: Adapter) -> None:
     for name, held in model.trainable.items():
         if (shape := tuple(stored[name].shape)) != held.shard.whole_shape:
             raise Refusal(
-                f"the adapter was made for another base: {name} has shape {shape}, not {held.shard.whole_shape}"
+                f"the adapter was made for another base: {name} is {shape}, not {held.shard.whole_shape}"
             )
         held.parameter.copy_(stored[name][held.shard.index])
 

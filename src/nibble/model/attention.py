@@ -41,7 +41,7 @@ class Indexer(nn.Module):
 
     @torch.no_grad()
     def forward(self, x_SD: Tensor, q_latent_TQ: Tensor, turns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries [T, H, I], keys [T, I] and each head's say [T, H]. Positive constants rank alike, and go."""
+        """Queries [T, H, I], keys [T, I] and each head's say [T, H]. The scores' constants are left out."""
         count, size, rotary = len(turns), self.shape.head_size, 2 * turns.shape[-1]
         k_SI = functional.layer_norm(self.wk(x_SD), (size,), self.norm_weight, self.norm_bias, LATENT_EPSILON)
         k_T1I = self.ranks.gather_tokens(k_SI, count).unsqueeze(1)

@@ -26,7 +26,7 @@ class Context(Protocol):
     def attend(
         self, layer: int, q_THK: Tensor, k_THK: Tensor, v_THV: Tensor, scale: float, selected_by: int | None
     ) -> Tensor:
-        """Attention over the keys that layer `selected_by` chose, or over all visible ones if it chose none."""
+        """Over the keys that layer `selected_by` chose, or over all visible ones if it chose none."""
 
 
 def best_keys(q_QHI: Tensor, k_KI: Tensor, say_QH: Tensor, visible_QK: Tensor, topk: int) -> Tensor:

@@ -22,7 +22,8 @@ def _uncompiled(function: Callable[..., Any] | None = None, **_: Any) -> Any:
 #    and compiles again for each new number of tokens. It also warns of each optional library that is absent.
 with mock.patch.object(torch, "compile", _uncompiled), warnings.catch_warnings():
     warnings.simplefilter("ignore")
-    logging.getLogger("megatron").setLevel(logging.ERROR)
+    for logger in ("megatron", "torch.utils.cpp_extension"):
+        logging.getLogger(logger).setLevel(logging.ERROR)
     from megatron.core import parallel_state, tensor_parallel
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules

@@ -111,7 +111,7 @@ class Ranks:
         return value
 
     def gather_tokens(self, x_SD: Tensor, count: int | None = None) -> Tensor:
-        """Between layers each rank holds S of the padded tokens. This gives all of them, or the first `count`."""
+        """Between layers a rank holds S of the padded tokens. This gives all, or the first `count`."""
         if self.tp > 1:
             x_SD = tensor_parallel.gather_from_sequence_parallel_region(x_SD, group=self.groups.tp)
         return x_SD if count in (None, x_SD.shape[0]) else x_SD[:count]

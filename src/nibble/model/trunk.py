@@ -54,7 +54,7 @@ def megatron_config(loader: Loader) -> TransformerConfig:
             "moe_router_group_topk": experts.groups_chosen if grouped else None,
             "moe_router_dtype": "fp32",
             "moe_router_load_balancing_type": "none",
-            # Within a node most tokens visit most ranks, so one copy for all is less than one for each expert.
+            # Within a node most tokens visit most ranks, so all-to-all would move more, not less.
             "moe_token_dispatcher_type": "allgather",
         }
     return TransformerConfig(

@@ -18,9 +18,13 @@ from nibble.report.records import (
     read_record,
 )
 
-PARTS = ("metrics.jsonl", "sft", "rl", "seeds", "study", "sweep", "memory.json", "memory-glm52.json")
+PARTS = ("metrics.jsonl", "sft", "rl", "study", "sweep", "memory.json", "memory-glm52.json")
 # The only arms whose SFT a claim reads. The others may share a warm start and keep no log of it.
 SFT_ARMS = ("nvfp4", "bf16")
+
+# Its seeds repeat the rig's own run.
+DEFAULT_ARM = "nvfp4"
+QUANTIZER_REPORT = "nvfp4/quantization_report.json"
 
 type Seeds = dict[int, Run]
 
@@ -74,10 +78,13 @@ class Rig:
 
         self.repeats = [
             self._outcome(path, path / "rl", self._run(path / "rl", "rl"), seed)
-            for seed, path in _seed_folders(folder / "seeds")
+            for seed, path in _seed_folders(folder / "study" / DEFAULT_ARM)
+            if seed != self.main.seed and (path / "referee.json").exists()
         ]
         self.plan = self._record(folder / "final_plan.json", Plan)
-        self.quantization = self._record(folder / "quantization.json", Quantization)
+        self.quantization = self._record(folder / QUANTIZER_REPORT, Quantization) or self._record(
+            folder / "quantization.json", Quantization
+        )
         self.memory = self._record(folder / "memory.json", Memory)
         self.full_memory = self._record(folder / "memory-glm52.json", Memory)
         self.study = self._study(folder / "study")

@@ -1,4 +1,4 @@
-"""The embedded sampler's KV cache: a `Context` for reading prompts, and one for adding a token to each row."""
+"""The KV cache: a `Context` for reading prompts, and one for adding a token to each row."""
 
 from collections.abc import Sequence
 

@@ -9,15 +9,15 @@ State = Literal["learning", "solved", "identical", "one-score"]
 STEPS_BEFORE_SPEAKING = 5
 
 ADVICE: dict[State, str] = {
-    "solved": "The task is solved: every sample succeeds, so nothing is left to learn. Stop, or add harder prompts.",
+    "solved": "The task is solved: every sample succeeds. Stop, or add harder prompts.",
     "identical": (
-        "The policy has frozen: a group's samples are identical and do not solve the task, so the policy gradient "
-        "is zero. Start again from best/ with a lower lr or clip_grad, a higher temperature, or more prompts."
+        "The policy has frozen: a group's samples are identical and do not solve the task, so the policy "
+        "gradient is zero. Start again with a lower lr or clip_grad, a higher temperature, or more prompts."
     ),
     "one-score": (
-        "The policy has frozen on one score: samples differ, but the reward cannot tell them apart. Read them "
-        "(best_sample in metrics.jsonl). If they are gibberish, lower entropy_bonus or lr and start again from "
-        "best/; if they are near misses, give partial credit."
+        "The policy has frozen on one score: samples differ, but the reward cannot tell them apart. Read "
+        "best_sample in metrics.jsonl. If it is gibberish, lower entropy_bonus or lr; if it is a near miss, "
+        "give partial credit."
     ),
 }
 

@@ -2,10 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from nibble.settings import flatten
 from nibble.train.settings import TrainSettings
 
 # These change how long a run goes on or how it is laid out, and not what it computes.
@@ -17,7 +18,7 @@ SAMPLE_BYTES = 2**16
 def identity(kind: str, settings: TrainSettings, inputs: Mapping[str, str | None]) -> dict[str, Any]:
     fixed = {
         key: value
-        for key, value in _flat(settings.model_dump(mode="json"))
+        for key, value in flatten(settings.model_dump(mode="json"))
         if key not in MAY_CHANGE and not key.startswith("model.parallel.")
     }
     return {"command": kind, **fixed, **{f"{name}'s content": value for name, value in inputs.items()}}
@@ -34,7 +35,7 @@ def digest(value: Any) -> str:
 
 
 def folder_digest(folder: Path) -> str:
-    """Of the weights' sizes and of evenly spaced samples, since reading a 465 GB model through takes too long."""
+    """Of the files' sizes and of evenly spaced samples, since a model can be 465 GB."""
     found = hashlib.sha256()
     for file in sorted(folder.glob("*.safetensors")):
         size = file.stat().st_size
@@ -44,11 +45,3 @@ def folder_digest(folder: Path) -> str:
                 handle.seek(start)
                 found.update(handle.read(SAMPLE_BYTES))
     return found.hexdigest()[:16]
-
-
-def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value

@@ -50,7 +50,7 @@ class Policy:
                 for batch in batches:
                     reference_N[batch.span] = batch.score(settings.temperature, entropy=False)[0]
 
-        # With no gradient at all, a step would only wear down Adam's estimates and make a later one too large.
+        # With no gradient, a step would only wear down Adam's estimates and make a later one too large.
         learns = bool(advantages_S.any() or settings.entropy_bonus or settings.kl_coefficient)
         figures: dict[str, float] = {}
         for update in range(settings.updates if learns else 1):

@@ -1,0 +1,31 @@
+# Needs Python (any 3.8 or later, to fetch uv), make and a C++ compiler. All else goes into .venv.
+PYTHON ?= python3
+UV := $(shell command -v uv >/dev/null 2>&1 && uv --version >/dev/null 2>&1 && echo uv || echo .tools/bin/uv)
+# The game needs Python 3.13. uv looks for one, or downloads one, but trips on pyenv's shims.
+PYENV_PYTHON := $(wildcard $(shell pyenv prefix 3.13 2>/dev/null)/bin/python3.13)
+UV_PYTHON ?= $(or $(PYENV_PYTHON),3.13)
+BIN := .venv/bin
+
+.PHONY: run test lint setup
+
+run: setup
+	@$(BIN)/nibble run $(ARGS)
+
+test: lint
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+setup: .venv/.synced
+
+.venv/.synced: pyproject.toml uv.lock | $(filter .tools/%,$(UV))
+	$(UV) sync --frozen --python $(UV_PYTHON) --extra mario --extra workflow
+	@touch $@
+
+.tools/bin/uv:
+	$(PYTHON) -m pip install --quiet --target .tools uv || \
+		{ $(PYTHON) -m venv --clear .tools && .tools/bin/pip install --quiet uv; }

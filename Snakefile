@@ -1,0 +1,50 @@
+"""base -> NVFP4 -> memory profile -> SFT -> RL -> report. Each rule is one `nibble` command."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+from nibble.errors import Refusal
+from nibble.rigs import Runs
+
+try:
+    runs = Runs(Path(workflow.basedir, "workflow", "rigs"), config)
+except Refusal as refusal:
+    print(f"nibble: {refusal}", file=sys.stderr)
+    raise SystemExit(2) from None
+
+ROOT = runs.root
+NIBBLE = f"{shlex.quote(sys.executable)} -m nibble"
+
+
+# A stage has one rule for the rig's own run, and the same rule again for the study's and the sweep's.
+wildcard_constraints:
+    variant="|".join(map(re.escape, runs.variants)) or "none",
+
+
+include: "workflow/rules/runs.smk"
+include: "workflow/rules/base.smk"
+include: "workflow/rules/quantize.smk"
+include: "workflow/rules/memory.smk"
+include: "workflow/rules/sft.smk"
+include: "workflow/rules/rl.smk"
+include: "workflow/rules/report.smk"
+include: "workflow/rules/study.smk"
+
+
+rule all:
+    """Has no output, so that it always runs and the summary is always printed."""
+    default_target: True
+    input:
+        rules.report.output.summary,
+    localrule: True
+    log:
+        f"{ROOT}/logs/all.log",
+    shell:
+        "date > {log:q}"
+
+
+onsuccess:
+    if not workflow.dag_settings.targets:
+        print(Path(rules.report.output.summary).read_text(), end="")

@@ -1,0 +1,62 @@
+# A five-layer GLM-5.2 of 2.7M parameters, on any CPU. docs/training.md lists the settings.
+seed: 0
+threads: 1 # The matrices are too small to gain from more, and two jobs then fit two cores.
+pack: all
+memory_tokens: 768
+
+base:
+  steps: 200
+  mario: {levels: [1-1, 2-1, 3-1, 4-1]}
+
+sft:
+  steps: 30
+  lr: 3.0e-4
+  held_out: 0.125
+  evaluate_every: 3
+
+rl:
+  steps: 200
+  lr: 1.0e-3
+  betas: [0, 0.999]
+  max_tokens: 49 # 48 moves and a stop.
+  evaluation_samples: 256
+  save_seconds: 30
+
+study:
+  nvfp4: {seeds: [0, 1, 2, 3, 4]}
+  bf16: {seeds: [0, 1, 2, 3, 4], quantized: false}
+  wide:
+    seeds: [0, 1, 2]
+    base:
+      shape: {hidden_size: 384, intermediate_size: 1024, moe_intermediate_size: 192, num_attention_heads: 8}
+  prompts:
+    seeds: [0, 1, 2]
+    rl: {groups: 4, mario: {levels: [1-1, 2-1, 3-1, 4-1]}}
+  dapo:
+    seeds: [0, 1, 2, 3, 4]
+    rl: &dapo {steps: 150, evaluation_samples: 0}
+  dapo-entropy:
+    seeds: [0, 1, 2, 3, 4]
+    rl: {<<: *dapo, entropy_bonus: 0.1}
+  grpo:
+    seeds: [0, 1, 2, 3, 4]
+    rl: &grpo {<<: *dapo, dynamic_sampling: false, clip_high: 0.2, token_level_loss: false}
+  grpo-entropy:
+    seeds: [0, 1, 2, 3, 4]
+    rl: {<<: *grpo, entropy_bonus: 0.1}
+
+sweep:
+  arms: [grpo-entropy, dapo]
+  points:
+    - {seeds: [100], rl: {lr: 0.001, clip_grad: 1.0, updates: 1}}
+    - {seeds: [100], rl: {lr: 0.002, clip_grad: 1.0, updates: 1}}
+    - {seeds: [100], rl: {lr: 0.004, clip_grad: 1.0, updates: 1}}
+    - {seeds: [100], rl: {lr: 0.001, clip_grad: 0.15, updates: 1}}
+    - {seeds: [100], rl: {lr: 0.002, clip_grad: 0.15, updates: 1}}
+    - {seeds: [100], rl: {lr: 0.004, clip_grad: 0.15, updates: 1}}
+    - {seeds: [100], rl: {lr: 0.001, clip_grad: 1.0, updates: 2}}
+    - {seeds: [100], rl: {lr: 0.002, clip_grad: 1.0, updates: 2}}
+    - {seeds: [100], rl: {lr: 0.004, clip_grad: 1.0, updates: 2}}
+    - {seeds: [100], rl: {lr: 0.001, clip_grad: 0.15, updates: 2}}
+    - {seeds: [100], rl: {lr: 0.002, clip_grad: 0.15, updates: 2}}
+    - {seeds: [100], rl: {lr: 0.004, clip_grad: 0.15, updates: 2}}

@@ -1,0 +1,46 @@
+rule rl:
+    input:
+        model=model_of,
+        adapter=lambda wildcards: runs.warm_start(run_of(wildcards)),
+    output:
+        **rl_outputs(ROOT),
+    log:
+        f"{ROOT}/logs/rl.log",
+    params:
+        settings=settings_of("rl"),
+        out=subpath(output.metrics, parent=True),
+    threads: runs.rig.threads
+    shell:
+        "{NIBBLE} rl --model {input.model:q} --adapter {input.adapter:q} --task mario --out {params.out:q}"
+        " --states {params.out:q}/states --plan {output.plan:q} {params.settings:q} 2>&1 | tee {log:q}"
+
+
+use rule rl as variant_rl with:
+    output:
+        **rl_outputs("{variant}"),
+    log:
+        "{variant}/logs/rl.log",
+
+
+rule referee:
+    input:
+        f"{ROOT}/final_plan.json",
+    output:
+        verdict=f"{ROOT}/referee.json",
+        gif=f"{ROOT}/figures/mario.gif",
+    log:
+        f"{ROOT}/logs/referee.log",
+    shell:
+        "{NIBBLE} play {input:q} --engine nes-py --out {output.verdict:q} --gif {output.gif:q}"
+        " 2>&1 | tee {log:q}"
+
+
+rule variant_referee:
+    input:
+        "{variant}/final_plan.json",
+    output:
+        "{variant}/referee.json",
+    log:
+        "{variant}/logs/referee.log",
+    shell:
+        "{NIBBLE} play {input:q} --engine nes-py --out {output:q} 2>&1 | tee {log:q}"

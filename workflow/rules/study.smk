@@ -1,0 +1,31 @@
+rule study_plan:
+    """Tells the report which runs to expect, so that a missing one is noticed."""
+    output:
+        f"{ROOT}/study/plan.json",
+    log:
+        f"{ROOT}/logs/study_plan.log",
+    params:
+        plan=lambda _: runs.study_plan,
+    localrule: True
+    shell:
+        "echo {params.plan:q} > {output:q} 2> {log:q}"
+
+
+rule study:
+    input:
+        rules.study_plan.output,
+        [f"{run.folder}/referee.json" for arm in runs.study.values() for run in arm],
+    log:
+        f"{ROOT}/logs/study.log",
+    params:
+        folder=lambda _: ROOT,
+    localrule: True
+    shell:
+        "{NIBBLE} report {params.folder:q} 2>&1 | tee {log:q}"
+
+
+use rule study as sweep with:
+    input:
+        [f"{run.folder}/rl/evaluation.json" for run in runs.sweep],
+    log:
+        f"{ROOT}/logs/sweep.log",
