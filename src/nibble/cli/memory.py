@@ -1,0 +1,82 @@
+"""`nibble memory` and `nibble bench attention`."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from nibble.errors import Refusal
+from nibble.files import write_json
+
+commands = typer.Typer()
+
+Out = Annotated[Path | None, typer.Option(help="Also write the figures to this JSON file.")]
+TOKENS_MEASURED_ON_A_CPU = 256
+
+
+@commands.command()
+def memory(
+    model: Annotated[str, typer.Argument(help="A folder, a Hub name or glm52. No weight is read.")],
+    tp: Annotated[int | None, typer.Option(help="Tensor parallelism.")] = None,
+    ep: Annotated[int | None, typer.Option(help="Expert parallelism.")] = None,
+    etp: Annotated[int | None, typer.Option(help="Tensor parallelism within an expert.")] = None,
+    pack: Annotated[
+        Literal["experts", "all", "none"] | None,
+        typer.Option(help="What is in NVFP4.  [default: as in the checkpoint]"),
+    ] = None,
+    layouts: Annotated[int | None, typer.Option(help="Copies of each packed weight, 1 or 2.")] = None,
+    tokens: Annotated[
+        int | None, typer.Option(min=1, help="In a micro-batch.  [default: 4096, or 256 to measure on a CPU]")
+    ] = None,
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting, as in training.")
+    ] = None,
+    rl: Annotated[bool, typer.Option("--rl", help="Plan for RL, with its sampler, rather than SFT.")] = False,
+    measure: Annotated[
+        bool, typer.Option("--measure", help="Train one rank here, on random weights.")
+    ] = False,
+    load: Annotated[
+        Literal["balanced", "skewed"], typer.Option(help="Skewed gives a rank's experts twice their share.")
+    ] = "balanced",
+    compare: Annotated[bool, typer.Option("--compare", help="bf16, two layouts and one.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    out: Out = None,
+) -> None:
+    """Plan the memory of one rank in training, or measure it."""
+    from nibble.train.settings import RlSettings, TrainSettings
+
+    flags = {"parallel.tp": tp, "parallel.ep": ep, "parallel.etp": etp, "layouts": layouts}
+    given = [f"model.{key}={value}" for key, value in flags.items() if value is not None]
+    settings = (RlSettings if rl else TrainSettings).load(
+        None, [*(overrides or ()), *given], micro_batch_tokens=tokens
+    )
+    if rl and measure:
+        raise Refusal("--measure takes SFT steps, so it cannot go with --rl")
+    _check_out(out)
+    from nibble.memory import records
+    from nibble.memory.fit import choose_device
+    from nibble.memory.setup import read_setup
+    from nibble.memory.tables import table
+
+    setup = replace(read_setup(model, settings, settings.micro_batch_tokens), load=load)
+    if measure or settings.model.device == "cpu":
+        setup = replace(setup, device=choose_device(settings.model))
+    if measure and setup.device == "cpu" and "micro_batch_tokens" not in settings.model_fields_set:
+        setup = replace(setup, tokens=TOKENS_MEASURED_ON_A_CPU)
+    record = (records.comparison if compare else records.single)(
+        model, setup.repacked(pack) if pack else setup, measure
+    )
+    if measure and not any(variant["measured"] for variant in record.get("variants", [record])):
+        raise Refusal(
+            "the weights of one rank do not fit here; without --measure, this lists layouts that fit"
+        )
+    if out:
+        write_json(out, record)
+    print(json.dumps(record, indent=2) if as_json else table(record))
+
+
+def _check_out(out: Path | None) -> None:
+    if out and out.is_dir():
+        raise Refusal(f"{out} is a folder; --out takes the name of a file")

@@ -1,0 +1,153 @@
+"""What a micro-batch keeps for backward, and its temporaries, counted tensor by tensor from `nibble.model`.
+
+tests/memory/test_planner.py holds these counts against the allocator, and fails when the model drifts.
+"""
+
+import math
+from typing import NamedTuple
+
+from nibble.memory.setup import Setup
+from nibble.model.architecture import HEAD
+from nibble.model.context import INDEX_HEADS_A_PASS, KEYS_WORTH_RECOMPUTING, QUERIES_A_CHUNK
+
+LOGITS_A_CHUNK = 2**25
+FP32 = 4
+
+
+class Cost(NamedTuple):
+    kept: int
+    passing: int
+    """The most that is alive at once, on top of what is kept."""
+
+
+class Activations:
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.architecture, self.size = setup, setup.architecture, setup.value_bytes
+        self.factors = {
+            module: (setup.shard_shape(a), setup.shard_shape(b))
+            for module, (a, b) in setup.architecture.lora_factors(setup.settings.lora).items()
+        }
+        self.hidden = self.architecture.hidden * self.size
+        """The bytes of one token's hidden state."""
+        self.gathered = setup.own_tokens * setup.layout.ep * setup.layout.etp
+        """The tokens among which a rank's experts find their rows."""
+
+    def peak(self) -> Cost:
+        """Walks through the layers to the loss, and returns the moment that needs the most."""
+        setup, recompute = self.setup, self.setup.settings.model.recompute
+        stream = setup.own_tokens * self.hidden
+        # Megatron gathers the experts' tokens into a buffer that it never frees.
+        lasting = (
+            self.gathered * self.hidden
+            if self.architecture.experts and self.gathered > setup.own_tokens
+            else 0
+        )
+        kept, moments, tracked = 0, [], False
+        for layer in range(self.architecture.layers):
+            prefix = f"model.layers.{layer}"
+            tracked = tracked or any(module.startswith(f"{prefix}.self_attn") for module in self.factors)
+            attention, mlp = self._attention(layer), self._feed_forward(layer)
+            before = attention.kept + 2 * stream if tracked else 0
+            kept += self._choice(layer) + (stream if recompute else 0)
+            moments += [
+                Cost(kept + attention.kept, attention.passing + 3 * stream),
+                Cost(kept + before + mlp.kept, mlp.passing + 2 * stream),
+            ]
+            kept += 0 if recompute else before + mlp.kept
+            tracked = tracked or any(module.startswith(f"{prefix}.") for module in self.factors)
+        loss = self._loss()
+        most = max([*moments, Cost(kept + stream + loss.kept, loss.passing)], key=sum)
+        return Cost(most.kept, most.passing + lasting)
+
+    def _choice(self, layer: int) -> int:
+        """The indexer's choice of keys, which a recomputed layer keeps too."""
+        indexer, tokens = self.architecture.attention.indexer, self.setup.tokens
+        if indexer.source_layers[layer] != layer or tokens <= indexer.topk:
+            return 0
+        return 4 * sum(queries * min(keys, indexer.topk) for queries, keys in self._chunks())
+
+    def _chunks(self) -> list[tuple[int, int]]:
+        size, tokens = QUERIES_A_CHUNK[self.setup.device], self.setup.tokens
+        return [(min(size, tokens - start), min(start + size, tokens)) for start in range(0, tokens, size)]
+
+    def _attention(self, layer: int) -> Cost:
+        setup, shape, size = self.setup, self.architecture.attention, self.size
+        tokens, heads = setup.tokens, shape.heads // setup.layout.tp
+        q, v = (tokens * heads * width * size for width in (shape.key_size, shape.value_size))
+        kv = v + tokens * heads * shape.plain_size * size  # The values are a view, and hold on to all of it.
+        kept = (setup.own_tokens * shape.q_rank + tokens * shape.kv_rank) * size + 2 * q + kv
+        # Where keys and values differ in width, the CPU has no fused attention, and keeps the probabilities.
+        unfused = setup.device == "cpu" and shape.key_size != shape.value_size
+        pair = heads * FP32 if unfused else size
+        chunk = max(queries * keys for queries, keys in self._chunks())
+        if tokens <= KEYS_WORTH_RECOMPUTING:
+            kept += v + pair * sum(queries * keys for queries, keys in self._chunks())
+        passing = 3 * (q + v) + chunk * (3 * pair + 2)
+        if self._choice(layer):
+            index_queries = tokens * shape.indexer.heads * shape.indexer.head_size * size
+            passing = max(passing, q + index_queries + chunk * FP32 * (2 * INDEX_HEADS_A_PASS + 2))
+        prefix = f"model.layers.{layer}.self_attn"
+        for module, rows in (("q_a_proj", setup.own_tokens), ("kv_a_proj_with_mqa", setup.own_tokens)):
+            kept += self._lora(f"{prefix}.{module}", rows, with_input=True)
+        for module in ("q_b_proj", "kv_b_proj", "o_proj"):
+            kept += self._lora(f"{prefix}.{module}", tokens, with_input=True)
+        output = v + q + tokens * self.hidden + self._unpacked(f"{prefix}.o_proj.weight")
+        return Cost(kept, max(passing, output))
+
+    def _feed_forward(self, layer: int) -> Cost:
+        prefix, setup = f"model.layers.{layer}.mlp", self.setup
+        if not (experts := self.architecture.experts) or not self.architecture.is_sparse(layer):
+            return self._mlp(prefix, setup.tokens)
+        rows = setup.choices_here * setup.layout.ep * setup.layout.etp
+        shared = self._mlp(f"{prefix}.shared_experts", setup.tokens) if experts.shared_width else Cost(0, 0)
+        routed = self._mlp(f"{prefix}.experts", rows)
+        inner = rows * experts.width // setup.layout.etp
+        router = setup.own_tokens * (self.hidden + 2 * experts.count * FP32)
+        order = self.gathered * experts.count // setup.layout.ep * (FP32 + 1) + rows * (8 + FP32)
+        return Cost(
+            shared.kept + routed.kept + inner * self.size + router + order,
+            max(
+                shared.passing,
+                routed.passing + inner * FP32,
+                self.gathered * (self.hidden + self.architecture.hidden * FP32),
+            ),
+        )
+
+    def _mlp(self, prefix: str, rows: int) -> Cost:
+        gate, up, down = (f"{prefix}.{name}_proj" for name in ("gate", "up", "down"))
+        inner = rows * self.setup.shard_shape(self.architecture.weights[f"{gate}.weight"])[1] * self.size
+        kept = (
+            3 * inner
+            + self._lora(gate, rows)
+            + self._lora(up, rows)
+            + self._lora(down, rows, with_input=True)
+        )
+        outer = rows * self.hidden
+        kept += outer if gate in self.factors or up in self.factors else 0
+        # The base's product, the LoRA's and their sum.
+        sums = 3 * outer if down in self.factors else 2 * outer
+        return Cost(kept, max(sums, outer + 2 * inner, outer + inner + self._unpacked(f"{down}.weight")))
+
+    def _lora(self, module: str, rows: int, with_input: bool = False) -> int:
+        if module not in self.factors:
+            return 0
+        (a, b), lora = self.factors[module], self.setup.settings.lora
+        is_rounded = lora.dtype == "bf16" or self.size == 2
+        return self.size * (
+            rows * (lora.rank + with_input * a[-1]) + is_rounded * (math.prod(a) + math.prod(b))
+        )
+
+    def _unpacked(self, name: str) -> int:
+        """The copy of a weight that its product makes, where no kernel reads it as it is stored."""
+        setup = self.setup
+        if name in setup.packed:
+            copies = setup.device == "cpu" or setup.settings.model.backend == "torch"
+        else:
+            copies = setup.stored_bytes < self.size
+        weight = self.architecture.weights.get(name)
+        return math.prod(setup.shard_shape(weight)) * self.size if weight and copies else 0
+
+    def _loss(self) -> Cost:
+        tokens, vocabulary = self.setup.tokens, self.architecture.vocabulary
+        rows = min(max(LOGITS_A_CHUNK // vocabulary, 1), tokens)
+        return Cost(0, 2 * tokens * self.hidden + 3 * rows * vocabulary * FP32 + self._unpacked(HEAD))

@@ -1,0 +1,150 @@
+"""Which cards and layouts hold a plan, and the refusal of a run that would not fit."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from typing import Literal
+
+import psutil
+import torch
+
+from nibble.errors import Refusal
+from nibble.memory.planner import GB, plan
+from nibble.memory.setup import Setup, read_setup
+from nibble.model.settings import ModelSettings, ParallelSettings
+from nibble.train.settings import RlSettings, TrainSettings
+
+GIB = 2**30
+CARDS = {
+    "24 GB": 23.5 * GIB,
+    "48 GB": 44.4 * GIB,
+    "H100": 79.1 * GIB,
+    "H200": 139.7 * GIB,
+    "B200": 178.3 * GIB,
+}
+# What the allocator does not count: the CUDA context, NCCL's buffers, and the gaps between cached blocks.
+CARD_RESERVE = 2 * GB
+PROCESS_RESERVE = 0.5 * GB
+MOST_RANKS = 64
+
+
+def choose_device(settings: ModelSettings) -> Literal["cpu", "cuda"]:
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        raise Refusal("model.device=cuda, but there is no CUDA card here; model.device=cpu runs without")
+    return "cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu"
+
+
+def room_here(device: str, ranks: int = 1) -> float:
+    """The bytes that one of `ranks` ranks on this machine may plan for."""
+    if device == "cuda":
+        cards = range(min(ranks, torch.cuda.device_count()))
+        return min(torch.cuda.get_device_properties(card).total_memory for card in cards) - CARD_RESERVE
+    return psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) - PROCESS_RESERVE
+
+
+def cards_that_hold(peak: int) -> list[str]:
+    return [card for card, size in CARDS.items() if peak <= size - CARD_RESERVE]
+
+
+def leanest_layout(setup: Setup, ranks: int) -> Setup:
+    """Of the layouts that `ranks` ranks can run, the one with the lowest peak. Tensor ranks share a node."""
+    divisors = [ways for ways in range(1, ranks + 1) if ranks % ways == 0]
+    candidates = []
+    for tp, etp in product([ways for ways in divisors if ways <= 8], repeat=2):
+        for ep in (ways for ways in reversed(divisors) if ranks % (ways * etp) == 0):
+            candidate = setup.changed("model", parallel=ParallelSettings(tp=tp, ep=ep, etp=etp))
+            try:
+                candidates.append((plan(candidate).peak, len(candidates), candidate))
+                break
+            except Refusal:
+                continue
+    return min(candidates)[2]
+
+
+def check_fits(
+    model: str, settings: TrainSettings, ranks: int, tokens: int, adapter: Path | None, prompt_tokens: int = 0
+) -> None:
+    """Refuses, before any weight is read, a run whose micro-batches of `tokens` tokens cannot fit."""
+    setup = read_setup(model, settings, tokens)
+    setup = replace(setup, device=choose_device(settings.model), prompt_tokens=prompt_tokens)
+    if adapter:
+        setup = _with_lora_of(setup, adapter)
+    peak, room = plan(setup).peak, room_here(setup.device, ranks)
+    if peak > room:
+        holder = "each card" if setup.device == "cuda" else "this machine"
+        raise Refusal(
+            f"this run needs {peak / GB:.3g} GB a rank, and {holder} has room for {room / GB:.3g}; "
+            + advice(setup, ranks, room, new_adapter=adapter is None)
+        )
+
+
+def advice(setup: Setup, ranks: int, room: float, new_adapter: bool = True) -> str:
+    """Takes the change that saves the most until the plan fits, and then more ranks if it still does not."""
+    taken: dict[str, str] = {}
+    while (peak := plan(setup).peak) > room:
+        options = [
+            (plan(changed).peak, kind, words, changed)
+            for kind, words, changed in _changes(setup, ranks, new_adapter)
+        ]
+        # What fits by itself goes first. `_changes` come in order of rising cost to the user.
+        best = next((o for o in options if o[0] <= room), min(options, key=lambda o: o[0]))
+        if best[0] > room and best[0] > 0.99 * peak:
+            break
+        _, kind, taken[kind], setup = best
+    # More processes on one CPU share the same memory.
+    while plan(setup).peak > room and setup.device == "cuda" and (ranks := 2 * ranks) <= MOST_RANKS:
+        setup = leanest_layout(setup, ranks)
+        taken["layout"] = f"{ranks} ranks with {_spell(setup.layout)}"
+    if (peak := plan(setup).peak) > room:
+        return f"no setting brings it under {peak / GB:.3g} GB, so it needs a larger machine"
+    return f"it would need {peak / GB:.3g} GB with {', and '.join(taken.values())}"
+
+
+def _changes(setup: Setup, ranks: int, new_adapter: bool) -> Iterator[tuple[str, str, Setup]]:
+    settings = setup.settings
+
+    def setting(name: str, value: object, changed: Setup) -> tuple[str, str, Setup]:
+        return name, f"{name}={str(value).lower()}", changed
+
+    def top_level(name: str, value: object) -> tuple[str, str, Setup]:
+        return setting(name, value, replace(setup, settings=settings.model_copy(update={name: value})))
+
+    yield setting("model.layouts", 1, setup.changed("model", layouts=1))
+    yield setting("model.recompute", True, setup.changed("model", recompute=True))
+    leanest = leanest_layout(setup, ranks)
+    yield "layout", _spell(leanest.layout), leanest
+    if isinstance(settings, RlSettings):
+        yield top_level("split_gradients", False)
+        yield top_level("scratch_gb", 0)
+        yield top_level("evaluation_samples", min(settings.evaluation_samples, settings.group_size))
+    if setup.tokens >= 1024:
+        yield setting("micro_batch_tokens", setup.tokens // 2, replace(setup, tokens=setup.tokens // 2))
+    if new_adapter and settings.lora.experts == "each":
+        yield setting("lora.experts", "shared-outer", setup.changed("lora", experts="shared-outer"))
+    try:
+        (packed := setup.repacked("all")).check()
+    except Refusal:
+        return
+    yield "pack", "a base from `nibble quantize --pack all`", packed
+
+
+def _spell(layout: ParallelSettings) -> str:
+    return " ".join(f"model.parallel.{name}={ways}" for name, ways in layout)
+
+
+def _with_lora_of(setup: Setup, adapter: Path) -> Setup:
+    """From the adapter's config and header. Its tensors may be as large as a card."""
+    from nibble.checkpoint.adapter import CONFIG, SHARED_OUTER_WEIGHTS, WEIGHTS
+    from nibble.checkpoint.folder import read_json
+    from nibble.checkpoint.tensor_file import read_header
+
+    rank, shares = read_json(adapter / CONFIG).get("r"), (adapter / SHARED_OUTER_WEIGHTS).exists()
+    file = adapter / (SHARED_OUTER_WEIGHTS if shares else WEIGHTS)
+    if not isinstance(rank, int) or rank < 1 or not file.exists():
+        return setup  # Loading it will name what is wrong.
+    modules = {key.rpartition(".lora_")[0] for key in read_header(file)}
+    experts = "shared-outer" if shares else "each" if any(".experts." in m for m in modules) else "none"
+    targets = tuple(sorted({module.rpartition(".")[2] for module in modules}))
+    return setup.changed("lora", rank=rank, experts=experts, targets=targets)

@@ -1,0 +1,89 @@
+"""Builds one rank's share of a model, trains it with the trainer's own code, and reads the allocator."""
+
+import math
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any, get_args
+
+import torch
+
+from nibble.memory.allocator import Meter, Reading, metered
+from nibble.memory.fit import room_here
+from nibble.memory.lone_rank import StandIn, absent_peers, steered
+from nibble.memory.planner import plan
+from nibble.memory.setup import Load, Setup
+from nibble.model.language_model import LanguageModel
+from nibble.train.optimizer import Optimizer
+from nibble.train.sft import mean_loss
+from nibble.train.template import Example
+
+MICRO_BATCHES = 2  # Only from the second on are all gradients there while the activations are.
+
+
+@dataclass
+class Measurement:
+    built: Reading | None = None
+    """None if the weights did not fit."""
+    adapter: int = 0
+    steps: dict[Load, tuple[Reading, dict[str, Any]]] = field(default_factory=dict)
+    """One under each load, if it fitted."""
+
+    @property
+    def weights(self) -> int | None:
+        return self.built.held - self.adapter if self.built else None
+
+
+def measure(setup: Setup) -> Measurement:
+    measurement = Measurement()
+    if plan(setup).weights <= room_here(setup.device):
+        with metered(setup.device) as meter, absent_peers(setup.ranks):
+            try:
+                _build_and_train(setup.changed("model", device=setup.device), meter, measurement)
+            except torch.OutOfMemoryError:
+                return measurement
+    return measurement
+
+
+def _build_and_train(setup: Setup, meter: Meter, measurement: Measurement) -> None:
+    settings = setup.settings
+    with meter.stretch() as built:
+        model = LanguageModel(StandIn(setup), setup.architecture, settings.model, settings.lora)
+    measurement.built = built
+    measurement.adapter = sum(held.parameter.nbytes for held in model.trainable.values())
+    # A card says when it is full. A CPU would swap, or have the process killed.
+    if setup.device == "cpu" and plan(replace(setup, load="skewed")).peak > room_here("cpu"):
+        return
+    optimizer = Optimizer(model, settings)
+    # A rank that has all the experts gets as many rows under either load.
+    for step, load in enumerate(get_args(Load) if setup.layout.ep > 1 else [setup.load], 1):
+        with meter.stretch() as reading, steered(model, replace(setup, load=load)) as seen:
+            figures = _step(step, model, optimizer, setup)
+        measurement.steps[load] = reading, seen | figures
+
+
+def _step(step: int, model: LanguageModel, optimizer: Optimizer, setup: Setup) -> dict[str, Any]:
+    # Tokens outside this rank's part of the embedding would be zeros, since no peer adds its part.
+    vocabulary, count = setup.architecture.vocabulary // setup.layout.tp, MICRO_BATCHES * model.ranks.dp
+    drawn = torch.randint(vocabulary, (count, setup.tokens), generator=torch.Generator().manual_seed(step))
+    examples = [Example([n % vocabulary], tokens) for n, tokens in enumerate(drawn.tolist())]
+    began, before = time.monotonic(), _norms(optimizer)
+    loss = (
+        mean_loss(model, examples, budget=1) * model.ranks.size
+    )  # One example a micro-batch; no peer adds its loss.
+    norm = optimizer.step(step, loss)["grad_norm"]
+    moved = int((_norms(optimizer) != before).sum())
+    if not (math.isfinite(loss + norm) and moved):
+        raise RuntimeError(f"the measured step trained nothing: loss {loss}, gradient norm {norm}")
+    return {
+        "loss": loss,
+        "grad_norm": norm,
+        "updates": optimizer.updates,
+        "factors": len(before),
+        "factors_moved": moved,
+        "seconds": round(time.monotonic() - began, 2),
+    }
+
+
+@torch.no_grad()
+def _norms(optimizer: Optimizer) -> torch.Tensor:
+    return torch.stack(torch._foreach_norm(tuple(optimizer.parameters))).cpu()

@@ -1,0 +1,115 @@
+"""What `nibble memory` prints and writes: a plan, a measurement beside its plan, or the three variants."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from nibble.memory.fit import MOST_RANKS, cards_that_hold, leanest_layout
+from nibble.memory.planner import GB, plan
+from nibble.memory.setup import Setup, is_full_size
+from nibble.progress import progress
+from nibble.provenance import provenance
+
+FORMAT_VERSION = 1
+
+
+def single(model: str, setup: Setup, measured: bool) -> dict[str, Any]:
+    planned = plan(setup)
+    figures = _variant(setup, measured)
+    if not measured:
+        figures |= {"weights_gb": planned.weights / GB, "peak_gb": planned.peak / GB}
+    record = _heading(model, setup, measured) | figures
+    record["parts_gb"] = {part: size / GB for part, size in asdict(planned).items()}
+    if setup.device == "cuda":
+        record["cards"] = cards_that_hold(planned.peak)
+    if setup.device == "cuda" and not measured:
+        record["leanest_layouts"] = _leanest_layouts(setup)
+    return record
+
+
+def comparison(model: str, setup: Setup, measured: bool) -> dict[str, Any]:
+    if not setup.packed:
+        setup = setup.repacked("experts" if setup.architecture.experts else "all")
+    setups = {
+        "bf16": replace(setup.repacked("none"), stored_bytes=2).changed("model", layouts=1),
+        "two-layouts": setup.changed("model", layouts=2),
+        "one-layout": setup.changed("model", layouts=1),
+    }
+    variants = []
+    with progress("memory", len(setups)) as advance:
+        for name, variant in setups.items():
+            variants.append({"name": name, **_variant(variant, measured)})
+            if measured:
+                advance(note=name)
+    return _heading(model, setup, measured) | {"variants": variants}
+
+
+def _heading(model: str, setup: Setup, measured: bool) -> dict[str, Any]:
+    origin, settings = provenance(), setup.settings
+    return {
+        "format_version": FORMAT_VERSION,
+        "model": Path(model).resolve().name if Path(model).exists() else model,
+        "device": origin["hardware"].get("gpu", "cuda")
+        if measured and setup.device == "cuda"
+        else setup.device,
+        "full_size": is_full_size(setup.architecture),
+        "layers": setup.architecture.layers,
+        "tokens": setup.tokens,
+        "layout": dict(setup.layout),
+        "pack": setup.pack,
+        "load": setup.load,
+        "recompute": settings.model.recompute,
+        "lora": settings.lora.model_dump(mode="json"),
+        **origin,
+    }
+
+
+def _variant(setup: Setup, measured: bool) -> dict[str, Any]:
+    planned, model = plan(setup), setup.settings.model
+    figures = {
+        "measured": False,
+        "emulated": bool(setup.packed) and model.layouts == 2 and model.backend != "te",
+        "weights_gb": None,
+        "peak_gb": None,
+        "planned_weights_gb": planned.weights / GB,
+        "planned_peak_gb": planned.peak / GB,
+    }
+    return figures | _measured(setup) if measured else figures
+
+
+def _measured(setup: Setup) -> dict[str, Any]:
+    from nibble.memory.profiler import MICRO_BATCHES, measure
+
+    measurement = measure(setup)
+    if measurement.weights is None:
+        return {}
+    steps = {
+        load: {
+            "peak_gb": reading.peak / GB,
+            "reserved_gb": reading.reserved and reading.reserved / GB,
+            "planned_peak_gb": plan(replace(setup, load=load)).peak / GB,
+            "micro_batches": MICRO_BATCHES,
+            **figures,
+        }
+        for load, (reading, figures) in measurement.steps.items()
+    }
+    return {
+        "measured": True,
+        "weights_gb": measurement.weights / GB,
+        "peak_gb": steps.get(setup.load, {}).get("peak_gb"),
+        "communication": "left out" if setup.ranks > 1 else "none needed",
+        "steps": steps,
+    }
+
+
+def _leanest_layouts(setup: Setup) -> list[dict[str, Any]]:
+    """For 1, 2, 4 and more ranks, until the smallest card is enough."""
+    rows, ranks = [], 1
+    while ranks <= MOST_RANKS:
+        leanest = leanest_layout(setup, ranks)
+        cards = cards_that_hold(peak := plan(leanest).peak)
+        rows.append({"ranks": ranks, **dict(leanest.layout), "peak_gb": peak / GB, "cards": cards})
+        if cards == cards_that_hold(0):
+            break
+        ranks *= 2
+    return rows

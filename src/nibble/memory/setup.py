@@ -1,0 +1,126 @@
+"""All that decides how much memory one rank needs, and reading it from a model's small files."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from nibble.checkpoint import Checkpoint, locate, packs
+from nibble.checkpoint.folder import CONFIG, read_json
+from nibble.checkpoint.layouts import LAYOUTS, read_declaration
+from nibble.errors import Refusal
+from nibble.model.architecture import Architecture, Weight, expert_name
+from nibble.model.families import read_architecture
+from nibble.model.settings import ParallelSettings
+from nibble.nvfp4 import BLOCK
+from nibble.train.settings import TrainSettings
+
+Pack = Literal["experts", "all", "none"]
+Load = Literal["balanced", "skewed"]
+
+SHAPES = Path(__file__).parent / "shapes"
+"""Models that are known by a bare name, and need no download."""
+SKEW = 2
+"""Under the skewed load, a rank's experts get this many times their share of the rows."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    architecture: Architecture
+    packed: frozenset[str]
+    """The entries of `architecture.weights` that are in NVFP4."""
+    settings: TrainSettings
+    tokens: int
+    """In a micro-batch. They count as one sequence, which costs the most."""
+    device: Literal["cpu", "cuda"] = "cuda"
+    load: Load = "balanced"
+    stored_bytes: int = 2
+    """Of a value that is not packed."""
+    prompt_tokens: int = 0
+    """What RL's cache holds for each sample, before the tokens that it draws."""
+
+    @property
+    def layout(self) -> ParallelSettings:
+        return self.settings.model.parallel
+
+    @property
+    def ranks(self) -> int:
+        """The fewest that hold the model. More of them are copies, and need as much each."""
+        return math.lcm(self.layout.tp, self.layout.ep * self.layout.etp)
+
+    @property
+    def value_bytes(self) -> int:
+        """Of an activation."""
+        return {"bf16": 2, "fp32": 4, "auto": 2 if self.device == "cuda" else 4}[self.settings.model.dtype]
+
+    @property
+    def own_tokens(self) -> int:
+        """Between layers, tensor ranks divide the tokens."""
+        return -(-self.tokens // self.layout.tp)
+
+    @property
+    def choices_here(self) -> int:
+        """How many of the choices of `own_tokens` tokens fall on this rank's experts."""
+        if not (experts := self.architecture.experts):
+            return 0
+        choices = self.own_tokens * experts.topk * (SKEW if self.load == "skewed" else 1) // self.layout.ep
+        return min(choices, self.own_tokens * min(experts.topk, experts.count // self.layout.ep))
+
+    def shard_shape(self, weight: Weight) -> tuple[int, ...]:
+        """One rank's part, behind an axis that counts its matrices."""
+        shape = list(weight.shape)
+        if weight.split is not None:
+            shape[weight.split] //= self.layout.etp if weight.experts else self.layout.tp
+        return (weight.experts // self.layout.ep if weight.experts > 1 else 1, *shape)
+
+    def changed(self, section: Literal["model", "lora"], **values: Any) -> Self:
+        part = getattr(self.settings, section).model_copy(update=values)
+        return replace(self, settings=self.settings.model_copy(update={section: part}))
+
+    def repacked(self, pack: Pack) -> Self:
+        weights = self.architecture.weights.items()
+        packed = frozenset(name for name, w in weights if pack != "none" and packs(name, w.shape, pack))
+        return replace(self, packed=packed)
+
+    @property
+    def pack(self) -> str:
+        kinds: tuple[Pack, ...] = ("none", "experts", "all")
+        return next((kind for kind in kinds if self.repacked(kind).packed == self.packed), "mixed")
+
+    def check(self) -> None:
+        self.architecture.check_layout(self.layout)
+        for name, weight in self.architecture.weights.items():
+            if name in self.packed and (width := self.shard_shape(weight)[-1]) % BLOCK:
+                raise Refusal(f"this layout cuts {name} to a width of {width}, inside a block of {BLOCK}")
+
+
+def read_setup(model: str, settings: TrainSettings, tokens: int) -> Setup:
+    """With the checkpoint's own packing. It downloads and reads no weight."""
+    known = model in {shape.name for shape in SHAPES.iterdir()} and not Path(model).exists()
+    folder = SHAPES / model if known else locate(model, weights=False)
+    config = read_json(folder / CONFIG)
+    architecture = read_architecture(config)
+    stored_bytes = 4 if (config.get("dtype") or config.get("torch_dtype")) == "float32" else 2
+    packed = _packed_in(folder, config, architecture)
+    return Setup(architecture, packed, settings, tokens, stored_bytes=stored_bytes)
+
+
+def is_full_size(architecture: Architecture) -> bool:
+    return architecture.weights == read_architecture(read_json(SHAPES / "glm52" / CONFIG)).weights
+
+
+def _packed_in(folder: Path, config: dict[str, Any], architecture: Architecture) -> frozenset[str]:
+    declaration = read_declaration(folder, config)
+    if declaration.method not in LAYOUTS:
+        return frozenset()
+    names = {entry: expert_name(entry, 0) for entry in architecture.weights}
+    try:  # Headers tell NVFP4 from FP8, which a config may declare side by side.
+        stored = Checkpoint.open(folder)
+        return frozenset(entry for entry, name in names.items() if name in stored and stored.is_packed(name))
+    except Refusal:
+        return frozenset(
+            entry
+            for entry, name in names.items()
+            if packs(name, architecture.weights[entry].shape, "all")
+            and not declaration.leaves_unpacked(name.removesuffix(".weight"))
+        )

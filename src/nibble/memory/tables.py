@@ -1,0 +1,63 @@
+"""The records of `nibble memory`, as text."""
+
+from collections.abc import Iterator
+from typing import Any
+
+
+def table(record: dict[str, Any]) -> str:
+    return "\n".join(_lines(record))
+
+
+def _lines(record: dict[str, Any]) -> Iterator[str]:
+    lora, layout = record["lora"], ", ".join(f"{name} {ways}" for name, ways in record["layout"].items())
+    device = {"cpu": "the CPU", "cuda": "a GPU"}.get(record["device"], record["device"])
+    yield f"One rank of {record['model']} on {device}: {layout}, pack {record['pack']}"
+    yield (
+        f"{record['tokens']} tokens a micro-batch, {record['load']} load, LoRA of rank {lora['rank']} "
+        f"(experts: {lora['experts']}), recompute {'on' if record['recompute'] else 'off'}"
+    )
+    yield ""
+    if parts := record.get("parts_gb"):
+        yield from (f"{part:13}{_size(size)}" for part, size in parts.items() if size)
+        yield f"{'planned peak':13}{_size(record['planned_peak_gb'])}"
+    if "cards" in record:
+        yield f"Cards that hold it: {_cards(record)}"
+    if "leanest_layouts" in record:
+        yield "\nThe leanest layouts\nranks  tp  ep etp       peak  cards"
+        for row in record["leanest_layouts"]:
+            ways = "".join(f"{row[name]:4}" for name in record["layout"])
+            yield f"{row['ranks']:5}{ways}{_size(row['peak_gb'])}  {_cards(row)}"
+    else:
+        yield from _variants(record.get("variants") or [{"name": "this set-up", **record}], bool(parts))
+
+
+def _variants(variants: list[dict[str, Any]], after_plan: bool) -> Iterator[str]:
+    if after_plan and not variants[0]["measured"]:
+        return
+    yield "\n" * after_plan + f"{'':22}{'weights':>11}{'planned':>11}{'peak':>11}{'planned':>11}"
+    for variant in variants:
+        sizes = [variant[key] if variant["measured"] else None for key in ("weights_gb", "peak_gb")]
+        yield (
+            f"{variant['name'] + ', emulated' * variant['emulated']:22}{_size(sizes[0])}"
+            f"{_size(variant['planned_weights_gb'])}{_size(sizes[1])}{_size(variant['planned_peak_gb'])}"
+        )
+        for load, step in variant.get("steps", {}).items():
+            reserved = f", {_size(step['reserved_gb']).strip()} reserved" if step["reserved_gb"] else ""
+            yield (
+                f"  {load + ' load':42}{_size(step['peak_gb'])}{_size(step['planned_peak_gb'])}"
+                f"  {step['rows']} rows, {step['busiest_expert']} for the busiest expert{reserved}"
+            )
+    if any(variant["peak_gb"] is None for variant in variants):
+        yield "A dash was not measured, or did not fit."
+    if any(variant.get("communication") == "left out" for variant in variants):
+        yield "Communication is left out: the other ranks are absent, and no token travels."
+
+
+def _cards(row: dict[str, Any]) -> str:
+    return ", ".join(row["cards"]) or "none"
+
+
+def _size(gb: float | None) -> str:
+    if gb is None:
+        return f"{'-':>11}"
+    return f"{gb:8.2f} GB" if gb >= 1 else f"{gb * 1000:8.2f} MB"
