@@ -6,13 +6,16 @@ PYENV_PYTHON := $(wildcard $(shell pyenv prefix 3.13 2>/dev/null)/bin/python3.13
 UV_PYTHON ?= $(or $(PYENV_PYTHON),3.13)
 BIN := .venv/bin
 
-.PHONY: run test lint setup
+.PHONY: run test test-slow lint setup
 
 run: setup
 	@$(BIN)/nibble run $(ARGS)
 
 test: lint
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not slow" $(ARGS)
+
+test-slow: setup
+	$(BIN)/pytest -m slow $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -73,7 +73,8 @@ class TreeContext:
     def attend(
         self, layer: int, q_THK: Tensor, k_THK: Tensor, v_THV: Tensor, scale: float, selected_by: int | None
     ) -> Tensor:
-        def attend_chunk(number: int, q_QHK: Tensor) -> Tensor:
+        # Keys and values are arguments: held by a closure, they would outlive a layer that is recomputed.
+        def attend_chunk(number: int, q_QHK: Tensor, k_THK: Tensor, v_THV: Tensor) -> Tensor:
             queries, keys = self._chunks[number]
             visible_QK = self._visible(queries, keys)
             if selected_by in self._chosen:
@@ -82,7 +83,8 @@ class TreeContext:
             out_1HQV = functional.scaled_dot_product_attention(q, k, v, visible_QK, scale=scale)
             return out_1HQV.squeeze(0).transpose(0, 1)
 
-        chunks = enumerate(q_THK.split(QUERIES_A_CHUNK[q_THK.device.type]))
+        parts = q_THK.split(QUERIES_A_CHUNK[q_THK.device.type])
+        chunks = [(number, q_QHK, k_THK, v_THV) for number, q_QHK in enumerate(parts)]
         if self.longest > KEYS_WORTH_RECOMPUTING and torch.is_grad_enabled():
             # Kept for backward, the chunks' masks would add up to the square of the length.
             return torch.cat(

@@ -14,6 +14,7 @@ from nibble.model.context import Context
 from nibble.model.loader import Held, Loader, Source
 from nibble.model.megatron import tensor_parallel
 from nibble.model.projection import DenseLayer, Projection
+from nibble.model.router import Router
 from nibble.model.settings import LoraSettings, ModelSettings
 from nibble.model.trunk import build_trunk, megatron_config
 
@@ -51,18 +52,33 @@ class LanguageModel(nn.Module):
         else:
             self.head = loader.projection("lm_head")
         self._projections = [module for module in self.modules() if isinstance(module, Projection)]
+        self.routers = {
+            module.layer_number - 1: module for module in self.modules() if isinstance(module, Router)
+        }
 
     @property
     def trainable(self) -> dict[str, Held]:
         return {name: held for name, held in self.held.items() if held.parameter.requires_grad}
 
-    def forward(self, tokens_T: Tensor, context: Context, padded: int = 0) -> Tensor:
-        """The final hidden states [T, D]. Ranks that share experts must give the same `padded` length."""
+    def forward(
+        self, tokens_T: Tensor, context: Context, padded: int = 0, routes_TLK: Tensor | None = None
+    ) -> Tensor:
+        """The final hidden states [T, D]. Ranks that share experts must give the same `padded` length.
+
+        `routes_TLK` fixes the experts of each token in each layer. Its entries for dense layers are ignored.
+        """
         count, attention = len(tokens_T), self.architecture.attention
         length = -(-max(count, padded) // self.ranks.tp) * self.ranks.tp
         x_S1D = self.embedding(functional.pad(tokens_T, (0, length - count)).unsqueeze(0)).flatten(0, 1)[
             :, None
         ]
+        if routes_TLK is not None:
+            padding = (
+                torch.arange(routes_TLK.shape[2]).to(routes_TLK).expand(length - count, *routes_TLK.shape[1:])
+            )
+            routes_TLK = torch.cat((routes_TLK, padding)).chunk(self.ranks.tp)[self.ranks.groups.tp.rank()]
+        for layer, router in self.routers.items():
+            router.replayed = None if routes_TLK is None else routes_TLK[:, layer].long()
         turns = rotations(context.positions, attention.rotary_size, attention.rotary_base)
         x_S1D = self.trunk(x_S1D, attention_mask=context, rotary_pos_emb=turns)
         return self.ranks.gather_tokens(x_S1D.squeeze(1), count)

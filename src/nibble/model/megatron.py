@@ -27,6 +27,8 @@ with mock.patch.object(torch, "compile", _uncompiled), warnings.catch_warnings()
     from megatron.core import parallel_state, tensor_parallel
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+    from megatron.core.transformer.moe.moe_utils import topk_routing_with_score_function
+    from megatron.core.transformer.moe.router import TopKRouter
     from megatron.core.transformer.spec_utils import ModuleSpec
     from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
     from megatron.core.transformer.transformer_config import TransformerConfig
@@ -37,6 +39,7 @@ __all__ = [
     "MoESubmodules",
     "ModuleSpec",
     "ProcessGroupCollection",
+    "TopKRouter",
     "TransformerBlock",
     "TransformerBlockSubmodules",
     "TransformerConfig",
@@ -44,6 +47,7 @@ __all__ = [
     "TransformerLayerSubmodules",
     "parallel_state",
     "tensor_parallel",
+    "topk_routing_with_score_function",
     "use_device",
 ]
 

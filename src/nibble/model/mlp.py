@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from nibble.model.loader import Loader
 from nibble.model.megatron import MoELayer, MoESubmodules
+from nibble.model.router import Router
 
 
 class GatedMlp(nn.Module):
@@ -48,6 +49,7 @@ def mixture_of_experts(loader: Loader, prefix: str, **megatron_arguments: Any) -
     parts = MoESubmodules(
         experts=partial(RoutedExperts, loader, f"{prefix}.experts"),
         shared_experts=partial(SharedExpert, loader, f"{prefix}.shared_experts"),
+        router=Router,
     )
     layer = MoELayer(submodules=parts, **megatron_arguments)
     layer.router.weight = loader.parameter(f"{prefix}.gate.weight")

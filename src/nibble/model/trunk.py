@@ -30,11 +30,19 @@ class RecomputedLayer(TransformerLayer):
     """
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
-        run = partial(super().forward, **options)
+        run = partial(self._forward_and_forget, **options)
         if not is_grad_enabled():
             return run(*arguments)
         # Stopping early could leave one rank out of an exchange that the others enter.
         return checkpoint(run, *arguments, use_reentrant=False, preserve_rng_state=False, early_stop=False)
+
+    def _forward_and_forget(self, *arguments: Any, **options: Any) -> Any:
+        output = super().forward(*arguments, **options)
+        # Megatron's dispatcher keeps its mixing weights, and through their graph all that was recomputed.
+        if dispatcher := getattr(self.mlp, "token_dispatcher", None):
+            dispatcher.local_probs = dispatcher.local_map = None
+            dispatcher.reversed_local_input_permutation_mapping = None
+        return output
 
 
 def megatron_config(loader: Loader) -> TransformerConfig:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
+
 IsOver = Callable[[int, Sequence[int]], bool]
 """Given a prompt's number and the tokens drawn so far: whether more would be wasted."""
 
@@ -22,6 +24,8 @@ class Rollout:
     """With the stop token, if one was drawn."""
     logprobs: list[float] = field(default_factory=list)
     """Under the distribution that was sampled, so after temperature."""
+    routes: np.ndarray | None = None
+    """The experts that a sampler of its own chose: [prompt + tokens - 1, layers, topk]."""
 
 
 class Sampler(Protocol):

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 
 @dataclass(frozen=True)
 class Prompt:
     name: str
     messages: Sequence[Mapping[str, str]]
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """The rest of its row in a data file."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,11 @@ class Task(Protocol):
     @property
     def prompts(self) -> Sequence[Prompt]: ...
 
-    def score(self, prompt: Prompt, completions: Sequence[str]) -> list[Score]: ...
+    def score(
+        self, prompt: Prompt, completions: Sequence[str], tokens: Sequence[Sequence[int]] = ()
+    ) -> list[Score]:
+        """`tokens` are the completions as they were drawn, for a task that counts them."""
+        ...
 
     def is_over(self, prompt: Prompt, text: str) -> bool:
         """Whether nothing added to `text` could change its score. Later tokens are not trained on."""

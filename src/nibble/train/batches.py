@@ -28,12 +28,13 @@ class MicroBatch:
             torch.from_numpy(array).to(model.ranks.device)
             for array in (*np.divmod(distinct, model.architecture.vocabulary), inverse)
         )
+        self.routes = _routes(tree, examples, model.ranks.device)
 
     def score(self, temperature: float = 1.0, entropy: bool = True) -> tuple[Tensor, Tensor]:
         """The log-probability of each completion token, and the entropy where it was drawn."""
         device = self.model.ranks.device
         tokens_T = torch.from_numpy(self.tree.tokens).to(device)
-        hidden_TD = self.model(tokens_T, TreeContext(self.tree, device), self.padded)
+        hidden_TD = self.model(tokens_T, TreeContext(self.tree, device), self.padded, self.routes)
         scores = self.model.score(hidden_TD.index_select(0, self.nodes), self.targets, temperature, entropy)
         return scores[0].index_select(0, self.inverse), scores[1].index_select(0, self.inverse)
 
@@ -56,6 +57,17 @@ def micro_batches(model: LanguageModel, examples: Sequence[Example], budget: int
 def _tree(examples: Sequence[Example]) -> TokenTree:
     """The last token predicts nothing. A rank with no example still runs one token."""
     return TokenTree([[*example.prompt, *example.completion[:-1]] for example in examples] or [[0]])
+
+
+def _routes(tree: TokenTree, examples: Sequence[Example], device: torch.device) -> Tensor | None:
+    """Where a sampler routed one shared token in two ways, the later example decides."""
+    routes = [example.routes for example in examples if example.routes is not None]
+    if not routes:
+        return None
+    routes_TLK = np.empty((len(tree), *routes[0].shape[1:]), np.int32)
+    for path, route in zip(tree.paths, routes, strict=True):
+        routes_TLK[path] = route
+    return torch.from_numpy(routes_TLK).to(device)
 
 
 def _cuts(examples: Sequence[Example], budget: int, most: int) -> Iterator[slice]:

@@ -60,7 +60,8 @@ class Player:
         groups = []
         for prompt, tokens, rollouts in zip(prompts, encoded, drawn, strict=True):
             texts = [self.template.decode(rollout.tokens) for rollout in rollouts]
-            groups.append(Group(prompt, tokens, rollouts, texts, self.task.score(prompt, texts)))
+            scores = self.task.score(prompt, texts, [rollout.tokens for rollout in rollouts])
+            groups.append(Group(prompt, tokens, rollouts, texts, scores))
         return groups
 
     def draw(self, groups_so_far: int) -> tuple[list[Group], list[Group]]:

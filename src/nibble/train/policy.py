@@ -37,7 +37,9 @@ class Policy:
         """Takes `updates` optimizer steps. The figures are those of the first, which is on-policy."""
         settings, ranks = self.settings, self.model.ranks
         rollouts = [rollout for group in groups for rollout in group.rollouts]
-        examples = [Example(group.prompt_tokens, r.tokens) for group in groups for r in group.rollouts]
+        examples = [
+            Example(group.prompt_tokens, r.tokens, r.routes) for group in groups for r in group.rollouts
+        ]
         batches = micro_batches(self.model, examples, settings.micro_batch_tokens)
         lengths_S = torch.tensor([len(rollout.tokens) for rollout in rollouts])
         advantages_S = torch.cat([objective.advantages(group.rewards) for group in groups]).float()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
@@ -18,6 +19,8 @@ class Example:
     prompt: Sequence[int]
     completion: Sequence[int]
     """The loss covers these alone."""
+    routes: np.ndarray | None = None
+    """Experts to replay, as in `Rollout`."""
 
 
 class Template:

@@ -36,7 +36,9 @@ class MarioTask:
     def prompts(self) -> Sequence[Prompt]:
         return self._prompts
 
-    def score(self, prompt: Prompt, completions: Sequence[str]) -> list[Score]:
+    def score(
+        self, prompt: Prompt, completions: Sequence[str], tokens: Sequence[Sequence[int]] = ()
+    ) -> list[Score]:
         scores = []
         for text in completions:
             episode = self._play(prompt, text)

@@ -1,0 +1,76 @@
+"""One SFT step and one RL step under each layout `RANKS:TP,EP,ETP:EXPERT_LORA`, saved whole."""
+
+import os
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from tiny_models import adapted, random_tokens
+
+from nibble.rollout import Sampling
+from nibble.rollout.embedded import EmbeddedSampler
+from nibble.tasks import Prompt, Score
+from nibble.train.groups import Group
+from nibble.train.optimizer import Optimizer
+from nibble.train.policy import Policy
+from nibble.train.settings import RlSettings
+from nibble.train.sft import mean_loss
+from nibble.train.template import Example
+
+
+def work(rank, base, folder, job):
+    size, layout, experts = job.split(":")
+    torch.set_num_threads(1)
+    if size != "1":
+        store = dist.FileStore(str(folder / f"{job}.store"), int(size))
+        dist.init_process_group(
+            "gloo", store=store, rank=rank, world_size=int(size), timeout=timedelta(minutes=3)
+        )
+    parallel = dict(zip(("tp", "ep", "etp"), map(int, layout.split(",")), strict=True))
+    model = adapted(base, experts, parallel=parallel, recompute=size == "8")
+    budget = 4096 if size == "1" else 30  # Several micro-batches, and not as many on every rank.
+    settings = RlSettings(lr=1e-6, clip_grad=1e9, betas=(0, 0), entropy_bonus=0.1, micro_batch_tokens=budget)
+    optimizer, results = Optimizer(model, settings), {}
+
+    def whole(part):
+        stored = optimizer.tensors().items()
+        return {name: model.ranks.assemble(*held) for name, held in stored if name.endswith(part)}
+
+    examples = [
+        Example(random_tokens(3, seed=n).tolist(), random_tokens(9 + n, seed=9 + n).tolist())
+        for n in range(5)
+    ]
+    before = whole("master")
+    loss = mean_loss(model, examples, budget)
+    results["sft"] = torch.tensor([loss, optimizer.step(1, loss)["grad_norm"]])
+    results |= {f"gradient sft {name}": value for name, value in whole("exp_avg").items()}  # Since beta is 0.
+    results |= {f"update {name}": value - before[name] for name, value in whole("master").items()}
+
+    prompt = [7, 8, 9]
+    [rollouts] = EmbeddedSampler(model).sample([prompt], 5, Sampling(7, frozenset(range(0, 320, 12))), seed=0)
+    results["samples"] = torch.tensor([p for rollout in rollouts for p in rollout.logprobs])
+    for rollout in rollouts:  # Routes that no router would choose, and that depend on the position alone.
+        rollout.routes = np.arange((len(rollout.tokens) + 2) * 6).reshape(-1, 3, 2) * 3 % 8
+    scores = [Score(float(number**2), False, "") for number in range(5)]
+    figures = Policy(model, optimizer, settings).update(
+        2, [Group(Prompt("", ()), prompt, rollouts, [""] * 5, scores)]
+    )
+    results |= {f"rl {name}": torch.tensor(value) for name, value in figures.items()}
+    results |= {f"rl gradient {name}": value for name, value in whole("exp_avg").items()}
+    if rank == 0:
+        save_file(results, folder / f"{job}.safetensors")
+
+
+if __name__ == "__main__":
+    if sys.platform == "linux":
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    for job in sys.argv[3:]:
+        arguments = (sys.argv[1], Path(sys.argv[2]), job)
+        torch.multiprocessing.start_processes(work, arguments, int(job.split(":")[0]), start_method="fork")

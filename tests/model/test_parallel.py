@@ -1,0 +1,39 @@
+"""Real processes over gloo. They are forked from one that has done the imports, which is most of the cost."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+from tiny_models import relative_error
+
+pytestmark = pytest.mark.slow
+
+WORKER = Path(__file__).with_name("parallel_worker.py")
+LAYOUTS = {
+    "published": "8:4,4,2:shared-outer",
+    "published-each": "8:4,4,2:each",
+    "data-parallel": "3:1,1,1:each",
+    "expert-data-parallel": "4:2,2,1:shared-outer",
+}
+
+
+@pytest.fixture(scope="module")
+def results(packed_glm, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("parallel")
+    jobs = ["1:1,1,1:each", "1:1,1,1:shared-outer", *LAYOUTS.values()]
+    subprocess.run([sys.executable, WORKER, packed_glm, folder, *jobs], check=True, timeout=900)
+    return lambda job: load_file(folder / f"{job}.safetensors")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_ranks_give_the_single_processs_loss_gradients_samples_and_update(results, layout):
+    found, expected = results(LAYOUTS[layout]), results("1:1,1,1:" + LAYOUTS[layout].rpartition(":")[2])
+    assert found.keys() == expected.keys()
+    assert sum(".experts." in name and name.startswith("gradient") for name in expected) == 12
+    for name in expected:
+        # Adam's first step is the gradient's sign, which rounding can flip where the gradient is near zero.
+        assert relative_error(found[name], expected[name]) < (5e-3 if name.startswith("update") else 1e-4), (
+            name
+        )
