@@ -1,0 +1,6 @@
+"""Users' data files, as chats for SFT or prompts for RL. docs/data.md lists the formats and the limits."""
+
+from nibble.data.chats import Chat, read_chats
+from nibble.data.prompts import read_prompts
+
+__all__ = ["Chat", "read_chats", "read_prompts"]

@@ -1,0 +1,99 @@
+"""Rows from JSON Lines, JSON and Parquet, and the choice among those and CSV."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from nibble.data.row import LONGEST_ROW, Row
+from nibble.data.table import read_table
+from nibble.errors import Refusal
+from nibble.text import parse_json, read_lines, read_text, scan_json
+
+LONGEST_JSON = 2_000_000_000  # Characters. Unlike the other formats, it is decoded whole.
+
+_SPACE = re.compile(r"\s*")
+_OTHER_FORMATS = {b"PK\x03\x04": "a workbook or a zip archive", b"\x1f\x8b": "compressed"}
+
+
+def read_rows(file: Path, headers: Sequence[set[str]]) -> Iterator[Row]:
+    """A table's header is the line that names every column of one of `headers`."""
+    if not file.is_file():
+        raise Refusal(f"there is no data file {file}")
+    try:
+        with file.open("rb") as raw:
+            magic = raw.read(4)
+    except OSError as error:
+        raise Refusal(f"cannot read {file}: {error.strerror}") from None
+    for start, kind in _OTHER_FORMATS.items():
+        if magic.startswith(start):
+            raise Refusal(f"{file} is {kind}; unpack or save it as JSON Lines, JSON, CSV or Parquet")
+    suffix = file.suffix.lower()
+    if magic == b"PAR1" or suffix == ".parquet":
+        return _read_parquet(file)
+    if suffix == ".json":
+        return _read_json(file)
+    if suffix in (".csv", ".tsv"):
+        return read_table(file, headers)
+    first = next(filter(None, map(str.strip, read_lines(file, LONGEST_ROW))), "")
+    if first.startswith("[") or first == "{":
+        return _read_json(file)
+    if first.startswith("{") or suffix in (".jsonl", ".ndjson"):
+        return _read_json_lines(file)
+    return read_table(file, headers)
+
+
+def _read_json_lines(file: Path) -> Iterator[Row]:
+    for number, line in enumerate(read_lines(file, LONGEST_ROW), 1):
+        if not line.isspace() and line:
+            origin = f"{file}, line {number}"
+            yield _row(parse_json(line.rstrip(), origin), origin)
+
+
+def _read_json(file: Path) -> Iterator[Row]:
+    """A list of rows, or rows one after another. Each is decoded alone, so that it knows its line."""
+    text = read_text(file, LONGEST_JSON)
+
+    def after_space(place: int) -> int:
+        return match.end() if (match := _SPACE.match(text, place)) else place
+
+    place = after_space(0)
+    if listed := text.startswith("[", place):
+        place = after_space(place + 1)
+    line, counted, number = 1, 0, 0
+    while place < len(text) and not (listed and text[place] == "]"):
+        line, counted, number = line + text.count("\n", counted, place), place, number + 1
+        origin = f"{file}, line {line}" + (f" (row {number})" if listed else "")
+        value, end = scan_json(text, place, origin)
+        if end - place > LONGEST_ROW:
+            raise Refusal(f"{origin}: longer than the limit of {LONGEST_ROW:,} characters")
+        yield _row(value, origin)
+        place = after_space(end)
+        if listed and text.startswith(",", place):
+            place = after_space(place + 1)
+    if listed and text[place:].rstrip() != "]":
+        line += text.count("\n", counted, place)
+        cause = "more follows the list of rows" if text[place:] else "the list never ends; is the file cut?"
+        raise Refusal(f"{file}, line {line}: not valid JSON: {cause}")
+
+
+def _read_parquet(file: Path) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with file.open("rb") as raw, pyarrow.parquet.ParquetFile(raw) as parquet:
+            names = parquet.schema_arrow.names
+            if len(set(names)) < len(names):
+                raise Refusal(f"{file}: the column {max(names, key=names.count)!r:.40} is given twice")
+            batches = parquet.iter_batches(batch_size=1024, use_threads=False)
+            for number, values in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                yield Row(values, f"{file}, row {number}")
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise Refusal(f"{file} is not valid Parquet: {' '.join(str(error).split()):.200}") from None
+
+
+def _row(value: Any, origin: str) -> Row:
+    if not isinstance(value, dict):
+        raise Refusal(f'{origin}: a row must be an object, such as {{"prompt": ...}}, not {value!r:.40}')
+    return Row(value, origin)

@@ -1,0 +1,38 @@
+"""One record of a data file, in whichever format it was stored."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from nibble.errors import Refusal
+
+LONGEST_ROW = 16_000_000  # Characters. A context of a million tokens is about a quarter of this.
+
+
+@dataclass(frozen=True)
+class Row:
+    values: dict[str, Any]
+    origin: str
+    from_table: bool = False
+    """CSV stores every value as text, numbers and lists too."""
+
+    def get(self, name: str) -> Any:
+        return look_up(self.values, name, self.origin)
+
+    def refuse(self, cause: str) -> Refusal:
+        return Refusal(f"{self.origin}: {cause}")
+
+    def list_columns(self) -> str:
+        names = [f"{name!r:.30}" for name, value in self.values.items() if value is not None]
+        return ", ".join(names[:12]) or "none"
+
+
+def look_up(values: dict[str, Any], name: str, origin: str) -> Any:
+    """The value under `name` in any letter case, or None."""
+    keys = [key for key, value in values.items() if fold(key) == name and value is not None]
+    if len(keys) > 1:
+        raise Refusal(f"{origin}: both {keys[0]!r:.40} and {keys[1]!r:.40} are given; keep one")
+    return values[keys[0]] if keys else None
+
+
+def fold(name: str) -> str:
+    return name.strip().lower()

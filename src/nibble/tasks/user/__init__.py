@@ -1,0 +1,5 @@
+"""RL on a user's prompts and reward function. docs/rewards.md says how the function is called."""
+
+from nibble.tasks.user.task import TrainerState, UserTask
+
+__all__ = ["TrainerState", "UserTask"]

@@ -1,0 +1,106 @@
+"""A reward file in a process of its own, which can be killed however it hangs."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import weakref
+from collections.abc import Mapping
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import IO, Any
+
+from nibble.errors import Refusal
+from nibble.tasks.user.function import Failure, Rewards, overdue, user_line
+
+LOADING_SECONDS = 300
+GRACE_SECONDS = 2.0
+"""How long after its own deadline the process has to report, before it is killed."""
+
+# Not multiprocessing: `spawn` would run the user's script again, and `fork` is unsafe beside torch's threads.
+_START = "import sys; sys.path[:] = sys.argv[5:]; from nibble.tasks.user.worker import serve; serve()"
+_DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+)')
+
+
+class RewardProcess:
+    def __init__(self, file: Path, name: str) -> None:
+        self.file, self._name = file, name
+        self._start()
+
+    def call(self, arguments: Mapping[str, Any], count: int, seconds: float) -> Rewards | Failure:
+        if not self._stop.alive:
+            self._start()
+        reply = self._ask((arguments, count, seconds), seconds)
+        if isinstance(reply, Failure) and reply.kind == "overdue":
+            self.close()  # Its threads and children may still be at work.
+        return reply
+
+    def close(self) -> None:
+        self._stop()
+
+    def _start(self) -> None:
+        self._connection, theirs = Pipe()
+        self._dump = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
+        descriptors = [theirs.fileno(), self._dump.fileno()]
+        with theirs:
+            self._process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-uc",
+                    _START,
+                    str(self.file),
+                    self._name,
+                    *map(str, descriptors + sys.path),
+                ],
+                stdin=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                start_new_session=True,  # Ctrl-C is for the trainer, which may finish its step first.
+            )
+        self._stop = weakref.finalize(self, _stop, self._process, self._connection, self._dump)
+        self.place = str(self.file)
+        reply = self._ask(None, LOADING_SECONDS)
+        if isinstance(reply, Failure):
+            self.close()
+            raise Refusal(f"cannot load the reward {self._name} ({reply.place}): the file {reply.cause}")
+        self.parameters, self.place = reply
+
+    def _ask(self, request: Any, seconds: float) -> Any:
+        try:
+            self._connection.send(request)
+            if self._connection.poll(min(seconds + GRACE_SECONDS, 1e6)):
+                return self._connection.recv()
+            failure = overdue(seconds, self._last_line())
+        except (EOFError, ConnectionError):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(GRACE_SECONDS)
+            status = self._process.returncode or 0
+            how = signal.strsignal(-status) if status < 0 else f"status {status}"
+            failure = Failure("ended", f"ended its process ({how})", self._last_line())
+        except BaseException:  # The reply to this request must not be taken for the next one's.
+            self._kill()
+            raise
+        self._kill()
+        return failure
+
+    def _kill(self) -> None:
+        self._process.kill()
+        self.close()
+
+    def _last_line(self) -> str:
+        """From the stacks that faulthandler wrote, innermost frame first and with escapes for non-ASCII."""
+        self._dump.seek(0)
+        frames = _DUMPED_FRAME.findall(self._dump.read().decode("unicode_escape", errors="replace"))
+        return user_line([(name, int(line)) for name, line in reversed(frames)], self.file) or self.place
+
+
+def _stop(process: subprocess.Popen[bytes], connection: Any, dump: IO[bytes]) -> None:
+    connection.close()  # An idle worker then exits by itself, and flushes the files that the reward wrote.
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(GRACE_SECONDS)
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    dump.close()

@@ -1,0 +1,147 @@
+"""A task made of a user's prompts and a reward function with the signature of TRL's GRPOTrainer."""
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, mean
+from typing import Any
+
+from nibble.errors import Refusal
+from nibble.tasks import Prompt, Score
+from nibble.tasks.user.function import Failure, RewardFunction, Rewards
+from nibble.tasks.user.process import RewardProcess
+
+_SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+_WITHHELD_COLUMNS = ("prompt", "completion")
+
+
+@dataclass
+class TrainerState:
+    """What reward schedules read of transformers' TrainerState. The training loop keeps it current."""
+
+    global_step: int = 0
+    """Steps finished."""
+    max_steps: int = 0
+    epoch: float = 0.0
+
+
+class UserTask:
+    """`reward` is `FILE.py:NAME`, which runs in a process of its own, or a function, which runs in this one."""
+
+    def __init__(
+        self,
+        reward: str | Callable[..., Any],
+        prompts: Sequence[Prompt],
+        timeout_seconds: float = 60,
+        solved_reward: float = 1.0,
+    ) -> None:
+        if not prompts:
+            raise Refusal("a reward function needs prompts, and none were given")
+        if not timeout_seconds > 0:
+            raise Refusal(f"a reward's time limit must be above 0 seconds, not {timeout_seconds}")
+        self.prompts, self.timeout_seconds, self.solved_reward = prompts, timeout_seconds, solved_reward
+        self.trainer_state = TrainerState()
+        self._reward: RewardFunction | RewardProcess
+        if isinstance(reward, str):
+            file, self.name = _split(reward)
+            self._reward = RewardProcess(file, self.name)
+        else:
+            self.name = getattr(reward, "__name__", type(reward).__name__)
+            self._reward = RewardFunction(reward)
+        source = self._reward.file
+        self.source_digest = (
+            hashlib.sha256(source.read_bytes()).hexdigest() if source and source.is_file() else None
+        )
+        self._columns = list(dict.fromkeys(name for prompt in prompts for name in prompt.columns))
+        self._sources = self._match_parameters()
+
+    def score(
+        self, prompt: Prompt, completions: Sequence[str], tokens: Sequence[Sequence[int]] = ()
+    ) -> list[Score]:
+        """`figures` holds what the reward gave to `log_metric`, so its names may differ between calls."""
+        result = self._call(prompt, completions, tokens) if completions else Rewards([])
+        if isinstance(result, Failure):
+            raise self._explain(result, prompt, completions, tokens)
+        given = [value for value in result.values if value is not None]
+        neutral = mean(given) if given else 0.0  # None means "cannot judge": it earns no advantage.
+        averages = {f"reward/{name}": fmean(values) for name, values in result.metrics.items()}
+        figures = {name: value for name, value in averages.items() if math.isfinite(value)}
+        scores = []
+        for value, text in zip(result.values, completions, strict=True):
+            solved = value is not None and value >= self.solved_reward
+            rates = {"solved_rate": float(solved), "unscored_rate": float(value is None)}
+            scores.append(Score(neutral if value is None else value, solved, text, rates | figures))
+        return scores
+
+    def is_over(self, prompt: Prompt, text: str) -> bool:
+        return False
+
+    def close(self) -> None:
+        """Ends the reward's process. That also happens when the task is collected or Python exits."""
+        self._reward.close()
+
+    def _match_parameters(self) -> dict[str, str]:
+        """For each keyword that the function gets, the column or the supplied value that fills it."""
+        parameters = self._reward.parameters
+        offered = [*_SUPPLIED, *(name for name in self._columns if name not in _WITHHELD_COLUMNS)]
+        sources = {name: name for name in offered} if parameters.takes_any else {}
+        for name in parameters.named:
+            alike = [name] if name in offered else [o for o in offered if o.strip().lower() == name.lower()]
+            if len(alike) == 1:
+                sources[name] = alike[0]
+            elif name in parameters.required:
+                raise Refusal(
+                    f"the reward {self.name} ({self._reward.place}) needs {name!r}, "
+                    f"but can be given only {', '.join(offered)}"
+                )
+        return sources
+
+    def _call(
+        self, prompt: Prompt, completions: Sequence[str], tokens: Sequence[Sequence[int]]
+    ) -> Rewards | Failure:
+        count, asked = len(completions), prompt.columns.get("prompt")
+        values: dict[str, Any] = {name: [prompt.columns.get(name)] * count for name in self._columns}
+        if isinstance(asked, str):
+            values |= {"prompts": [asked] * count, "completions": list(completions)}
+        else:
+            values["prompts"] = [[dict(message) for message in prompt.messages] for _ in completions]
+            values["completions"] = [[{"role": "assistant", "content": text}] for text in completions]
+        values["completion_ids"] = [list(map(int, ids)) for ids in tokens or [()] * count]
+        # The two loggers are filled in where the function runs.
+        values |= {"trainer_state": self.trainer_state, "log_extra": None, "log_metric": None}
+        arguments = {keyword: values[source] for keyword, source in self._sources.items()}
+        return self._reward.call(arguments, count, self.timeout_seconds)
+
+    def _explain(
+        self, failure: Failure, prompt: Prompt, completions: Sequence[str], tokens: Sequence[Sequence[int]]
+    ) -> Refusal:
+        sample = 0 if len(completions) == 1 else failure.sample
+        for number in range(len(completions)) if sample is None else ():
+            alone = self._call(prompt, completions[number : number + 1], tokens[number : number + 1])
+            if isinstance(alone, Failure) and alone.kind == failure.kind:
+                sample, failure = number, failure if failure.kind == "count" else alone
+                break
+        which = "the completion"
+        if sample is None:
+            which = f"{len(completions)} completions, of which none fails so alone; the first is"
+        return Refusal(
+            f"the reward {self.name} ({failure.place}) {failure.cause}, on the prompt "
+            f"{_quote(prompt.messages[-1]['content'])} ({prompt.name}) and {which} "
+            f"{_quote(completions[sample or 0])}"
+        )
+
+
+def _split(reward: str) -> tuple[Path, str]:
+    path, _, name = reward.rpartition(":")
+    if not path or not name.isidentifier():
+        raise Refusal(f"a reward is given as FILE.py:NAME, not {reward!r}")
+    file = Path(path).expanduser()
+    if not file.is_file():
+        raise Refusal(f"there is no reward file {file}")
+    return file.resolve(), name
+
+
+def _quote(text: str) -> str:
+    return repr(text) if len(text) <= 600 else f"{text[:300]!r} ... {text[-300:]!r}"

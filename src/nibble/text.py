@@ -1,0 +1,96 @@
+"""Text and JSON from users' files, however an editor or a spreadsheet saved them."""
+
+import codecs
+import io
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from nibble.errors import Refusal
+
+MOST_NESTING = 64
+TOO_DEEP = f"values are nested deeper than the limit of {MOST_NESTING} levels"
+
+# A decoder works on blocks, so its own error cannot name a line. This leaves a mark in the line instead.
+_UNDECODABLE = "\udc80"
+codecs.register_error("nibble.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+def read_lines(file: Path, longest: int) -> Iterator[str]:
+    """Lines of UTF-8, UTF-16 or UTF-32, with `\\n` for any line ending and no byte-order mark."""
+    try:
+        with file.open("rb") as raw:
+            # The rule for JSON suits any text that opens with a mark or with two ASCII characters.
+            encoding = json.detect_encoding(raw.peek(4)[:4])
+            with io.TextIOWrapper(raw, encoding, errors="nibble.mark") as text:
+                for number, line in enumerate(iter(lambda: text.readline(longest + 1), ""), 1):
+                    if _UNDECODABLE in line or "\0" in line:
+                        raise Refusal(f"{file}, line {number}: this is not Unicode text; save it as UTF-8")
+                    if len(line) > longest and not line.endswith("\n"):
+                        raise Refusal(
+                            f"{file}, line {number}: longer than the limit of {longest:,} characters"
+                        )
+                    yield line.removeprefix("\ufeff")  # Files that were joined have a mark each.
+    except OSError as error:
+        raise Refusal(f"cannot read {file}: {error.strerror}") from None
+
+
+def read_text(file: Path, longest: int) -> str:
+    lines, length = [], 0
+    for line in read_lines(file, longest):
+        lines.append(line)
+        length += len(line)
+        if length > longest:
+            raise Refusal(f"{file} is longer than the limit of {longest:,} characters")
+    return "".join(lines)
+
+
+def parse_json(text: str, origin: str) -> Any:
+    value, end = scan_json(text, len(text) - len(text.lstrip()), origin)
+    if rest := text[end:].strip():
+        raise Refusal(f"{origin}: not valid JSON: {rest[:20]!r} follows a complete value")
+    return value
+
+
+def scan_json(text: str, start: int, origin: str) -> tuple[Any, int]:
+    """The value at `start`, and where it ends."""
+    try:
+        value, end = _DECODER.raw_decode(text, start)
+        if text.count("[", start, end) + text.count("{", start, end) > MOST_NESTING and _too_deep(value):
+            raise RecursionError
+        if _ESCAPED_SURROGATE.search(text, start, end):
+            json.dumps(value, ensure_ascii=False).encode()
+    except json.JSONDecodeError as error:
+        line = f"line {error.lineno}, " if "\n" in text else ""
+        cause = error.msg.removesuffix(" at")
+        raise Refusal(f"{origin}: not valid JSON: {cause} at {line}column {error.colno}") from None
+    except RecursionError:
+        raise Refusal(f"{origin}: {TOO_DEEP}") from None
+    except UnicodeEncodeError as error:
+        raise Refusal(f"{origin}: {error.object[error.start]!a} is only half of a character") from None
+    except ValueError as error:
+        raise Refusal(f"{origin}: {error}") from None
+    return value, end
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MOST_NESTING):
+        inside = (item for held in level for item in (held.values() if isinstance(held, dict) else held))
+        level = [item for item in inside if isinstance(item, dict | list)]
+    return bool(level)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r:.40} is given twice")
+    return values
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object)
