@@ -1,14 +1,17 @@
 """Typed settings, layered from defaults, a YAML file and `key=value` overrides."""
 
 import difflib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
 
 from nibble.errors import Refusal
+from nibble.text import MOST_NESTING, TOO_DEEP, read_text
+from nibble.yaml_text import parse_yaml
+
+LONGEST_SETTINGS = 250_000  # Characters.
 
 
 class Settings(BaseModel):
@@ -21,8 +24,19 @@ class Settings(BaseModel):
             if key not in cls.model_fields:
                 close = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1)
                 advice = f"did you mean {close[0]!r}?" if close else "known: " + ", ".join(cls.model_fields)
-                raise ValueError(f"unknown setting {key!r}; {advice}")
+                raise ValueError(f"unknown setting {key!r:.60}; {advice}")
         return values
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _keep_booleans_from_numbers(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+        """pydantic would take `lr: yes` for a rate of 1."""
+        result = validate(value)
+        both_lists = isinstance(value, list | tuple) and isinstance(result, list | tuple)
+        for given, taken in zip(value, result, strict=False) if both_lists else [(value, result)]:
+            if isinstance(given, bool) and type(taken) in (int, float):
+                raise ValueError(f"needs a number, not {str(given).lower()}")
+        return result
 
     @classmethod
     def load(cls, file: Path | None = None, overrides: Sequence[str] = (), **flags: Any) -> Self:
@@ -40,8 +54,8 @@ class Settings(BaseModel):
             first = error.errors()[0]
             cause = first["msg"].removeprefix("Value error, ")
             if first["type"] not in ("value_error", "missing"):
-                cause += f", not {first['input']!r}"
-            where = ".".join(map(str, first["loc"]))
+                cause += f", not {first['input']!r:.60}"
+            where = " ".join(".".join(map(str, first["loc"])).split())
             raise Refusal(f"{where}: {cause}" if where else cause) from None
 
 
@@ -56,10 +70,13 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
 def parse_override(override: str) -> dict[str, Any]:
     """`lora.rank=8` becomes `{"lora": {"rank": 8}}`."""
     path, equals, text = override.partition("=")
-    if not equals or not path:
-        raise Refusal(f"--set takes key=value, not {override!r}")
-    value = _parse_yaml(text, f"--set {path}")
-    for key in reversed(path.strip().split(".")):
+    keys = [key.strip() for key in path.split(".")]
+    if not equals or not all(keys) or not path.isprintable():
+        raise Refusal(f"--set takes key=value, not {override!r:.60}")
+    if len(keys) > MOST_NESTING:
+        raise Refusal(f"--set {path:.60}: {TOO_DEEP}")
+    value = parse_yaml(text, f"--set {path}")
+    for key in reversed(keys):
         value = {key: value}
     return value
 
@@ -75,14 +92,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 def read_yaml(file: Path) -> dict[str, Any]:
     if not file.is_file():
         raise Refusal(f"there is no settings file {file}")
-    values = _parse_yaml(file.read_bytes(), str(file)) or {}
-    if not isinstance(values, dict):
+    values = parse_yaml(read_text(file, LONGEST_SETTINGS), str(file))
+    if not isinstance(values, dict | None):
         raise Refusal(f"{file} must hold settings as `name: value` lines")
-    return values
-
-
-def _parse_yaml(text: str | bytes, origin: str) -> Any:
-    try:
-        return yaml.safe_load(text)
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise Refusal(f"{origin} is not valid YAML: {' '.join(str(error).split())}") from None
+    return values or {}

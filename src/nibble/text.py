@@ -77,6 +77,18 @@ def scan_json(text: str, start: int, origin: str) -> tuple[Any, int]:
     return value, end
 
 
+def look_up(values: dict[str, Any], name: str, origin: str) -> Any:
+    """The value under `name` in any letter case, or None."""
+    keys = [key for key, value in values.items() if fold(key) == name and value is not None]
+    if len(keys) > 1:
+        raise Refusal(f"{origin}: both {keys[0]!r:.40} and {keys[1]!r:.40} are given; keep one")
+    return values[keys[0]] if keys else None
+
+
+def fold(name: str) -> str:
+    return name.strip().lower()
+
+
 def _too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MOST_NESTING):

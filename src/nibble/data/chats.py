@@ -7,8 +7,9 @@ from typing import Any
 
 from nibble.data.formats import read_rows
 from nibble.data.messages import Message, as_text, read_conversation, read_list, read_turns, with_system
-from nibble.data.row import Row, fold
+from nibble.data.row import Row
 from nibble.errors import Refusal
+from nibble.text import fold
 
 
 @dataclass(frozen=True)

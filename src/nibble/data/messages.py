@@ -6,9 +6,9 @@ import re
 import warnings
 from typing import Any
 
-from nibble.data.row import Row, fold, look_up
+from nibble.data.row import Row
 from nibble.errors import Refusal
-from nibble.text import parse_json
+from nibble.text import fold, look_up, parse_json
 
 Message = dict[str, Any]
 

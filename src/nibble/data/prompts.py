@@ -7,9 +7,10 @@ from pathlib import Path
 
 from nibble.data.formats import read_rows
 from nibble.data.messages import holds_conversation, read_conversation, read_turns
-from nibble.data.row import Row, fold
+from nibble.data.row import Row
 from nibble.errors import Refusal
 from nibble.tasks import Prompt
+from nibble.text import fold
 
 # No leading zeros: 007 is a code, not a number.
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")

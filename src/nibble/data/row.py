@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nibble.errors import Refusal
+from nibble.text import look_up
 
 LONGEST_ROW = 16_000_000  # Characters. A context of a million tokens is about a quarter of this.
 
@@ -24,15 +25,3 @@ class Row:
     def list_columns(self) -> str:
         names = [f"{name!r:.30}" for name, value in self.values.items() if value is not None]
         return ", ".join(names[:12]) or "none"
-
-
-def look_up(values: dict[str, Any], name: str, origin: str) -> Any:
-    """The value under `name` in any letter case, or None."""
-    keys = [key for key, value in values.items() if fold(key) == name and value is not None]
-    if len(keys) > 1:
-        raise Refusal(f"{origin}: both {keys[0]!r:.40} and {keys[1]!r:.40} are given; keep one")
-    return values[keys[0]] if keys else None
-
-
-def fold(name: str) -> str:
-    return name.strip().lower()

@@ -3,13 +3,13 @@
 import csv
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
-from nibble.data.row import LONGEST_ROW, Row, fold
+from nibble.data.row import LONGEST_ROW, Row
 from nibble.errors import Refusal
-from nibble.text import read_lines
+from nibble.text import fold, read_lines
 
 LAST_HEADER_LINE = 50
 DELIMITERS = ",;\t|"
@@ -26,7 +26,6 @@ def read_table(file: Path, headers: Sequence[set[str]]) -> Iterator[Row]:
         if count > 1:
             raise Refusal(f"{file}, line {header_line}: the column {name!r:.40} is given twice")
     reader = csv.reader(chain(top[header_line:], lines), strict=True, **dialect)
-    first = True
     while True:
         origin = f"{file}, line {header_line + reader.line_num + 1}"
         try:
@@ -40,14 +39,11 @@ def read_table(file: Path, headers: Sequence[set[str]]) -> Iterator[Row]:
         stripped = _trim(cells)
         if not stripped or stripped == names:  # Files that were joined have a header each.
             continue
-        if first and _is_header(cells, headers):
-            raise Refusal(f"{origin}: both this and line {header_line} look like the header; remove one")
         if len(cells) < len(names) or len(stripped) > len(names):
             raise Refusal(
                 f"{origin}: {len(cells)} cells, but the header has {len(names)}; fill every cell, and put "
                 f"quotes around one that holds {dialect['delimiter']!r} or a line break"
             )
-        first = False
         yield Row({name: cell for name, cell in zip(names, cells, strict=False) if name}, origin, True)
 
 
@@ -55,20 +51,24 @@ def _find_header(
     file: Path, top: Sequence[str], headers: Sequence[set[str]]
 ) -> tuple[int, list[str], dict[str, Any]]:
     """Its line, its names, and how it separates them. What stands above it is a title."""
-    for number, line in enumerate(top, 1):
-        for delimiter in sorted(DELIMITERS, key=line.count, reverse=True):
-            # Spaces after a delimiter are part of the text, unless the header has them too.
-            dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}
-            names = _trim(next(csv.reader([line], **dialect), []))
-            if _is_header(names, headers):
-                return number, names, dialect if delimiter in line else {"delimiter": _NO_DELIMITER}
+    filled = [(number, _as_header(line, headers)) for number, line in enumerate(top, 1) if line.strip()]
+    for (number, header), (next_number, next_header) in pairwise([*filled, (0, None)]):
+        if header and next_header and header != next_header:
+            raise Refusal(f"{file}, line {next_number}: both this and line {number} look like the header")
+        if header:
+            return number, *header
     wanted = "; or ".join(" and ".join(sorted(header)) for header in headers)
     raise Refusal(f"{file} has no header in its first {LAST_HEADER_LINE} lines with the columns {wanted}")
 
 
-def _is_header(cells: Sequence[str], headers: Sequence[set[str]]) -> bool:
-    names = set(map(fold, cells))
-    return any(header <= names for header in headers)
+def _as_header(line: str, headers: Sequence[set[str]]) -> tuple[list[str], dict[str, Any]] | None:
+    for delimiter in sorted(DELIMITERS, key=line.count, reverse=True):
+        # Spaces after a delimiter are part of the text, unless the header has them too.
+        dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}
+        names = _trim(next(csv.reader([line], **dialect), []))
+        if any(header <= set(map(fold, names)) for header in headers):
+            return names, dialect if delimiter in line else {"delimiter": _NO_DELIMITER}
+    return None
 
 
 def _trim(cells: Sequence[str]) -> list[str]:

@@ -93,8 +93,8 @@ def test_encoding_and_letter_case_do_not_matter(walk, tmp_path, encoding):
     [
         (None, "No such file"),
         (b"", "not valid JSON"),
-        (b"\x89PNG\xff", "not valid JSON"),
-        pytest.param(b"[" * 100_000, "not valid JSON", id="deep"),
+        (b"\x89PNG\xff", "not Unicode text"),
+        pytest.param(b"[" * 100_000, "nested deeper than the limit", id="deep"),
         (b"[]", "a plan looks like"),
         (b'{"level": "9-1", "inputs": []}', "unknown level '9-1'"),
         (b'{"level": "1-1", "inputs": [["right", 3]]}', "input 1 must be buttons and frames"),

@@ -1,15 +1,15 @@
 """Plan files: a level, and the buttons held for so many frames, counted from `env.reset()`."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from nibble.errors import Refusal
 from nibble.tasks.mario.engine import BUTTONS, Inputs, check_level
+from nibble.text import fold, look_up, parse_json, read_text
 
 MOST_FRAMES = 20_000  # The game's clock runs out in less than half of this.
-MOST_BYTES = 10_000_000
+LONGEST_FILE = 10_000_000  # Characters.
 
 _BUTTONS_BY_LOWER_NAME = {name.lower(): bit for name, bit in BUTTONS.items()} | {"noop": 0}
 
@@ -28,27 +28,21 @@ class Plan:
 
     @staticmethod
     def from_json(value: Any) -> "Plan":
-        if not isinstance(value, dict) or "level" not in value or not isinstance(value.get("inputs"), list):
+        fields = value if isinstance(value, dict) else {}
+        level, entries = look_up(fields, "level", "in the plan"), look_up(fields, "inputs", "in the plan")
+        if level is None or not isinstance(entries, list):
             raise Refusal('a plan looks like {"level": "1-1", "inputs": [[["right", "B"], 24]]}')
-        level = check_level(value["level"])
-        inputs = [_read_input(number, entry) for number, entry in enumerate(value["inputs"], start=1)]
+        level = check_level(level)
+        inputs = [_read_input(number, entry) for number, entry in enumerate(entries, start=1)]
         if sum(frames for _, frames in inputs) > MOST_FRAMES:
             raise Refusal(f"the plan is longer than the limit of {MOST_FRAMES:,} frames")
         return Plan(level, inputs)
 
 
 def read_plan(path: Path) -> Plan:
+    value = parse_json(read_text(path, LONGEST_FILE), str(path))
     try:
-        with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise Refusal(f"cannot read the plan {path}: {error.strerror}") from None
-    if len(content) > MOST_BYTES:
-        raise Refusal(f"{path} is larger than a plan may be ({MOST_BYTES:,} bytes)")
-    try:
-        return Plan.from_json(json.loads(content))  # Given bytes, json detects UTF-16 and a byte order mark.
-    except (ValueError, RecursionError) as error:
-        raise Refusal(f"{path} is not valid JSON: {error}") from None
+        return Plan.from_json(value)
     except Refusal as refusal:
         raise Refusal(f"{path}: {refusal}") from None
 
@@ -63,7 +57,7 @@ def _read_input(number: int, entry: Any) -> tuple[int, int]:
         raise Refusal(f"input {number} must last a whole number of frames, 0 or more, not {frames!r:.40}")
     buttons = 0
     for name in names:
-        if not isinstance(name, str) or name.lower() not in _BUTTONS_BY_LOWER_NAME:
+        if not isinstance(name, str) or fold(name) not in _BUTTONS_BY_LOWER_NAME:
             raise Refusal(f"input {number} has the unknown button {name!r:.40}: use {', '.join(BUTTONS)}")
-        buttons |= _BUTTONS_BY_LOWER_NAME[name.lower()]
+        buttons |= _BUTTONS_BY_LOWER_NAME[fold(name)]
     return buttons, frames

@@ -28,7 +28,7 @@ class TrainerState:
 
 
 class UserTask:
-    """`reward` is `FILE.py:NAME`, which runs in a process of its own, or a function, which runs in this one."""
+    """`reward` is `FILE.py:NAME`, run in a process of its own, or a function, run in this one."""
 
     def __init__(
         self,

@@ -1,0 +1,97 @@
+"""YAML read as its author meant it, which PyYAML's version 1.1 often does not, and within limits."""
+
+import re
+from typing import Any
+
+import yaml
+
+from nibble.errors import Refusal
+from nibble.text import MOST_NESTING, TOO_DEEP
+
+MOST_VALUES = 20_000
+"""With every alias written out, since a few lines of them can stand for billions."""
+
+_TAG = "tag:yaml.org,2002:"
+# In version 1.1, 1e-5 is text, 010 is eight, 1:30 is ninety and 2025-01-02 is a date object.
+_INTEGER = re.compile(r"[-+]?[0-9][0-9_]*")
+_FLOAT = re.compile(r"[-+]?([0-9][0-9_]*(\.[0-9_]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_KEPT_TAGS = {_TAG + name for name in ("null", "bool", "merge", "map", "seq")}
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    """Holds nothing but what JSON could: text keys, lists, text, numbers, booleans and None."""
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        mark, opened = error.problem_mark, error.context_mark
+        cause = error.problem or ""
+        if "'\\t'" in cause:
+            cause = "a tab; YAML takes only spaces"
+        elif error.context and opened:
+            cause += f" ({error.context}, from line {opened.line + 1})"
+        line = f", line {mark.line + 1}" if mark else ""
+        raise Refusal(f"{origin}{line}: not valid YAML: {cause:.200}") from None
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        raise Refusal(f"{origin}: not valid YAML: {' '.join(str(error).split()):.200}") from None
+
+
+class _Loader(yaml.SafeLoader):
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth = self._values = self._deepest = 0
+        self._extents: dict[yaml.Node | None, tuple[int, int]] = {}  # Values and levels of finished nodes.
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        if kind is yaml.ScalarNode and implicit[0] and _FLOAT.fullmatch(value):
+            return _TAG + ("int" if _INTEGER.fullmatch(value) else "float")
+        tag = super().resolve(kind, value, implicit)
+        return tag if tag in _KEPT_TAGS else _TAG + "str"
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()
+        if getattr(event, "tag", None):
+            raise _fault(event, f"the tag {event.tag!r:.60} is not read; put text in quotes")
+        values, deepest = self._values, self._deepest
+        if isinstance(event, yaml.AliasEvent):
+            node = super().compose_node(parent, index)
+            if node not in self._extents:
+                raise _fault(event, f"the alias *{event.anchor} is inside what it names")
+            self._count(event, *self._extents[node])
+            return node
+        self._deepest = 0
+        self._count(event, 1, 1)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        self._extents[node] = self._values - values, self._deepest - self._depth
+        self._deepest = max(deepest, self._deepest)
+        return node
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        lines: dict[str, int] = {}
+        for number, (key, value) in enumerate(node.value):
+            if not isinstance(key, yaml.ScalarNode):
+                raise _fault(key, "a name must be text; put a value that starts with { or [ in quotes")
+            if key.tag == _TAG + "merge":
+                continue
+            if key.value in lines:
+                raise _fault(key, f"{key.value!r:.40} was already given on line {lines[key.value]}")
+            lines[key.value] = key.start_mark.line + 1
+            node.value[number] = yaml.ScalarNode(_TAG + "str", key.value), value
+        return node
+
+    def _count(self, event: Any, values: int, levels: int) -> None:
+        self._values += values
+        self._deepest = max(self._deepest, self._depth + levels)
+        if self._deepest > MOST_NESTING:
+            raise _fault(event, TOO_DEEP)
+        if self._values > MOST_VALUES:
+            raise _fault(event, f"more than the limit of {MOST_VALUES:,} values, with aliases written out")
+
+
+def _fault(at: Any, cause: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=cause, problem_mark=at.start_mark)
+
+
+_Loader.add_constructor(_TAG + "int", lambda loader, node: int(node.value.replace("_", "")))
