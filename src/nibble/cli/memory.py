@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from nibble.cli.bench import bench
 from nibble.errors import Refusal
 from nibble.files import write_json
 
@@ -27,6 +28,7 @@ def memory(
         typer.Option(help="What is in NVFP4.  [default: as in the checkpoint]"),
     ] = None,
     layouts: Annotated[int | None, typer.Option(help="Copies of each packed weight, 1 or 2.")] = None,
+    layers: Annotated[int | None, typer.Option(min=1, help="Keep only the first layers.")] = None,
     tokens: Annotated[
         int | None, typer.Option(min=1, help="In a micro-batch.  [default: 4096, or 256 to measure on a CPU]")
     ] = None,
@@ -60,7 +62,7 @@ def memory(
     from nibble.memory.setup import read_setup
     from nibble.memory.tables import table
 
-    setup = replace(read_setup(model, settings, settings.micro_batch_tokens), load=load)
+    setup = replace(read_setup(model, settings, settings.micro_batch_tokens, layers), load=load)
     if measure or settings.model.device == "cpu":
         setup = replace(setup, device=choose_device(settings.model))
     if measure and setup.device == "cpu" and "micro_batch_tokens" not in settings.model_fields_set:
@@ -75,6 +77,41 @@ def memory(
     if out:
         write_json(out, record)
     print(json.dumps(record, indent=2) if as_json else table(record))
+
+
+@bench.command()
+def attention(
+    model: Annotated[str, typer.Option(help="Whose shapes to take.")] = "glm52",
+    tp: Annotated[int, typer.Option(min=1, help="The ranks that divide the heads.")] = 4,
+    tokens: Annotated[
+        list[int] | None,
+        typer.Option(min=1, help="Repeat it for several.  [default: 2048 to 16384, or 1024 on a CPU]"),
+    ] = None,
+    out: Out = None,
+) -> None:
+    """Peak memory of sparse attention, forward and backward, beside Megatron's reference."""
+    from nibble.bench.attention import measure
+    from nibble.memory.fit import choose_device
+    from nibble.memory.setup import read_setup
+    from nibble.train.settings import TrainSettings
+
+    _check_out(out)
+    settings = TrainSettings.load(None, [f"model.parallel.tp={tp}"])
+    architecture, device = read_setup(model, settings, 1).architecture, choose_device(settings.model)
+    architecture.check_layout(settings.model.parallel)
+    lengths = tokens or ([2048, 4096, 8192, 16384] if device == "cuda" else [1024])
+    record = measure(architecture.attention, tp, lengths, device)
+    if out:
+        write_json(out, record)
+    print(f"{record['hardware'].get('gpu', 'The CPU')}, {record['settings']['heads']} heads, peak in GB")
+    print("tokens   nibble megatron   ratio  largest error")
+    for row in record["lengths"]:
+        beside = " did not fit"
+        if "megatron" in row:
+            beside = (
+                f"{row['megatron']['peak_gb']:9.3f}{row['ratio']:8.3f}{max(row['errors'].values()):15.1e}"
+            )
+        print(f"{row['tokens']:6}{row['nibble']['peak_gb']:9.3f}{beside}")
 
 
 def _check_out(out: Path | None) -> None:

@@ -1,6 +1,6 @@
 """What a micro-batch keeps for backward, and its temporaries, counted tensor by tensor from `nibble.model`.
 
-tests/memory/test_planner.py holds these counts against the allocator, and fails when the model drifts.
+tests/memory/test_profiler.py holds these counts against the allocator, and fails when the model drifts.
 """
 
 import math
@@ -104,29 +104,27 @@ class Activations:
         inner = rows * experts.width // setup.layout.etp
         router = setup.own_tokens * (self.hidden + 2 * experts.count * FP32)
         order = self.gathered * experts.count // setup.layout.ep * (FP32 + 1) + rows * (8 + FP32)
-        return Cost(
-            shared.kept + routed.kept + inner * self.size + router + order,
-            max(
-                shared.passing,
-                routed.passing + inner * FP32,
-                self.gathered * (self.hidden + self.architecture.hidden * FP32),
-            ),
-        )
+        # Mixing weights are fp32, so in bf16 the mixed rows and the ranks' sum have an fp32 copy.
+        widened, everyone = FP32 * (self.size < FP32), self.gathered * self.hidden
+        unsorting = rows * self.hidden * (2 - self._keeps_input(f"{prefix}.experts")) + everyone
+        summing = everyone + self.gathered * self.architecture.hidden * widened * (setup.ranks > 1)
+        passing = max(shared.passing, routed.passing + inner * widened, unsorting, summing)
+        # Backward has gathered the output's gradient by the time that it asks for the layer to be recomputed.
+        waiting = everyone if setup.settings.model.recompute and self.gathered > setup.own_tokens else 0
+        return Cost(shared.kept + routed.kept + inner * self.size + router + order, passing + waiting)
 
     def _mlp(self, prefix: str, rows: int) -> Cost:
         gate, up, down = (f"{prefix}.{name}_proj" for name in ("gate", "up", "down"))
         inner = rows * self.setup.shard_shape(self.architecture.weights[f"{gate}.weight"])[1] * self.size
-        kept = (
-            3 * inner
-            + self._lora(gate, rows)
-            + self._lora(up, rows)
-            + self._lora(down, rows, with_input=True)
-        )
-        outer = rows * self.hidden
-        kept += outer if gate in self.factors or up in self.factors else 0
-        # The base's product, the LoRA's and their sum.
-        sums = 3 * outer if down in self.factors else 2 * outer
-        return Cost(kept, max(sums, outer + 2 * inner, outer + inner + self._unpacked(f"{down}.weight")))
+        outer, keeps_input = rows * self.hidden, self._keeps_input(prefix)
+        kept = 3 * inner + outer * keeps_input
+        kept += self._lora(gate, rows) + self._lora(up, rows) + self._lora(down, rows, with_input=True)
+        sums = 3 * outer if down in self.factors else 0  # The base's product, the LoRA's and their sum.
+        passing = max(sums, outer + inner + self._unpacked(f"{down}.weight"))
+        return Cost(kept, passing + outer * (not keeps_input))
+
+    def _keeps_input(self, mlp: str) -> bool:
+        return f"{mlp}.gate_proj" in self.factors or f"{mlp}.up_proj" in self.factors
 
     def _lora(self, module: str, rows: int, with_input: bool = False) -> int:
         if module not in self.factors:

@@ -46,7 +46,7 @@ class Meter:
 
 @contextmanager
 def metered(device: str) -> Iterator[Meter]:
-    gc.collect()
+    gc.collect()  # Or an earlier model, freed on the way, would be subtracted.
     if device == "cuda":
         # Workspaces of earlier work would be used here without being counted.
         torch._C._cuda_clearCublasWorkspaces()
@@ -57,7 +57,6 @@ def metered(device: str) -> Iterator[Meter]:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it reports the lack of a card as an error.
     with profiler.profile(profile_memory=True, use_kineto=True) as profile:
         yield meter
-        gc.collect()  # A block that outlives this profile would be subtracted in the next.
     assert profile.kineto_results is not None
     events = profile.kineto_results.events()
     blocks = sorted(

@@ -51,7 +51,7 @@ def cards_that_hold(peak: int) -> list[str]:
 def leanest_layout(setup: Setup, ranks: int) -> Setup:
     """Of the layouts that `ranks` ranks can run, the one with the lowest peak. Tensor ranks share a node."""
     divisors = [ways for ways in range(1, ranks + 1) if ranks % ways == 0]
-    candidates = []
+    candidates: list[tuple[int, int, Setup]] = []
     for tp, etp in product([ways for ways in divisors if ways <= 8], repeat=2):
         for ep in (ways for ways in reversed(divisors) if ranks % (ways * etp) == 0):
             candidate = setup.changed("model", parallel=ParallelSettings(tp=tp, ep=ep, etp=etp))
@@ -64,9 +64,17 @@ def leanest_layout(setup: Setup, ranks: int) -> Setup:
 
 
 def check_fits(
-    model: str, settings: TrainSettings, ranks: int, tokens: int, adapter: Path | None, prompt_tokens: int = 0
+    model: str,
+    settings: TrainSettings,
+    ranks: int,
+    tokens: int,
+    adapter: Path | None,
+    prompt_tokens: int | None = 0,
 ) -> None:
-    """Refuses, before any weight is read, a run whose micro-batches of `tokens` tokens cannot fit."""
+    """Refuses, before any weight is read, a run whose micro-batches of `tokens` tokens cannot fit.
+
+    In RL, `prompt_tokens` is the longest prompt, or None if a server samples and the trainer holds no cache.
+    """
     setup = read_setup(model, settings, tokens)
     setup = replace(setup, device=choose_device(settings.model), prompt_tokens=prompt_tokens)
     if adapter:
@@ -118,7 +126,8 @@ def _changes(setup: Setup, ranks: int, new_adapter: bool) -> Iterator[tuple[str,
     if isinstance(settings, RlSettings):
         yield top_level("split_gradients", False)
         yield top_level("scratch_gb", 0)
-        yield top_level("evaluation_samples", min(settings.evaluation_samples, settings.group_size))
+        yield top_level("groups", max(settings.groups // 2, 1))
+        yield top_level("max_tokens", max(settings.max_tokens // 2, min(settings.max_tokens, 128)))
     if setup.tokens >= 1024:
         yield setting("micro_batch_tokens", setup.tokens // 2, replace(setup, tokens=setup.tokens // 2))
     if new_adapter and settings.lora.experts == "each":

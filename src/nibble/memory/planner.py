@@ -11,7 +11,7 @@ from nibble.train.settings import RlSettings
 
 GB = 1e9
 CUBLAS_WORKSPACES = 2 * 33 * 2**20  # One for the forward pass's thread, and one for autograd's.
-GROUPS_AN_EVALUATION_BATCH = 4
+EVALUATION_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,10 @@ def _is_projection(name: str, shape: tuple[int, ...]) -> bool:
 
 
 def _sampler_bytes(setup: Setup, settings: RlSettings) -> int:
+    if setup.prompt_tokens is None:
+        return 0
     architecture, attention = setup.architecture, setup.architecture.attention
-    evaluated = min(-(-settings.evaluation_samples // settings.group_size), GROUPS_AN_EVALUATION_BATCH)
-    samples = max(settings.groups, evaluated) * settings.group_size
+    samples = max(settings.groups * settings.group_size, EVALUATION_ROWS)
     length = setup.prompt_tokens + settings.max_tokens
     layer = attention.heads // setup.layout.tp * (attention.key_size + attention.value_size)
     indexers = len(set(attention.indexer.source_layers)) if length > attention.indexer.topk else 0

@@ -35,6 +35,7 @@ def comparison(model: str, setup: Setup, measured: bool) -> dict[str, Any]:
         "two-layouts": setup.changed("model", layouts=2),
         "one-layout": setup.changed("model", layouts=1),
     }
+    setups["two-layouts"].check()
     variants = []
     with progress("memory", len(setups)) as advance:
         for name, variant in setups.items():

@@ -36,8 +36,8 @@ class Setup:
     load: Load = "balanced"
     stored_bytes: int = 2
     """Of a value that is not packed."""
-    prompt_tokens: int = 0
-    """What RL's cache holds for each sample, before the tokens that it draws."""
+    prompt_tokens: int | None = 0
+    """What RL's cache holds for each sample, before the tokens that it draws. None if a server samples."""
 
     @property
     def layout(self) -> ParallelSettings:
@@ -90,16 +90,26 @@ class Setup:
     def check(self) -> None:
         self.architecture.check_layout(self.layout)
         for name, weight in self.architecture.weights.items():
-            if name in self.packed and (width := self.shard_shape(weight)[-1]) % BLOCK:
-                raise Refusal(f"this layout cuts {name} to a width of {width}, inside a block of {BLOCK}")
+            if name in self.packed:
+                _, rows, columns = self.shard_shape(weight)
+                if columns % BLOCK:
+                    raise Refusal(
+                        f"this layout cuts {name} to a width of {columns}, inside a block of {BLOCK}"
+                    )
+                if rows % BLOCK and self.settings.model.layouts == 2:
+                    raise Refusal(f"a second layout needs rows in blocks of {BLOCK}, and {name} has {rows}")
 
 
-def read_setup(model: str, settings: TrainSettings, tokens: int) -> Setup:
+def read_setup(model: str, settings: TrainSettings, tokens: int, layers: int | None = None) -> Setup:
     """With the checkpoint's own packing. It downloads and reads no weight."""
     known = model in {shape.name for shape in SHAPES.iterdir()} and not Path(model).exists()
     folder = SHAPES / model if known else locate(model, weights=False)
     config = read_json(folder / CONFIG)
     architecture = read_architecture(config)
+    if layers and layers > architecture.layers:
+        raise Refusal(f"{model} has {architecture.layers} layers, so it cannot be cut to {layers}")
+    if layers:
+        architecture = read_architecture(config | {"num_hidden_layers": layers})
     stored_bytes = 4 if (config.get("dtype") or config.get("torch_dtype")) == "float32" else 2
     packed = _packed_in(folder, config, architecture)
     return Setup(architecture, packed, settings, tokens, stored_bytes=stored_bytes)

@@ -11,7 +11,8 @@ def table(record: dict[str, Any]) -> str:
 def _lines(record: dict[str, Any]) -> Iterator[str]:
     lora, layout = record["lora"], ", ".join(f"{name} {ways}" for name, ways in record["layout"].items())
     device = {"cpu": "the CPU", "cuda": "a GPU"}.get(record["device"], record["device"])
-    yield f"One rank of {record['model']} on {device}: {layout}, pack {record['pack']}"
+    model = f"{record['model']} ({record['layers']} layers)"
+    yield f"One rank of {model} on {device}: {layout}, pack {record['pack']}"
     yield (
         f"{record['tokens']} tokens a micro-batch, {record['load']} load, LoRA of rank {lora['rank']} "
         f"(experts: {lora['experts']}), recompute {'on' if record['recompute'] else 'off'}"

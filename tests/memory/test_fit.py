@@ -1,0 +1,67 @@
+import re
+from types import SimpleNamespace
+
+import pytest
+from tiny_models import adapted
+
+from nibble.checkpoint.adapter import save_adapter
+from nibble.errors import Refusal
+from nibble.memory import check_fits, fit
+from nibble.model.adapters import extract_adapter
+from nibble.train.settings import RlSettings, SftSettings
+
+NODE = "model.parallel={tp: 4, ep: 4, etp: 2}"
+LEAN = ("lora.experts=shared-outer", "model.recompute=true")
+
+
+@pytest.fixture
+def on_h100s(monkeypatch):
+    monkeypatch.setattr(fit, "choose_device", lambda _: "cuda")
+    monkeypatch.setattr(fit, "room_here", lambda *_: fit.CARDS["H100"] - fit.CARD_RESERVE)
+
+
+@pytest.fixture(scope="module")
+def packed_glm52(glm52_with):
+    return glm52_with(quantization_config={"quant_method": "modelopt", "quant_algo": "NVFP4"})
+
+
+def refusal(model, settings, ranks=8, tokens=4096, adapter=None):
+    with pytest.raises(Refusal) as caught:
+        check_fits(str(model), settings, ranks, tokens, adapter)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def test_following_the_advice_makes_glm52_fit_a_node_of_h100s(on_h100s, packed_glm52):
+    advised = re.findall(r"[\w.]+=[\w-]+", refusal(packed_glm52, SftSettings.load(None, [NODE])))
+    assert set(LEAN) <= set(advised)
+    check_fits(packed_glm52, SftSettings.load(None, [NODE, *advised]), 8, 4096, None)
+
+
+def test_a_bf16_base_is_told_to_pack(on_h100s):
+    assert "nibble quantize --pack all" in refusal("glm52", SftSettings.load(None, [NODE, *LEAN]))
+
+
+def test_one_card_is_told_how_many_it_takes(on_h100s, packed_glm52):
+    assert "8 ranks with model.parallel" in refusal(packed_glm52, SftSettings.load(None, LEAN), ranks=1)
+
+
+def test_a_cache_that_cannot_fit_is_named(on_h100s, packed_glm52):
+    settings = RlSettings.load(None, [NODE, *LEAN, "max_tokens=2048"])
+    assert "max_tokens=" in refusal(packed_glm52, settings)
+
+
+def test_on_a_cpu_the_machines_memory_decides(glm):
+    settings = SftSettings.load(None, ["model.device=cpu"])
+    check_fits(str(glm), settings, 1, 256, None)
+    assert "needs a larger machine" in refusal("glm52", settings, ranks=1)
+
+
+def test_a_stored_adapter_counts_rather_than_the_lora_settings(glm, tmp_path, monkeypatch):
+    save_adapter(tmp_path / "adapter", extract_adapter(adapted(glm, "shared-outer"), "glm"))
+    monkeypatch.setattr(
+        fit.psutil, "virtual_memory", lambda: SimpleNamespace(total=fit.PROCESS_RESERVE + 3e6)
+    )
+    settings = SftSettings.load(None, ["model.device=cpu"])
+    refusal(glm, settings, 1, 16)
+    check_fits(str(glm), settings, 1, 16, tmp_path / "adapter")

@@ -1,0 +1,97 @@
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from nibble.errors import Refusal
+from nibble.memory import activations, planner
+from nibble.memory.planner import plan
+from nibble.memory.setup import read_setup
+from nibble.train.settings import RlSettings, TrainSettings
+
+NODE = ("--tp", 4, "--ep", 4, "--etp", 2)
+
+
+@pytest.mark.parametrize(
+    ("pack", "layouts", "gb"),
+    [("none", 1, 192.9), ("experts", 1, 62.6), ("experts", 2, 113.6), ("all", 1, 55.4), ("all", 2, 109.2)],
+)
+def test_glm52s_weights_are_those_worked_out_on_paper(pack, layouts, gb):
+    setup = read_setup("glm52", TrainSettings.load(None, ["model.parallel={tp: 4, ep: 4, etp: 2}"]), 4096)
+    weights = plan(setup.repacked(pack).changed("model", layouts=layouts)).weights
+    assert weights / 1e9 == pytest.approx(gb, abs=0.05)
+
+
+@pytest.mark.parametrize(("experts", "billions"), [("each", 30.33), ("shared-outer", 7.77), ("none", 0.13)])
+def test_glm52s_lora_costs_16_bytes_a_parameter(experts, billions):
+    planned = plan(read_setup("glm52", TrainSettings.load(None, [f"lora.experts={experts}"]), 4096))
+    state = planned.adapter + planned.gradients + planned.optimizer
+    assert state / 16e9 == pytest.approx(billions, abs=0.005)
+
+
+def test_the_plan_names_the_cards_and_layouts_that_hold_it(nibble):
+    lean = ("--pack", "all", "--set", "lora.experts=shared-outer", "--set", "model.recompute=true")
+    record = json.loads(nibble("memory", "glm52", *NODE, *lean, "--json"))
+    assert record["full_size"] and not record["measured"]
+    assert record["weights_gb"] < 56 < record["peak_gb"] == pytest.approx(sum(record["parts_gb"].values()))
+    assert record["cards"] == ["H100", "H200", "B200"]
+    assert next(row["ranks"] for row in record["leanest_layouts"] if "H100" in row["cards"]) == 8
+
+
+@pytest.mark.parametrize("layout", ["modelopt", "compressed-tensors"])
+@pytest.mark.parametrize("pack", ["experts", "all"])
+def test_the_checkpoints_packing_is_followed_with_or_without_its_weights(nibble, glm, tmp_path, layout, pack):
+    nibble("quantize", glm, tmp_path / "whole", "--format", layout, "--pack", pack)
+    (tmp_path / "bare").mkdir()
+    shutil.copy(tmp_path / "whole" / "config.json", tmp_path / "bare")
+    found = [
+        read_setup(str(folder), TrainSettings(), 1).pack for folder in (glm, *sorted(tmp_path.iterdir()))
+    ]
+    assert found == ["none", pack, pack]
+
+
+def test_rl_counts_its_cache_and_the_gradients_that_it_keeps_apart(small):
+    def planned(prompt_tokens=0, **settings):
+        return plan(replace(read_setup(small, RlSettings(**settings), 64), prompt_tokens=prompt_tokens))
+
+    # 64 samples; 4 layers and a spare of 4 heads with keys and values of 32; 3 indexers of 16; 2 bytes.
+    assert planned(2000).peak - planned(1000).peak == 1000 * 64 * (5 * 4 * 64 + 3 * 16) * 2
+    assert planned(None).sampler == 0 < planned(1000).sampler
+    assert planned(entropy_bonus=0.1).gradients == 3 * planned().gradients
+    assert planned(entropy_bonus=0.1, split_gradients=False).gradients == planned().gradients
+
+
+def test_planning_imports_no_megatron(small):
+    code = f"""import sys, nibble.cli
+nibble.cli.app(["memory", {small!r}], standalone_mode=False)
+sys.exit(any(name.startswith(("megatron", "transformers")) for name in sys.modules))"""
+    assert "planned peak" in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+def test_the_constants_that_the_planner_repeats_are_the_trainers():
+    from nibble.model.language_model import LOGITS_A_CHUNK
+    from nibble.train.evaluation import ROWS_A_BATCH
+
+    assert activations.LOGITS_A_CHUNK == LOGITS_A_CHUNK
+    assert planner.EVALUATION_ROWS == ROWS_A_BATCH
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (("--tp", 3), "does not divide the 4 attention heads"),
+        (("--layers", 5), "cannot be cut to 5"),
+        (("--ep", 0), "model.parallel.ep"),
+        (("--layouts", 3), "model.layouts"),
+        (("--etp", 8, "--pack", "all"), "inside a block of 16"),
+        (("--set", "lora.rnak=8"), "did you mean 'rank'"),
+        (("--rl", "--measure"), "cannot go with --rl"),
+        (("--out", "."), "is a folder"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(nibble, small, arguments, cause):
+    with pytest.raises(Refusal, match=cause):
+        nibble("memory", small, *arguments)
