@@ -124,7 +124,8 @@ ROW = b'{"prompt": "a", "completion": "b"}'
     [
         ("jsonl", b"", "no assistant message"),
         ("jsonl", b'{"messages": [{"role": "user", "content": "a"}]}', "no assistant message"),
-        ("csv", b"prompt,completion\na,\n", "no assistant message"),
+        ("jsonl", ROW.replace(b'"b"', b'""'), "no assistant message"),
+        ("csv", b"prompt,completion\na,b\nTotal,\n", "line 3: the answer's cell is empty"),
         ("jsonl", ROW + b"\n\n" + ROW[:-4], "line 3: not valid JSON"),
         ("jsonl", ROW + b"\n" + ROW.replace(b'"a"', b'"\xe9"'), "line 2: this is not Unicode"),
         ("jsonl", ROW.replace(b'"a"', b'"\\ud83d"'), "half of a character"),

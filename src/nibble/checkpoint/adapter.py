@@ -106,7 +106,7 @@ def load_adapter(folder: str | Path) -> Adapter:
         not isinstance(rank, int)
         or rank < 1
         or not isinstance(alpha, int | float)
-        or not math.isfinite(alpha)
+        or not (rank < 2**31 and abs(alpha) < 2**63)
     ):
         raise Refusal(f"{folder / CONFIG} needs a positive whole r and a number lora_alpha")
     if config.get("use_rslora"):  # Its scale is alpha / sqrt(rank).
@@ -114,7 +114,9 @@ def load_adapter(folder: str | Path) -> Adapter:
     file = folder / (SHARED_OUTER_WEIGHTS if (folder / SHARED_OUTER_WEIGHTS).exists() else WEIGHTS)
     if not file.exists() and (pickle := folder / "adapter_model.bin").exists():
         raise Refusal(f"{pickle} is a pickle, which can run code when loaded: convert it to safetensors")
-    adapter = Adapter(rank, float(alpha), config.get("base_model_name_or_path") or "", _read_factors(file))
+    adapter = Adapter(
+        rank, float(alpha), str(config.get("base_model_name_or_path") or ""), _read_factors(file)
+    )
     _check(adapter, file)
     return adapter
 

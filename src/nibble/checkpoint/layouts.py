@@ -76,7 +76,7 @@ def read_declaration(folder: Path, config: dict[str, Any]) -> Declaration:
         try:
             declarations.append(_parse(file, {**stated, **stated.get("quantization", {})}))
             declarations[-1].leaves_unpacked("")  # A bad pattern should fail here, where its file is known.
-        except (AttributeError, TypeError, ValueError, re.error) as error:
+        except (AttributeError, TypeError, ValueError, OverflowError, re.error) as error:
             raise Refusal(f"{file} has a quantization config that cannot be read: {error}") from None
     return declarations[0] if declarations else Declaration()
 

@@ -38,6 +38,8 @@ def _chat(row: Row) -> Chat:
             f"this one has {row.list_columns()}"
         )
     messages = with_system(row, read(row))
+    if row.from_table and not _teaches(messages[-1]) and read in (_prompt_and_completion, _alpaca):
+        raise row.refuse("the answer's cell is empty; fill it or remove the row")  # It may be a footer.
     if messages[0]["role"] == "assistant":
         raise row.refuse("the assistant speaks first, with no prompt")
     return Chat(messages, row.origin, (read_list(row, "tools") or None) if "tools" in present else None)
