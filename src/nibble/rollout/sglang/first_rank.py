@@ -1,0 +1,40 @@
+"""Work that the first rank does for all."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from nibble.errors import Refusal
+from nibble.model.parallel import Ranks
+from nibble.rollout.sglang.client import Lost
+
+
+class FirstRank:
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        # NCCL would give up on the first rank after ten minutes, and a large server takes longer to start.
+        self._group = dist.new_group(backend="gloo", timeout=timedelta(days=1)) if ranks.size > 1 else None
+
+    def __call__[T](self, work: Callable[[], T]) -> T:
+        """Every rank must call, and each gets the result or the failure."""
+        if self._group is None:
+            return work()
+        if self.ranks.is_first:
+            try:
+                result = work()
+            except Exception as error:
+                self._share((None, Lost(str(error)) if isinstance(error, Lost) else Refusal(str(error))))
+                raise
+            self._share((result, None))
+            return result
+        result, failure = self._share(None)
+        if failure:
+            raise failure
+        return result
+
+    def _share(self, outcome: Any) -> Any:
+        box = [outcome]
+        dist.broadcast_object_list(box, src=0, group=self._group)
+        return box[0]

@@ -1,0 +1,135 @@
+"""Rollouts from a server that is kept at the trainer's weights."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+
+from nibble.errors import Refusal
+from nibble.model.adapters import extract_adapter
+from nibble.model.language_model import LanguageModel
+from nibble.rollout import IsOver, Rollout, Sampling
+from nibble.rollout.sglang.client import Lost
+from nibble.rollout.sglang.first_rank import FirstRank
+from nibble.rollout.sglang.link import Link
+from nibble.rollout.sglang.probe import Probe
+from nibble.rollout.sglang.settings import SglangSettings
+from nibble.seeds import derive_seed
+
+PROBE_TOKENS = 96
+PROBE_PROMPT_TOKENS = 32
+
+
+class SglangSampler:
+    """Under torchrun every rank makes the same calls. Only the first has a link."""
+
+    def __init__(
+        self, model: LanguageModel, base: str, settings: SglangSettings, first: FirstRank, link: Link | None
+    ) -> None:
+        self.model, self.base, self.settings, self._first, self._link = model, base, settings, first, link
+        self.probe: Probe | None = None
+        self._served: list[int] | None = None
+
+    def sample(
+        self,
+        prompts: Sequence[Sequence[int]],
+        count: int,
+        sampling: Sampling,
+        seed: int,
+        is_over: IsOver | None = None,
+    ) -> list[list[Rollout]]:
+        vocabulary = self.model.architecture.vocabulary
+        if not all(prompt and 0 <= min(prompt) <= max(prompt) < vocabulary for prompt in prompts):
+            raise Refusal(
+                f"a prompt is empty or has a token outside the model's {vocabulary}"
+            )  # SGLang dies.
+        rows = [prompt for prompt in prompts for _ in range(count)]
+        seeds = [derive_seed(seed, number) for number in range(len(rows))]
+
+        def draw(link: Link) -> list[Rollout]:
+            drawn = link.client.draw(rows, seeds, sampling, link.adapter)
+            for number, rollout in enumerate(drawn):
+                self._check_routes(rollout)
+                if is_over:
+                    _cut(rollout, partial(is_over, number // count))
+            return drawn
+
+        failures = 0
+        while True:
+            try:
+                self._keep_up(prompts[0])
+                rollouts = self._ask(draw)
+                return [rollouts[start : start + count] for start in range(0, len(rollouts), count)]
+            except Lost as cause:  # Whatever answers next must prove itself anew. The seeds stay the same.
+                self.probe = self._served = None
+                if (failures := failures + 1) > self.settings.retries:
+                    raise Refusal(f"SGLang failed {failures} time(s) in a row; last, {cause}") from None
+                self._ask(partial(Link.recover, cause=cause))
+
+    def _keep_up(self, prompt: Sequence[int]) -> None:
+        if self.probe is None:
+            self.probe = self._start_probe(prompt[-PROBE_PROMPT_TOKENS:])
+        weights = self._fingerprint()
+        if self.model.ranks.total(torch.tensor([float(weights != self._served)])):
+            self._served = None
+            self._publish()
+            self.probe.check_present_weights()
+            self._served = weights
+
+    def _start_probe(self, prompt: Sequence[int]) -> Probe:
+        """The text is one that the base finds natural: its own continuation of a prompt."""
+        lora, sampling = self.model.lora, Sampling(PROBE_TOKENS, frozenset())
+        assert lora is not None
+        self._ask(lambda link: link.check_arguments(lora))
+        [text] = self._ask(lambda link: link.client.draw([prompt], [0], sampling, None))
+        if max(text.tokens) >= self.model.architecture.vocabulary:
+            raise Refusal("SGLang serves another model: it drew a token that the trainer's does not have")
+
+        def score(adapted: bool) -> Rollout:
+            scored = self._ask(
+                lambda link: link.client.score(prompt, text.tokens, link.adapter if adapted else None)
+            )
+            self._check_routes(scored)
+            return scored
+
+        probe = Probe(self.model, prompt, score, self.settings.tolerance)
+        probe.check_test_adapter(self._publish)
+        return probe
+
+    def _publish(self) -> None:
+        adapter = extract_adapter(self.model, self.base)
+        self._ask(lambda link: link.publish(adapter))
+
+    def _ask[T](self, work: Callable[[Link], T]) -> T:
+        def on_the_first_rank() -> T:
+            assert self._link is not None
+            return work(self._link)
+
+        return self._first(on_the_first_rank)
+
+    def _fingerprint(self) -> list[int]:
+        """Sums of the bits. A tensor's version counter would miss a fused optimizer's step."""
+        sums = [held.parameter.detach().view(torch.int32).sum() for held in self.model.trainable.values()]
+        return torch.stack(sums).tolist()
+
+    def _check_routes(self, rollout: Rollout) -> None:
+        """A kernel that routes by itself leaves the record empty. Dense layers' entries mean nothing."""
+        if rollout.routes is None or not (experts := self.model.architecture.experts):
+            return
+        chosen = np.sort(rollout.routes[:, list(self.model.routers)])
+        if ((chosen < 0) | (chosen >= experts.count)).any() or not np.diff(chosen).all():
+            raise Refusal(
+                f"SGLang's routing does not give each token {experts.topk} of {experts.count} experts; "
+                "sglang.replay=false trains without it"
+            )
+
+
+def _cut(rollout: Rollout, is_over: Callable[[Sequence[int]], bool]) -> None:
+    """The server cannot ask the task, so it has written on. Once a rollout is over, it stays over."""
+    lengths = range(1, len(rollout.tokens))
+    length = 1 + bisect_left(lengths, True, key=lambda length: bool(is_over(rollout.tokens[:length])))
+    if rollout.routes is not None:
+        rollout.routes = rollout.routes[: len(rollout.routes) - len(rollout.tokens) + length]
+    del rollout.tokens[length:], rollout.logprobs[length:]

@@ -1,0 +1,68 @@
+"""Opening a sampler on a server that runs, or on a new one, and leaving nothing behind."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from nibble.checkpoint import locate
+from nibble.model.language_model import LanguageModel
+from nibble.rollout.sglang.client import Client
+from nibble.rollout.sglang.first_rank import FirstRank
+from nibble.rollout.sglang.flags import check_targets, server_flags
+from nibble.rollout.sglang.link import Link
+from nibble.rollout.sglang.sampler import SglangSampler
+from nibble.rollout.sglang.server import LOOPBACK, Server, free_port, given_key, new_key
+from nibble.rollout.sglang.settings import OWN_SERVER, SglangSettings
+
+SHARE_BESIDE_A_TRAINER = 0.5
+
+
+@contextmanager
+def open_sglang(
+    where: str, model: LanguageModel, base: str, settings: SglangSettings, folder: Path
+) -> Iterator[SglangSampler]:
+    """`where` is a URL or `sglang`. `folder` gets sglang.log, and `sampler/` while this is open."""
+    lora, experts = model.lora, model.architecture.experts
+    assert lora is not None
+    check_targets(lora)
+    routes_shape = (model.architecture.layers, experts.topk) if experts and settings.replay else None
+    links: list[Link] = []
+    with ExitStack() as exits:
+
+        def connect() -> None:
+            server = None
+            if where == OWN_SERVER:
+                flags = server_flags(locate(base), lora, settings)
+                if model.ranks.device.type == "cuda" and not settings.cards:
+                    flags += ["--mem-fraction-static", str(SHARE_BESIDE_A_TRAINER)]
+                log = exits.enter_context((folder / "sglang.log").open("a", encoding="utf-8"))
+                server = Server(flags, settings, LOOPBACK, free_port(), new_key(), log)
+            url, key = (server.url, server.key) if server else (where, given_key())
+            client = Client(url, key, settings, routes_shape)
+            links.append(Link(client, folder.resolve() / "sampler", server, _watch_signals(exits)))
+            exits.callback(links[0].close)
+            links[0].connect()
+
+        first = FirstRank(model.ranks)
+        first(connect)
+        yield SglangSampler(model, base, settings, first, links[0] if links else None)
+
+
+def _watch_signals(exits: ExitStack) -> Callable[[], bool]:
+    """A run that is told to stop finishes its step first. With the server gone too, it must not wait."""
+    told = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if (
+            callable(handler := signal.getsignal(number))
+            and threading.current_thread() is threading.main_thread()
+        ):
+
+            def note(*arguments: Any, handler: Callable[..., Any] = handler) -> None:
+                told.set()
+                handler(*arguments)
+
+            exits.callback(signal.signal, number, signal.signal(number, note))
+    return told.is_set

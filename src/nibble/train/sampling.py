@@ -1,0 +1,23 @@
+"""The sampler that a job asks for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from nibble.model.language_model import LanguageModel
+from nibble.rollout import Sampler
+from nibble.rollout.embedded import EmbeddedSampler
+from nibble.rollout.sglang.session import open_sglang
+from nibble.train.job import Job
+from nibble.train.optimizer import Optimizer
+from nibble.train.settings import RlSettings
+
+
+@contextmanager
+def open_sampler(
+    job: Job, model: LanguageModel, optimizer: Optimizer, settings: RlSettings
+) -> Iterator[Sampler]:
+    if job.sampler is None:
+        yield EmbeddedSampler(model, settings.scratch_gb)
+    else:
+        with open_sglang(job.sampler, model, job.model, settings.sglang, job.out) as sampler:
+            yield sampler
