@@ -69,3 +69,21 @@ def test_a_changed_config_describes_whole_shapes_or_is_refused(fuzz, glm):
         if architecture := fuzz.read_or_refuse(read_architecture, config):
             extents = [extent for weight in architecture.weights.values() for extent in weight.shape]
             assert all(type(extent) is int and extent > 0 for extent in extents)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"kv_lora_rank": None}, {"hidden_size": 0}, {"num_hidden_layers": 10**9}, {"rms_norm_eps": "1"}],
+)
+def test_an_impossible_size_is_refused(glm, change):
+    with pytest.raises(Refusal, match="does not describe"):
+        read_architecture(json.loads((glm / "config.json").read_bytes()) | change)
+
+
+def test_an_adapter_with_damaged_metadata_is_refused(tmp_path):
+    factors = {"model.layers.0.mlp.experts.up_proj": (torch.ones(1, 2, 4), torch.ones(2, 4, 2))}
+    save_adapter(tmp_path / "adapter", Adapter(2, 4.0, "base", factors))
+    [file] = (tmp_path / "adapter").glob("*.safetensors")
+    file.write_bytes(file.read_bytes().replace(b'"pt"', b"true"))
+    with pytest.raises(Refusal, match="damaged header"):
+        load_adapter(tmp_path / "adapter")

@@ -2,14 +2,16 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from nibble.checkpoint.expert_factors import Factors, fuse, projections_to_fuse, unfuse
 from nibble.checkpoint.folder import read_json, require_space
 from nibble.checkpoint.names import EXPERT, natural_order
 from nibble.checkpoint.tensor_file import Stored, read_header, require_finite, write_file
@@ -44,6 +46,14 @@ class Adapter:
     alpha: float
     base: str
     factors: dict[str, tuple[Tensor, Tensor]] = field(repr=False)
+    base_fingerprint: str | None = None
+    """None in an adapter that another program made."""
+
+    def require_base(self, fingerprint: Callable[[], str]) -> None:
+        if self.base_fingerprint and self.base_fingerprint != fingerprint():
+            raise Refusal(
+                f"the adapter was made for another base, {self.base}: the shapes agree, but not the weights"
+            )
 
     @property
     def shared_outer(self) -> bool:
@@ -70,13 +80,25 @@ class Adapter:
         return factors
 
 
-def save_adapter(folder: str | Path, adapter: Adapter) -> None:
-    """Replaces `folder` in one step. Equal adapters give equal bytes."""
+def save_adapter(folder: str | Path, adapter: Adapter, consumer: Literal["peft", "sglang"] = "peft") -> None:
+    """Replaces `folder` in one step. Equal adapters give equal bytes.
+
+    The consumer matters only for Granite's experts, which PEFT takes fused and not one by one.
+    """
     folder = Path(folder).resolve()
     if folder.exists() and not (folder / CONFIG).exists() and (folder.is_file() or any(folder.iterdir())):
         raise Refusal(f"{folder} holds something other than an adapter, which saving would replace")
     _check(adapter, folder)
-    factors = adapter.factors if adapter.shared_outer else adapter.one_by_one()
+    metadata = {"base_fingerprint": adapter.base_fingerprint} if adapter.base_fingerprint else {}
+    if adapter.shared_outer:
+        factors, config = adapter.factors, _peft_config(adapter)
+    elif consumer == "peft" and (fused := projections_to_fuse(adapter.factors)):
+        factors, config = fuse(adapter.factors), _fused_peft_config(adapter)
+        metadata["fused_projections"] = " ".join(fused)
+    else:
+        factors, config = adapter.one_by_one(), _peft_config(adapter)
+    if metadata or adapter.shared_outer:
+        metadata["format_version"] = FORMAT_VERSION
     tensors = {
         f"base_model.model.{module}.lora_{side}.weight": factor
         for module, pair in factors.items()
@@ -85,11 +107,8 @@ def save_adapter(folder: str | Path, adapter: Adapter) -> None:
     require_space(folder, sum(tensor.numel() * tensor.itemsize for tensor in tensors.values()))
     with atomic_path(folder) as draft:
         draft.mkdir()
-        if adapter.shared_outer:
-            write_file(draft / SHARED_OUTER_WEIGHTS, tensors, format_version=FORMAT_VERSION)
-        else:
-            write_file(draft / WEIGHTS, tensors)
-        write_json(draft / CONFIG, _peft_config(adapter))
+        write_file(draft / (SHARED_OUTER_WEIGHTS if adapter.shared_outer else WEIGHTS), tensors, **metadata)
+        write_json(draft / CONFIG, config)
 
 
 def load_adapter(folder: str | Path) -> Adapter:
@@ -98,8 +117,13 @@ def load_adapter(folder: str | Path) -> Adapter:
     config = read_json(folder / CONFIG)
     if config.get("peft_type") != "LORA":
         raise Refusal(f"{folder / CONFIG} has peft_type {config.get('peft_type')}; nibble reads LORA")
+    file = folder / (SHARED_OUTER_WEIGHTS if (folder / SHARED_OUTER_WEIGHTS).exists() else WEIGHTS)
+    if not file.exists() and (pickle := folder / "adapter_model.bin").exists():
+        raise Refusal(f"{pickle} is a pickle, which can run code when loaded: convert it to safetensors")
+    header, metadata = read_header(file), _read_metadata(file)
+    fused = metadata.get("fused_projections", "").split()
     for option in _UNSUPPORTED:
-        if config.get(option):
+        if config.get(option) and not (fused and option in ("rank_pattern", "alpha_pattern")):
             raise Refusal(f"{folder / CONFIG} sets {option}; nibble reads plain LoRA of one rank")
     rank, alpha = config.get("r"), config.get("lora_alpha")
     if (
@@ -111,29 +135,36 @@ def load_adapter(folder: str | Path) -> Adapter:
         raise Refusal(f"{folder / CONFIG} needs a positive whole r and a number lora_alpha")
     if config.get("use_rslora"):  # Its scale is alpha / sqrt(rank).
         alpha *= math.sqrt(rank)
-    file = folder / (SHARED_OUTER_WEIGHTS if (folder / SHARED_OUTER_WEIGHTS).exists() else WEIGHTS)
-    if not file.exists() and (pickle := folder / "adapter_model.bin").exists():
-        raise Refusal(f"{pickle} is a pickle, which can run code when loaded: convert it to safetensors")
-    adapter = Adapter(
-        rank, float(alpha), str(config.get("base_model_name_or_path") or ""), _read_factors(file)
-    )
+    factors = _read_factors(file, header, bool(fused))
+    try:
+        factors = unfuse(factors, rank, fused) if fused else factors
+    except RuntimeError:
+        raise Refusal(f"the fused experts in {file} are not factors of rank {rank}") from None
+    base = str(config.get("base_model_name_or_path") or "")
+    adapter = Adapter(rank, float(alpha), base, factors, metadata.get("base_fingerprint"))
     _check(adapter, file)
     return adapter
 
 
-def _read_factors(file: Path) -> dict[str, tuple[Tensor, Tensor]]:
-    found: dict[str, dict[tuple[str, int | None], Stored]] = {}  # By module, then by side and expert.
-    header = read_header(file)
-    if file.name == SHARED_OUTER_WEIGHTS:
+def _read_metadata(file: Path) -> dict[str, str]:
+    try:
         with safe_open(file, "pt") as opened:
-            version = (opened.metadata() or {}).get("format_version")
-        if version != FORMAT_VERSION:
-            raise Refusal(f"{file} has format version {version}; this nibble reads {FORMAT_VERSION}")
+            metadata = opened.metadata() or {}
+    except SafetensorError:
+        raise Refusal(f"{file} has a damaged header") from None
+    is_own = file.name == SHARED_OUTER_WEIGHTS or metadata.keys() & {"base_fingerprint", "fused_projections"}
+    if is_own and (version := metadata.get("format_version")) != FORMAT_VERSION:
+        raise Refusal(f"{file} has format version {version}; this nibble reads {FORMAT_VERSION}")
+    return metadata
+
+
+def _read_factors(file: Path, header: dict[str, Stored], fused: bool) -> Factors:
+    found: dict[str, dict[tuple[str, int | None], Stored]] = {}  # By module, then by side and expert.
     for key, stored in header.items():
         match = _KEY.fullmatch(key)
         if not match:
             raise Refusal(f"{key} in {file} is not a LoRA factor")
-        if match[1].endswith((".experts", ".experts.base_layer")):
+        if not fused and match[1].endswith((".experts", ".experts.base_layer")):
             raise Refusal(
                 f"{key} in {file} adapts PEFT's fused experts; nibble needs a key for each projection"
             )
@@ -186,4 +217,14 @@ def _peft_config(adapter: Adapter) -> dict[str, Any]:
         "bias": "none",
         "inference_mode": True,
         "target_modules": sorted({".".join(module.split(".")[-depth:]) for module in adapter.factors}),
+    }
+
+
+def _fused_peft_config(adapter: Adapter) -> dict[str, Any]:
+    plain = {module: pair for module, pair in adapter.factors.items() if pair[0].ndim == 2}
+    config = _peft_config(replace(adapter, factors=plain))
+    return config | {
+        "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
+        "rank_pattern": {"gate_up_proj": 2 * config["r"]},
+        "alpha_pattern": {"gate_up_proj": 2 * config["lora_alpha"]},
     }
