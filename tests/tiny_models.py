@@ -9,9 +9,11 @@ from nibble.model.tree import TokenTree
 from nibble.seeds import derive_seed
 
 
-def adapted(folder, experts="each", lora_dtype="fp32", **settings):
+def adapted(folder, experts="each", lora_dtype="fp32", targets=None, **settings):
     """In fp32, with a LoRA whose B is random too, and the same under every layout."""
-    lora = LoraSettings(rank=8, alpha=16, experts=experts, dtype=lora_dtype)
+    lora = LoraSettings(
+        rank=8, alpha=16, experts=experts, dtype=lora_dtype, targets=targets or LoraSettings().targets
+    )
     model = load_model(folder, None, ModelSettings(**{"device": "cpu", "dtype": "fp32", **settings}), lora)
     for name, held in model.trainable.items():
         if name.endswith("lora_B"):

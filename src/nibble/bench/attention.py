@@ -35,6 +35,7 @@ class Inputs(NamedTuple):
 
 
 def random_inputs(shape: LatentAttention, heads: int, tokens: int, device: str, dtype: torch.dtype) -> Inputs:
+    assert shape.indexer
     generator = torch.Generator(device).manual_seed(0)
 
     def draw(*size: int) -> Tensor:
@@ -53,6 +54,7 @@ def random_inputs(shape: LatentAttention, heads: int, tokens: int, device: str, 
 
 
 def chunked(shape: LatentAttention, x: Inputs) -> Tensor:
+    assert shape.indexer
     tokens, heads, _ = x.q_THK.shape
     context = TreeContext(TokenTree([[0] * tokens]), x.q_THK.device)
     kv_THX = functional.linear(x.latent_TC, x.up_HXC.flatten(0, 1)).view(tokens, heads, -1)
@@ -64,6 +66,7 @@ def chunked(shape: LatentAttention, x: Inputs) -> Tensor:
 
 
 def reference(shape: LatentAttention, x: Inputs) -> Tensor:
+    assert shape.indexer
     importlib.import_module("nibble.model.megatron")  # It has to be the first to import Megatron.
     dsa = importlib.import_module("megatron.core.transformer.experimental_attention_variant.dsa")
     tokens, device = len(x.q_THK), x.q_THK.device
@@ -91,6 +94,7 @@ def both_passes(side: Side, shape: LatentAttention, x: Inputs) -> dict[str, Tens
 
 
 def measure(shape: LatentAttention, tp: int, lengths: Sequence[int], device: str) -> dict[str, Any]:
+    assert shape.indexer
     dtype, heads = torch.bfloat16 if device == "cuda" else torch.float32, shape.heads // tp
     rows = [_row(shape, random_inputs(shape, heads, tokens, device, dtype)) for tokens in lengths]
     settings = {"heads": heads, "topk": shape.indexer.topk, "dtype": str(dtype).removeprefix("torch.")}

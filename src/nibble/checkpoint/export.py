@@ -4,17 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
-
 from nibble.checkpoint.adapter import Adapter, load_adapter, save_adapter
 from nibble.checkpoint.convert import choose_packed, open_source
+from nibble.checkpoint.expert_factors import with_every_projection
+from nibble.checkpoint.fingerprint import fingerprint
 from nibble.checkpoint.folder import require_new
 from nibble.checkpoint.layouts import MODELOPT
 from nibble.checkpoint.reader import Checkpoint
 from nibble.checkpoint.rewrite import Rewrite
 from nibble.errors import Refusal
-
-_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 def export_adapter(
@@ -22,7 +20,7 @@ def export_adapter(
 ) -> Adapter:
     """Writes the adapter in `folder` as `consumer` loads it, and returns what was written."""
     adapter, _ = _open(model, folder, target)
-    adapter = _with_every_projection(adapter)
+    adapter = replace(adapter, factors=with_every_projection(adapter.factors))
     # SGLang can share a factor, but only the one on the hidden side, and then in every layer.
     shares = [
         (len(b) if module.endswith("down_proj") else len(a)) == 1
@@ -32,7 +30,7 @@ def export_adapter(
     if consumer == "peft" or not all(shares):
         adapter = adapter.expanded()
     adapter = replace(adapter, base=str(model))
-    save_adapter(target, adapter)
+    save_adapter(target, adapter, consumer)
     return adapter
 
 
@@ -66,16 +64,5 @@ def _open(model: str | Path, folder: Path, target: Path) -> tuple[Adapter, Check
         experts, _, projection = module.rpartition(".")
         if a.ndim == 3 and f"{experts}.{len(a)}.{projection}.weight" in source:
             raise Refusal(f"{folder} adapts {len(a)} experts in {module}, but {model} has more")
+    adapter.require_base(lambda: fingerprint(source.read, source.config.get("num_hidden_layers", 0)))
     return adapter, source
-
-
-def _with_every_projection(adapter: Adapter) -> Adapter:
-    """Servers need an expert's gate, up and down together, so any that is absent gets an update of zero."""
-    factors = dict(adapter.factors)
-    for module, (a, b) in adapter.factors.items():
-        parent, _, projection = module.rpartition(".")
-        if a.ndim == 3 and projection in _PROJECTIONS:
-            for other in (other for other in _PROJECTIONS if f"{parent}.{other}" not in factors):
-                pair = (b.mT, a.mT) if "down_proj" in (projection, other) else (a, b)
-                factors[f"{parent}.{other}"] = torch.zeros_like(pair[0]), torch.zeros_like(pair[1])
-    return replace(adapter, factors=factors)

@@ -107,7 +107,10 @@ class Rewrite:
                 values.write(result.codes, at // 2)
                 scales[0].write(result.block_scales.view(torch.float8_e4m3fn), at // BLOCK)
             else:
-                values.write(dequantize(result) if isinstance(result, Packed) else result, at)
+                # A stack has one type, even where an adapter changes only some of its parts.
+                values.write(
+                    dequantize(result) if isinstance(result, Packed) else result.to(values.dtype), at
+                )
             at += math.prod(result.shape)
         if scales:
             assert self.layout and isinstance(result, Packed)

@@ -93,11 +93,14 @@ def attention(
     from nibble.bench.attention import measure
     from nibble.memory.fit import choose_device
     from nibble.memory.setup import read_setup
+    from nibble.model.architecture import LatentAttention
     from nibble.train.settings import TrainSettings
 
     _check_out(out)
     settings = TrainSettings.load(None, [f"model.parallel.tp={tp}"])
     architecture, device = read_setup(model, settings, 1).architecture, choose_device(settings.model)
+    if not isinstance(architecture.attention, LatentAttention) or not architecture.attention.indexer:
+        raise Refusal(f"{model} has no sparse attention to measure")
     architecture.check_layout(settings.model.parallel)
     lengths = tokens or ([2048, 4096, 8192, 16384] if device == "cuda" else [1024])
     record = measure(architecture.attention, tp, lengths, device)

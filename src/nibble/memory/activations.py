@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from nibble.memory.setup import Setup
-from nibble.model.architecture import HEAD
+from nibble.model.architecture import HEAD, LatentAttention
 from nibble.model.context import INDEX_HEADS_A_PASS, KEYS_WORTH_RECOMPUTING, QUERIES_A_CHUNK
 
 LOGITS_A_CHUNK = 2**25
@@ -62,7 +62,7 @@ class Activations:
     def _choice(self, layer: int) -> int:
         """The indexer's choice of keys, which a recomputed layer keeps too."""
         indexer, tokens = self.architecture.attention.indexer, self.setup.tokens
-        if indexer.source_layers[layer] != layer or tokens <= indexer.topk:
+        if not indexer or indexer.source_layers[layer] != layer or tokens <= indexer.topk:
             return 0
         return 4 * sum(queries * min(keys, indexer.topk) for queries, keys in self._chunks())
 
@@ -74,8 +74,7 @@ class Activations:
         setup, shape, size = self.setup, self.architecture.attention, self.size
         tokens, heads = setup.tokens, shape.heads // setup.layout.tp
         q, v = (tokens * heads * width * size for width in (shape.key_size, shape.value_size))
-        kv = v + tokens * heads * shape.plain_size * size  # The values are a view, and hold on to all of it.
-        kept = (setup.own_tokens * shape.q_rank + tokens * shape.kv_rank) * size + 2 * q + kv
+        kept = self._attention_inputs(layer, q, v)
         # Where keys and values differ in width, the CPU has no fused attention, and keeps the probabilities.
         unfused = setup.device == "cpu" and shape.key_size != shape.value_size
         pair = heads * FP32 if unfused else size
@@ -83,19 +82,32 @@ class Activations:
         if tokens <= KEYS_WORTH_RECOMPUTING:
             kept += v + pair * sum(queries * keys for queries, keys in self._chunks())
         passing = 3 * (q + v) + chunk * (3 * pair + 2)
-        if self._choice(layer):
+        if shape.indexer and self._choice(layer):
             index_queries = tokens * shape.indexer.heads * shape.indexer.head_size * size
             passing = max(passing, q + index_queries + chunk * FP32 * (2 * INDEX_HEADS_A_PASS + 2))
         prefix = f"model.layers.{layer}.self_attn"
-        for module, rows in (("q_a_proj", setup.own_tokens), ("kv_a_proj_with_mqa", setup.own_tokens)):
-            kept += self._lora(f"{prefix}.{module}", rows, with_input=True)
-        for module in ("q_b_proj", "kv_b_proj", "o_proj"):
-            kept += self._lora(f"{prefix}.{module}", tokens, with_input=True)
+        kept += self._lora(f"{prefix}.o_proj", tokens, with_input=True)
         output = v + q + tokens * self.hidden + self._unpacked(f"{prefix}.o_proj.weight")
         return Cost(kept, max(passing, output))
 
+    def _attention_inputs(self, layer: int, q: int, v: int) -> int:
+        """What making queries, keys and values keeps. `q` and `v` are bytes, as if no head were shared."""
+        setup, shape, prefix = self.setup, self.architecture.attention, f"model.layers.{layer}.self_attn"
+        tokens = setup.tokens
+        if not isinstance(shape, LatentAttention):
+            k, modules = q * shape.kv_heads // shape.heads, [f"{prefix}.{x}_proj" for x in "qkv"]
+            kept = (q + k) * (1 + shape.norms) + k + sum(self._lora(module, tokens) for module in modules)
+            return kept + tokens * self.hidden * any(module in self.factors for module in modules)
+        kv = v + v * shape.plain_size // shape.value_size  # The values are a view, and hold on to all of it.
+        kept = (setup.own_tokens * (shape.q_rank or 0) + tokens * shape.kv_rank) * self.size + 2 * q + kv
+        for module in ("q_a_proj", "kv_a_proj_with_mqa"):
+            kept += self._lora(f"{prefix}.{module}", setup.own_tokens, with_input=True)
+        for module in ("q_proj", "q_b_proj", "kv_b_proj"):
+            kept += self._lora(f"{prefix}.{module}", tokens, with_input=True)
+        return kept
+
     def _feed_forward(self, layer: int) -> Cost:
-        prefix, setup = f"model.layers.{layer}.mlp", self.setup
+        prefix, setup = self.architecture.mlp_name(layer), self.setup
         if not (experts := self.architecture.experts) or not self.architecture.is_sparse(layer):
             return self._mlp(prefix, setup.tokens)
         rows = setup.choices_here * setup.layout.ep * setup.layout.etp

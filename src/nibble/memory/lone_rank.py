@@ -59,7 +59,7 @@ class StandIn(RandomWeights):
 
 @contextmanager
 def steered(model: LanguageModel, setup: Setup) -> Iterator[dict[str, int]]:
-    """Decides the load by a selection bias for each token. Yields the most that the experts then see."""
+    """Decides the load by choosing each token's experts. Yields the most that the experts then see."""
     seen = {"rows": 0, "busiest_expert": 0}
 
     def count(_: Any, arguments: tuple[Tensor, ...]) -> None:
@@ -67,10 +67,10 @@ def steered(model: LanguageModel, setup: Setup) -> Iterator[dict[str, int]]:
         seen["busiest_expert"] = max(seen["busiest_expert"], int(arguments[1].max()))
 
     layers = [module for module in model.modules() if isinstance(module, MoELayer)]
-    bias_SE = _selection_bias(setup).to(model.ranks.device) if layers else None
+    chosen_SK = _choices(setup).to(model.ranks.device) if layers else None
     hooks = [layer.experts.register_forward_pre_hook(count) for layer in layers]
-    for layer in layers:
-        layer.router.expert_bias = bias_SE
+    for router in model.routers.values():
+        hooks.append(router.register_forward_pre_hook(lambda own, _: setattr(own, "replayed", chosen_SK)))
     try:
         yield seen
     finally:
@@ -78,12 +78,12 @@ def steered(model: LanguageModel, setup: Setup) -> Iterator[dict[str, int]]:
             hook.remove()
 
 
-def _selection_bias(setup: Setup) -> Tensor:
+def _choices(setup: Setup) -> Tensor:
     """Deals choices round this rank's experts, and round the others. Skewed, all tokens take the first."""
     experts, tokens = setup.architecture.experts, setup.own_tokens
     assert experts is not None
     local, hot = experts.count // setup.layout.ep, int(setup.load == "skewed")
-    bias_SE = torch.zeros(tokens, experts.count)
+    rows = []
     here = elsewhere = 0
     for token in range(tokens):
         count = (token + 1) * setup.choices_here // tokens - token * setup.choices_here // tokens
@@ -91,5 +91,5 @@ def _selection_bias(setup: Setup) -> Tensor:
         chosen = [0] * first + [hot + (here + n) % (local - hot) for n in range(count - first)]
         chosen += [local + (elsewhere + n) % (experts.count - local) for n in range(experts.topk - count)]
         here, elsewhere = here + count - first, elsewhere + experts.topk - count
-        bias_SE[token, chosen] = 2.0  # No sigmoid score can make that up.
-    return bias_SE
+        rows.append(chosen)
+    return torch.tensor(rows)

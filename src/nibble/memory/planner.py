@@ -65,7 +65,9 @@ def _weight_bytes(setup: Setup, name: str) -> int:
 
 
 def _is_projection(name: str, shape: tuple[int, ...]) -> bool:
-    return len(shape) == 3 and name != EMBEDDING and not name.endswith(".gate.weight")
+    return (
+        len(shape) == 3 and name != EMBEDDING and not name.endswith((".gate.weight", ".router.layer.weight"))
+    )
 
 
 def _sampler_bytes(setup: Setup, settings: RlSettings) -> int:
@@ -74,10 +76,11 @@ def _sampler_bytes(setup: Setup, settings: RlSettings) -> int:
     architecture, attention = setup.architecture, setup.architecture.attention
     samples = max(settings.groups * settings.group_size, EVALUATION_ROWS)
     length = setup.prompt_tokens + settings.max_tokens
-    layer = attention.heads // setup.layout.tp * (attention.key_size + attention.value_size)
-    indexers = len(set(attention.indexer.source_layers)) if length > attention.indexer.topk else 0
+    layer = attention.kv_heads // setup.layout.tp * (attention.key_size + attention.value_size)
+    indexer = attention.indexer
+    index = len(set(indexer.source_layers)) * indexer.head_size if indexer and length > indexer.topk else 0
     # One layer more, for the copy that is made as finished samples are dropped.
-    cache = samples * length * ((architecture.layers + 1) * layer + indexers * attention.indexer.head_size)
+    cache = samples * length * ((architecture.layers + 1) * layer + index)
     logits = samples * architecture.vocabulary * (3 * 4 + 2 * 8)  # Their running sum is in fp64.
     scratch = 0
     if setup.value_bytes == 4:

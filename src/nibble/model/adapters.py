@@ -3,6 +3,7 @@
 import torch
 
 from nibble.checkpoint.adapter import Adapter
+from nibble.checkpoint.fingerprint import fingerprint
 from nibble.errors import Refusal
 from nibble.model.language_model import LanguageModel
 from nibble.model.loader import DTYPES
@@ -41,6 +42,8 @@ def apply_adapter(model: LanguageModel, adapter: Adapter) -> None:
             raise Refusal(
                 f"the adapter was made for another base: {name} is {shape}, not {held.shard.whole_shape}"
             )
+    adapter.require_base(lambda: _fingerprint(model))
+    for name, held in model.trainable.items():
         held.parameter.copy_(stored[name][held.shard.index])
 
 
@@ -53,4 +56,8 @@ def extract_adapter(model: LanguageModel, base: str) -> Adapter:
     }
     modules = dict.fromkeys(name.rpartition(".")[0] for name in whole)
     factors = {module: (whole[f"{module}.lora_A"], whole[f"{module}.lora_B"]) for module in modules}
-    return Adapter(model.lora.rank, model.lora.alpha, base, factors)
+    return Adapter(model.lora.rank, model.lora.alpha, base, factors, _fingerprint(model))
+
+
+def _fingerprint(model: LanguageModel) -> str:
+    return fingerprint(lambda name: model.held[name].parameter, model.architecture.layers)

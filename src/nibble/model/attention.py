@@ -1,4 +1,4 @@
-"""Multi-head latent attention, and the indexer that makes it sparse.
+"""Grouped-query attention, multi-head latent attention, and the indexer that makes it sparse.
 
 These modules make queries, keys and values. Which keys a query meets is up to the `Context`: a tree of
 tokens in training, a cache in sampling.
@@ -10,29 +10,67 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from nibble.model import architecture
 from nibble.model.context import Context
 from nibble.model.loader import Loader
 from nibble.model.norm import RmsNorm
+from nibble.model.rotary import Rotary
 
 LATENT_EPSILON = 1e-6  # These norms do not follow the config's rms_norm_eps.
 
 
-def rotations(positions_T: Tensor, size: int, base: float) -> Tensor:
-    """The turn of each pair of rotary dimensions, as a complex number: [T, 1, size / 2]."""
-    frequencies = 1.0 / base ** (torch.arange(0, size, 2, device=positions_T.device) / size)
-    angles = positions_T[:, None, None] * frequencies
-    return torch.polar(torch.ones_like(angles), angles)
+def frequencies(rotary: Rotary, device: torch.device) -> Tensor:
+    plain_F = 1.0 / rotary.base ** (torch.arange(0, rotary.size, 2, device=device) / rotary.size)
+    return plain_F * torch.tensor(rotary.speeds, device=device) if rotary.speeds else plain_F
 
 
-def rotate(x_THR: Tensor, turns: Tensor) -> Tensor:
-    pairs = torch.view_as_complex(x_THR.float().unflatten(-1, (-1, 2)))
+def rotations(positions_T: Tensor, frequencies_F: Tensor, amplitude: float) -> Tensor:
+    """The turn of each pair of rotary dimensions, as a complex number: [T, 1, F]."""
+    angles = positions_T[:, None, None] * frequencies_F
+    return torch.polar(torch.full_like(angles, amplitude), angles)
+
+
+def rotate(x_THR: Tensor, turns: Tensor, interleaved: bool = True) -> Tensor:
+    """Pairs always come out as neighbours. A score does not mind, since query and key agree."""
+    if interleaved:
+        pairs = torch.view_as_complex(x_THR.float().unflatten(-1, (-1, 2)))
+    else:
+        pairs = torch.complex(*x_THR.float().chunk(2, -1))
     return torch.view_as_real(pairs * turns).flatten(-2).to(x_THR.dtype)
 
 
-class Indexer(nn.Module):
-    def __init__(self, loader: Loader, prefix: str) -> None:
+class GroupedQueryAttention(nn.Module):
+    def __init__(
+        self, loader: Loader, shape: architecture.GroupedQueryAttention, layer_number: int, **_: Any
+    ) -> None:
         super().__init__()
-        self.ranks, self.shape = loader.ranks, loader.architecture.attention.indexer
+        self.ranks, self.shape, self.layer = loader.ranks, shape, layer_number - 1
+        prefix, epsilon = f"model.layers.{self.layer}.self_attn", loader.architecture.norm_epsilon
+        self.q_proj = loader.projection(f"{prefix}.q_proj")
+        self.k_proj = loader.projection(f"{prefix}.k_proj")
+        self.v_proj = loader.projection(f"{prefix}.v_proj")
+        self.o_proj = loader.projection(f"{prefix}.o_proj")
+        if shape.norms:
+            self.q_norm = RmsNorm(loader, f"{prefix}.q_norm", epsilon)
+            self.k_norm = RmsNorm(loader, f"{prefix}.k_norm", epsilon)
+
+    def forward(
+        self, x_S1D: Tensor, attention_mask: Context, rotary_pos_emb: Tensor, **_: Any
+    ) -> tuple[Tensor, None]:
+        shape, context, turns = self.shape, attention_mask, rotary_pos_emb
+        x_TD = self.ranks.gather_tokens(x_S1D.squeeze(1), count := len(turns))
+        q, k, v = (p(x_TD).view(count, -1, shape.key_size) for p in (self.q_proj, self.k_proj, self.v_proj))
+        if shape.norms:
+            q, k = self.q_norm(q), self.k_norm(k)
+        q, k = (rotate(x, turns, shape.rotary.interleaved) for x in (q, k))
+        out_THV = context.attend(self.layer, q, k, v, shape.scale, None)
+        return self.ranks.scatter_tokens(self.o_proj(out_THV.flatten(1)), len(x_S1D)).unsqueeze(1), None
+
+
+class Indexer(nn.Module):
+    def __init__(self, loader: Loader, shape: architecture.Indexer, prefix: str) -> None:
+        super().__init__()
+        self.ranks, self.shape = loader.ranks, shape
         self.wq_b = loader.projection(f"{prefix}.wq_b")
         self.wk = loader.projection(f"{prefix}.wk")
         self.weights_proj = loader.projection(f"{prefix}.weights_proj")
@@ -52,40 +90,50 @@ class Indexer(nn.Module):
 
 
 class LatentAttention(nn.Module):
-    def __init__(self, loader: Loader, layer_number: int, **_: Any) -> None:
+    def __init__(
+        self, loader: Loader, shape: architecture.LatentAttention, layer_number: int, **_: Any
+    ) -> None:
         super().__init__()
-        self.ranks, self.shape, self.layer = loader.ranks, loader.architecture.attention, layer_number - 1
+        self.ranks, self.shape, self.layer = loader.ranks, shape, layer_number - 1
         prefix = f"model.layers.{self.layer}.self_attn"
-        self.q_a_proj = loader.projection(f"{prefix}.q_a_proj")
-        self.q_a_layernorm = RmsNorm(loader, f"{prefix}.q_a_layernorm", LATENT_EPSILON)
-        self.q_b_proj = loader.projection(f"{prefix}.q_b_proj")
+        if shape.q_rank:
+            self.q_a_proj = loader.projection(f"{prefix}.q_a_proj")
+            self.q_a_layernorm = RmsNorm(loader, f"{prefix}.q_a_layernorm", LATENT_EPSILON)
+        self.q_b_proj = loader.projection(f"{prefix}.{'q_b_proj' if shape.q_rank else 'q_proj'}")
         self.kv_a_proj = loader.projection(f"{prefix}.kv_a_proj_with_mqa")
         self.kv_a_layernorm = RmsNorm(loader, f"{prefix}.kv_a_layernorm", LATENT_EPSILON)
         self.kv_b_proj = loader.projection(f"{prefix}.kv_b_proj")
         self.o_proj = loader.projection(f"{prefix}.o_proj")
-        self.index_source = self.shape.indexer.source_layers[self.layer]
-        self.indexer = Indexer(loader, f"{prefix}.indexer") if self.index_source == self.layer else None
+        self.index_source = shape.indexer.source_layers[self.layer] if shape.indexer else None
+        has_own = self.index_source == self.layer
+        self.indexer = (
+            Indexer(loader, shape.indexer, f"{prefix}.indexer") if shape.indexer and has_own else None
+        )
 
     def forward(
         self, x_S1D: Tensor, attention_mask: Context, rotary_pos_emb: Tensor, **_: Any
     ) -> tuple[Tensor, None]:
         shape, context, turns = self.shape, attention_mask, rotary_pos_emb
-        x_SD, count = x_S1D.squeeze(1), len(turns)
+        x_SD, count, interleaved = x_S1D.squeeze(1), len(turns), shape.rotary.interleaved
         # The latents are far narrower than the hidden state, so they are what the ranks exchange.
-        q_latent_TQ = self.ranks.gather_tokens(self.q_a_layernorm(self.q_a_proj(x_SD)), count)
+        q_latent_SQ = self.q_a_layernorm(self.q_a_proj(x_SD)) if shape.q_rank else x_SD
+        q_latent_TQ = self.ranks.gather_tokens(q_latent_SQ, count)
         kv_TC = self.ranks.gather_tokens(self.kv_a_proj(x_SD), count)
         kv_latent, k_rotary = kv_TC.split_with_sizes((shape.kv_rank, shape.rotary_size), -1)
 
         q_THK = self.q_b_proj(q_latent_TQ).view(count, -1, shape.key_size)
         q_plain, q_rotary = q_THK.split_with_sizes((shape.plain_size, shape.rotary_size), -1)
-        q_THK = torch.cat((q_plain, rotate(q_rotary, turns)), -1)
+        q_THK = torch.cat((q_plain, rotate(q_rotary, turns, interleaved)), -1)
         heads = q_THK.shape[1]
         kv_THX = self.kv_b_proj(self.kv_a_layernorm(kv_latent)).view(count, heads, -1)
         k_plain, v_THV = kv_THX.split_with_sizes((shape.plain_size, shape.value_size), -1)
-        k_THK = torch.cat((k_plain, rotate(k_rotary.unsqueeze(1), turns).expand(-1, heads, -1)), -1)
+        k_THK = torch.cat(
+            (k_plain, rotate(k_rotary.unsqueeze(1), turns, interleaved).expand(-1, heads, -1)), -1
+        )
 
         # Up to topk keys, sparse attention is dense attention.
-        if self.indexer is not None and context.longest > shape.indexer.topk:
-            context.select(self.layer, *self.indexer(x_SD, q_latent_TQ, turns), shape.indexer.topk)
-        out_THV = context.attend(self.layer, q_THK, k_THK, v_THV, shape.key_size**-0.5, self.index_source)
+        if self.indexer is not None and context.longest > (topk := self.indexer.shape.topk):
+            q_THI, k_TI, say_TH = self.indexer(x_SD, q_latent_TQ, turns)
+            context.select(self.layer, q_THI, k_TI, say_TH, topk)
+        out_THV = context.attend(self.layer, q_THK, k_THK, v_THV, shape.scale, self.index_source)
         return self.ranks.scatter_tokens(self.o_proj(out_THV.flatten(1)), x_SD.shape[0]).unsqueeze(1), None

@@ -26,7 +26,10 @@ class Context(Protocol):
     def attend(
         self, layer: int, q_THK: Tensor, k_THK: Tensor, v_THV: Tensor, scale: float, selected_by: int | None
     ) -> Tensor:
-        """Over the keys that layer `selected_by` chose, or over all visible ones if it chose none."""
+        """Over the keys that layer `selected_by` chose, or over all visible ones if it chose none.
+
+        Keys and values may have fewer heads than the queries. Neighbouring queries' heads then share one.
+        """
 
 
 def best_keys(q_QHI: Tensor, k_KI: Tensor, say_QH: Tensor, visible_QK: Tensor, topk: int) -> Tensor:
@@ -43,6 +46,25 @@ def best_keys(q_QHI: Tensor, k_KI: Tensor, say_QH: Tensor, visible_QK: Tensor, t
 
 def narrow(visible_QK: Tensor, chosen: Tensor) -> Tensor:
     return torch.zeros_like(visible_QK).scatter_(-1, chosen.long(), True) & visible_QK
+
+
+def _attend(q_QHK: Tensor, k_KHK: Tensor, v_KHV: Tensor, visible_QK: Tensor, scale: float) -> Tensor:
+    q, k, v = (x.transpose(0, 1).unsqueeze(0) for x in (q_QHK, k_KHK, v_KHV))
+    if (sharers := q.shape[1] // k.shape[1]) == 1:
+        return (
+            functional.scaled_dot_product_attention(q, k, v, visible_QK, scale=scale)
+            .squeeze(0)
+            .transpose(0, 1)
+        )
+    # The heads that share keys become a batch, over one view of them. With a mask, `enable_gqa` would rule
+    # out CUDA's memory-efficient kernel.
+    q = q_QHK.unflatten(1, (-1, sharers)).transpose(0, 2)
+    k, v = (x.expand(sharers, -1, -1, -1) for x in (k, v))
+    return (
+        functional.scaled_dot_product_attention(q, k, v, visible_QK, scale=scale)
+        .transpose(0, 2)
+        .flatten(1, 2)
+    )
 
 
 class TreeContext:
@@ -79,9 +101,7 @@ class TreeContext:
             visible_QK = self._visible(queries, keys)
             if selected_by in self._chosen:
                 visible_QK = narrow(visible_QK, self._chosen[selected_by][number])
-            q, k, v = (x.transpose(0, 1).unsqueeze(0) for x in (q_QHK, k_THK[keys], v_THV[keys]))
-            out_1HQV = functional.scaled_dot_product_attention(q, k, v, visible_QK, scale=scale)
-            return out_1HQV.squeeze(0).transpose(0, 1)
+            return _attend(q_QHK, k_THK[keys], v_THV[keys], visible_QK, scale)
 
         parts = q_THK.split(QUERIES_A_CHUNK[q_THK.device.type])
         chunks = [(number, q_QHK, k_THK, v_THV) for number, q_QHK in enumerate(parts)]

@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from nibble.model.architecture import EMBEDDING, Architecture
-from nibble.model.attention import rotations
+from nibble.model.attention import frequencies, rotations
 from nibble.model.context import Context
 from nibble.model.loader import Held, Loader, Source
 from nibble.model.megatron import tensor_parallel
@@ -34,6 +34,7 @@ class LanguageModel(nn.Module):
         loader = Loader(source, architecture, settings, lora, seed)
         self.architecture, self.lora, self.ranks, self.held = architecture, lora, loader.ranks, loader.held
         self.dtype = loader.dtype
+        self._frequencies = frequencies(architecture.attention.rotary, self.ranks.device)
         config = megatron_config(loader)
         self.embedding = tensor_parallel.VocabParallelEmbedding(
             architecture.vocabulary,
@@ -72,6 +73,8 @@ class LanguageModel(nn.Module):
         x_S1D = self.embedding(functional.pad(tokens_T, (0, length - count)).unsqueeze(0)).flatten(0, 1)[
             :, None
         ]
+        if (scale := self.architecture.embedding_scale) != 1:
+            x_S1D = x_S1D * scale
         if routes_TLK is not None:
             padding = (
                 torch.arange(routes_TLK.shape[2]).to(routes_TLK).expand(length - count, *routes_TLK.shape[1:])
@@ -79,12 +82,13 @@ class LanguageModel(nn.Module):
             routes_TLK = torch.cat((routes_TLK, padding)).chunk(self.ranks.tp)[self.ranks.groups.tp.rank()]
         for layer, router in self.routers.items():
             router.replayed = None if routes_TLK is None else routes_TLK[:, layer].long()
-        turns = rotations(context.positions, attention.rotary_size, attention.rotary_base)
+        turns = rotations(context.positions, self._frequencies, attention.rotary.amplitude)
         x_S1D = self.trunk(x_S1D, attention_mask=context, rotary_pos_emb=turns)
         return self.ranks.gather_tokens(x_S1D.squeeze(1), count)
 
     def logits(self, hidden_ND: Tensor) -> Tensor:
-        logits_NV = self.head(hidden_ND)
+        scale = self.architecture.logit_scale
+        logits_NV = self.head(hidden_ND if scale == 1 else hidden_ND * scale)
         if self.ranks.tp > 1:
             logits_NV = tensor_parallel.gather_from_tensor_model_parallel_region(
                 logits_NV, group=self.ranks.groups.tp

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nibble.errors import Refusal
-from nibble.model.architecture import Architecture, Weight, expert_name
+from nibble.model.architecture import EMBEDDING, HEAD, Architecture, Weight, expert_name
 from nibble.model.parallel import Ranks, Shard
 from nibble.model.projection import DenseLayer, Lora, Projection
 from nibble.model.settings import LoraSettings, ModelSettings
@@ -120,3 +120,11 @@ def _check_weights(source: Source, architecture: Architecture) -> None:
                 raise Refusal(f"the checkpoint lacks {name}, which its config.json calls for")
             if (shape := tuple(source.shape(name))) != weight.shape:
                 raise Refusal(f"{name} has shape {shape}, and config.json calls for {weight.shape}")
+    if architecture.tied_head and HEAD in source:  # Some releases store a copy. A trained head would be lost.
+        head, embedding = (source.read(name, slice(0, 1)) for name in (HEAD, EMBEDDING))
+        if (
+            isinstance(head, Tensor)
+            and isinstance(embedding, Tensor)
+            and not head.bfloat16().equal(embedding.bfloat16())
+        ):
+            raise Refusal(f"config.json has tie_word_embeddings=True, but {HEAD} differs from the embedding")

@@ -46,12 +46,16 @@ class RoutedExperts(GatedMlp):
 
 
 def mixture_of_experts(loader: Loader, prefix: str, **megatron_arguments: Any) -> nn.Module:
+    experts = loader.architecture.experts
+    assert experts is not None
     parts = MoESubmodules(
         experts=partial(RoutedExperts, loader, f"{prefix}.experts"),
         shared_experts=partial(SharedExpert, loader, f"{prefix}.shared_experts"),
-        router=Router,
+        router=partial(Router, experts),
     )
     layer = MoELayer(submodules=parts, **megatron_arguments)
-    layer.router.weight = loader.parameter(f"{prefix}.gate.weight")
-    layer.router.expert_bias = loader.parameter(f"{prefix}.gate.e_score_correction_bias", torch.float32).data
+    router = f"{prefix}.{experts.router}"
+    layer.router.weight = loader.parameter(f"{router}.weight")
+    if experts.scoring == "sigmoid":
+        layer.router.expert_bias = loader.parameter(f"{router}.e_score_correction_bias", torch.float32).data
     return layer

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from nibble.model.architecture import Experts
 from nibble.model.megatron import TopKRouter, topk_routing_with_score_function
 
 
@@ -11,15 +13,34 @@ class Router(TopKRouter):
     replayed: Tensor | None = None
     """[S, topk]. It stays set through backward, where a recomputed layer needs it again."""
 
+    def __init__(self, experts: Experts, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.shape = experts
+
     def routing(self, logits: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
-        if self.replayed is None:
-            return super().routing(logits, **options)
-        # Only the choice is replayed. The mixing weights are the trainer's, and carry its gradient.
-        return topk_routing_with_score_function(
-            logits.flatten(0, 1),
-            self.topk,
-            use_pre_softmax=self.config.moe_router_pre_softmax,
-            scaling_factor=self.config.moe_router_topk_scaling_factor,
-            score_function=self.score_function,
-            precomputed_indices=self.replayed,
-        )
+        chosen = self.replayed
+        if chosen is None and self.shape.groups > 1:
+            chosen = self._choose_within_groups(logits.flatten(0, 1))
+        if chosen is None:
+            mixing_SE, routed_SE = super().routing(logits, **options)
+        else:  # Only the choice is given. The mixing weights are the trainer's, and carry its gradient.
+            mixing_SE, routed_SE = topk_routing_with_score_function(
+                logits.flatten(0, 1),
+                self.topk,
+                use_pre_softmax=self.config.moe_router_pre_softmax,
+                scaling_factor=self.config.moe_router_topk_scaling_factor,
+                score_function=self.score_function,
+                precomputed_indices=chosen,
+            )
+        if self.topk == 1 and self.shape.normalized:  # Megatron would leave a lone score as it is.
+            mixing_SE = routed_SE.to(mixing_SE.dtype) * self.shape.scaling
+        return mixing_SE, routed_SE
+
+    @torch.no_grad()
+    def _choose_within_groups(self, logits_SE: Tensor) -> Tensor:
+        """Megatron rates a group by its best topk / groups_chosen scores, and the models by its best two."""
+        scores_SGE = (logits_SE.sigmoid() + self.expert_bias).unflatten(1, (self.shape.groups, -1))
+        ratings_SG = scores_SGE.topk(2).values.sum(-1)
+        best = ratings_SG.topk(self.shape.groups_chosen).indices
+        closed_SG = torch.full_like(ratings_SG, -torch.inf).scatter_(1, best, 0.0)
+        return (scores_SGE + closed_SG.unsqueeze(2)).flatten(1).topk(self.topk).indices

@@ -8,7 +8,8 @@ from torch import Tensor, is_grad_enabled
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from nibble.model.attention import LatentAttention
+from nibble.model import architecture as shapes
+from nibble.model.attention import GroupedQueryAttention, LatentAttention
 from nibble.model.loader import Loader
 from nibble.model.megatron import (
     ModuleSpec,
@@ -20,6 +21,8 @@ from nibble.model.megatron import (
 )
 from nibble.model.mlp import DenseMlp, mixture_of_experts
 from nibble.model.norm import RmsNorm
+
+ATTENTION = {shapes.GroupedQueryAttention: GroupedQueryAttention, shapes.LatentAttention: LatentAttention}
 
 
 class RecomputedLayer(TransformerLayer):
@@ -49,17 +52,17 @@ def megatron_config(loader: Loader) -> TransformerConfig:
     architecture, layout = loader.architecture, loader.settings.parallel
     routing = {}
     if experts := architecture.experts:
-        grouped = experts.groups > 1
         routing = {
             "num_moe_experts": experts.count,
             "moe_ffn_hidden_size": experts.width,
             "moe_shared_expert_intermediate_size": experts.shared_width or None,
             "moe_router_topk": experts.topk,
-            "moe_router_score_function": "sigmoid",
-            "moe_router_enable_expert_bias": True,
+            "moe_router_score_function": experts.scoring,
+            # Megatron insists on it for a lone choice, whose weight `Router` then sets right.
+            "moe_router_pre_softmax": experts.scoring == "softmax"
+            and (not experts.normalized or experts.topk == 1),
+            "moe_router_enable_expert_bias": experts.scoring == "sigmoid",
             "moe_router_topk_scaling_factor": experts.scaling,
-            "moe_router_num_groups": experts.groups if grouped else None,
-            "moe_router_group_topk": experts.groups_chosen if grouped else None,
             "moe_router_dtype": "fp32",
             "moe_router_load_balancing_type": "none",
             # Within a node most tokens visit most ranks, so all-to-all would move more, not less.
@@ -94,19 +97,24 @@ def build_trunk(loader: Loader, config: TransformerConfig) -> TransformerBlock:
 
 
 def _layer(loader: Loader, layer: int) -> ModuleSpec:
-    prefix = f"model.layers.{layer}"
-    mlp: Callable[..., Any] = mixture_of_experts if loader.architecture.is_sparse(layer) else DenseMlp
+    prefix, architecture = f"model.layers.{layer}", loader.architecture
+    attention, adder = architecture.attention, _residual_adder(architecture.residual_scale)
+    mlp: Callable[..., Any] = mixture_of_experts if architecture.is_sparse(layer) else DenseMlp
     parts = TransformerLayerSubmodules(
         input_layernorm=partial(RmsNorm, loader, f"{prefix}.input_layernorm"),
-        self_attention=ModuleSpec(LatentAttention, params={"loader": loader}),
-        self_attn_bda=_residual_adder,
+        self_attention=ModuleSpec(ATTENTION[type(attention)], params={"loader": loader, "shape": attention}),
+        self_attn_bda=adder,
         pre_mlp_layernorm=partial(RmsNorm, loader, f"{prefix}.post_attention_layernorm"),
-        mlp=partial(mlp, loader, f"{prefix}.mlp"),
-        mlp_bda=_residual_adder,
+        mlp=partial(mlp, loader, architecture.mlp_name(layer)),
+        mlp_bda=adder,
     )
     return ModuleSpec(RecomputedLayer if loader.settings.recompute else TransformerLayer, submodules=parts)
 
 
-def _residual_adder(training: bool, fused: bool) -> Callable[..., Tensor]:
-    """Megatron's bias-dropout-add, with no bias and no dropout."""
-    return lambda output, residual, dropout: residual + output[0]
+def _residual_adder(scale: float) -> Callable[..., Any]:
+    """Megatron's bias-dropout-add, with no bias and no dropout. It takes a function, and no `partial`."""
+
+    def add(output: tuple[Tensor, None], residual: Tensor, dropout: float) -> Tensor:
+        return residual.add(output[0], alpha=scale)
+
+    return lambda training, fused: add

@@ -49,9 +49,9 @@ class Cache:
         if visible is None and self._ragged:
             visible = self.real_BL[:, None, None, : self.column + 1]
         k, v = self._append("key", layer, k_THK), self._append("value", layer, v_THV)
-        return functional.scaled_dot_product_attention(
-            q_THK.unsqueeze(2), k, v, visible, scale=scale
-        ).squeeze(2)
+        # The heads that share a key go in as that head's queries, so it is stored once and read once.
+        q = q_THK.view(*k.shape[:2], -1, k.shape[3])
+        return functional.scaled_dot_product_attention(q, k, v, visible, scale=scale).flatten(1, 2)
 
     def _append(self, kind: str, layer: int, x_BHX: Tensor) -> Tensor:
         store = self._stores[kind, layer]

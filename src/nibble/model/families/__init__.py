@@ -31,21 +31,15 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
         return architecture
     except KeyError as error:
         raise Refusal(f"config.json lacks {error}") from None
-    except (TypeError, ValueError, IndexError, AttributeError, OverflowError) as error:
+    except (TypeError, ValueError, IndexError, AttributeError, ArithmeticError) as error:
         raise Refusal(f"config.json does not describe a {family} model: {error}") from None
 
 
 def _check_numbers(part: Any) -> None:
     for field in dataclasses.fields(part):
         value = getattr(part, field.name)
+        kind = int if field.type == int | None and value is not None else field.type
         if dataclasses.is_dataclass(value):
             _check_numbers(value)
-        elif field.type in (int, float) and not (type(value) in (int, field.type) and 0 <= value < 2**63):
+        elif kind in (int, float) and not (type(value) in (int, kind) and 0 <= value < 2**63):
             raise ValueError(f"it gives {value!r:.40} as {type(part).__name__}.{field.name}")
-
-
-def require(config: Mapping[str, Any], **values: Any) -> None:
-    """Refuses options that would change the arithmetic in ways that the model does not follow."""
-    for key, value in values.items():
-        if config.get(key, value) != value:
-            raise Refusal(f"config.json has {key}={config[key]!r}, and only {value!r} is supported")

@@ -57,7 +57,7 @@ class Link:
         """Under a name never used before, since the server's prefix cache is keyed by it."""
         self.withdraw()  # First, so that neither the disk nor the server holds two.
         name = f"nibble-{secrets.token_hex(8)}"
-        save_adapter(self.folder / name, adapter)
+        save_adapter(self.folder / name, adapter, "sglang")
         self.client.load(name, self.folder / name)
         self.adapter = name
 

@@ -1,0 +1,66 @@
+"""The shapes that other programs need the LoRA factors of routed experts in."""
+
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor
+
+Factors = dict[str, tuple[Tensor, Tensor]]
+
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+# PEFT gathers a key for each expert into transformers' stacked parameters, but not under this name.
+NEVER_GATHERED = ".block_sparse_moe.experts"
+# PEFT wraps the experts' module once for each parameter, and the wrapper of gate and up is the inner one.
+GATE_UP = ".base_layer"
+
+
+def with_every_projection(given: Factors) -> Factors:
+    """Servers need an expert's gate, up and down together, so any that is absent gets an update of zero."""
+    factors = dict(given)
+    for module, (a, b) in given.items():
+        parent, _, projection = module.rpartition(".")
+        if a.ndim == 3 and projection in PROJECTIONS:
+            for other in (other for other in PROJECTIONS if f"{parent}.{other}" not in factors):
+                pair = (b.mT, a.mT) if "down_proj" in (projection, other) else (a, b)
+                factors[f"{parent}.{other}"] = torch.zeros_like(pair[0]), torch.zeros_like(pair[1])
+    return factors
+
+
+def projections_to_fuse(factors: Factors) -> list[str]:
+    """Those that are adapted in experts which PEFT can reach only through `target_parameters`."""
+    return [name for name in PROJECTIONS if any(m.endswith(f"{NEVER_GATHERED}.{name}") for m in factors)]
+
+
+def fuse(given: Factors) -> Factors:
+    """As `target_parameters` holds them: A [experts * rank, in] and B [out, rank * experts].
+
+    Gate and up are one parameter there. Their updates make one of twice the rank, with a block-diagonal B.
+    """
+    factors = with_every_projection(given)
+    for experts in {module.rpartition(".")[0] for module, (a, _) in given.items() if a.ndim == 3}:
+        (gate_a, gate_b), (up_a, up_b), down = (factors.pop(f"{experts}.{name}") for name in PROJECTIONS)
+        zeros = torch.zeros_like(gate_b)
+        diagonal = torch.cat((torch.cat((gate_b, zeros), 2), torch.cat((zeros, up_b), 2)), 1)
+        for module, (a, b) in {
+            experts + GATE_UP: (torch.cat((gate_a, up_a), 1), diagonal),
+            experts: down,
+        }.items():
+            factors[module] = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
+    return factors
+
+
+def unfuse(fused: Mapping[str, tuple[Tensor, Tensor]], rank: int, projections: Collection[str]) -> Factors:
+    """The inverse of `fuse`, for the `projections` that it was given."""
+    factors: Factors = {}
+    for module, (a, b) in fused.items():
+        experts = module.removesuffix(GATE_UP)
+        if not experts.endswith(NEVER_GATHERED):
+            factors[module] = a, b
+            continue
+        names = PROJECTIONS[2:] if module == experts else PROJECTIONS[:2]
+        a_EPRI = a.unflatten(0, (-1, len(names), rank))
+        b_EPOPR = b.view(len(names), -1, len(names), rank, len(a_EPRI)).movedim(-1, 0)
+        for n, name in enumerate(names):
+            if name in projections:
+                factors[f"{experts}.{name}"] = a_EPRI[:, n], b_EPOPR[:, n, :, n]
+    return factors

@@ -1,0 +1,401 @@
+"""Each family, tiny and random, as transformers makes and saves it."""
+
+import json
+import shutil
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file, save_file
+from tiny_models import adapted, logits_of, random_tokens, relative_error
+from torch.nn import functional
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from nibble.checkpoint import Checkpoint
+from nibble.checkpoint.adapter import load_adapter, save_adapter
+from nibble.checkpoint.convert import dequantize_checkpoint, quantize_checkpoint
+from nibble.checkpoint.export import export_adapter, merge_adapter
+from nibble.errors import Refusal
+from nibble.model import context
+from nibble.model.adapters import extract_adapter
+from nibble.model.attention import frequencies
+from nibble.model.families import read_architecture, supported
+from nibble.model.load import load_model
+from nibble.model.settings import LoraSettings, ModelSettings, ParallelSettings
+from nibble.model.tree import TokenTree
+from nibble.rollout import Sampling
+from nibble.rollout.cache import Prefill
+from nibble.rollout.embedded import EmbeddedSampler
+from nibble.train.optimizer import Optimizer
+from nibble.train.settings import TrainSettings
+from nibble.train.sft import mean_loss
+from nibble.train.template import Example
+
+SIZES = {
+    "vocab_size": 320,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 1e-3,  # Large enough to tell from a default.
+}
+STRETCHED = {"rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 64}
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **STRETCHED}
+YARN = {"rope_type": "yarn", **STRETCHED}
+MIXTURE = {"moe_intermediate_size": 32, "num_experts_per_tok": 3}
+QWEN3_MOE = {"model_type": "qwen3_moe", "num_experts": 8, **MIXTURE}
+DEEPSEEK = {
+    "model_type": "deepseek_v3",
+    **MIXTURE,
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 16,
+    "n_group": 4,
+    "topk_group": 2,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 12,
+}
+GRANITE = {
+    "model_type": "granitemoe",
+    "intermediate_size": 32,
+    "num_local_experts": 8,
+    "tie_word_embeddings": True,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.7,
+    "attention_multiplier": 0.4,
+    "logits_scaling": 1.5,
+}
+FAMILIES = {
+    "llama": {"model_type": "llama", "tie_word_embeddings": True, "rope_parameters": LLAMA3},
+    "qwen3": {"model_type": "qwen3", "num_attention_heads": 8, "head_dim": 16, "rope_parameters": YARN},
+    "qwen3_moe": QWEN3_MOE | {"norm_topk_prob": True, "mlp_only_layers": [0]},
+    "deepseek_v3": DEEPSEEK | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}},
+    "granitemoe": GRANITE,
+}
+VARIANTS = {
+    "a head of keys for each query": {"model_type": "llama", "num_key_value_heads": 4},
+    "unnormalized softmax": QWEN3_MOE | {"decoder_sparse_step": 2},
+    "no latent query": DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False, "n_shared_experts": 2},
+    "one sigmoid choice": DEEPSEEK | {"num_experts_per_tok": 1, "n_group": 1, "topk_group": 1},
+    "one softmax choice": GRANITE | {"num_experts_per_tok": 1},
+}
+CPU = ModelSettings(device="cpu")
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    @cache
+    def folder_of(name, packed=False, seed=0):
+        folder = tmp_path_factory.mktemp("family") / "model"
+        if packed:
+            quantize_checkpoint(folder_of(name), folder, pack="all")
+            return folder
+        torch.manual_seed(seed)
+        config = AutoConfig.for_model(**json.loads(json.dumps(SIZES | (FAMILIES | VARIANTS)[name])))
+        model = AutoModelForCausalLM.from_config(config)
+        for key, tensor in model.state_dict().items():
+            tensor.normal_(1.0 if key.endswith("norm.weight") else 0.0, 0.1)
+        model.bfloat16().save_pretrained(folder)
+        return folder
+
+    return folder_of
+
+
+def config_of(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def every_projection(folder):
+    weights = read_architecture(config_of(folder)).weights
+    return tuple({name.split(".")[-2] for name in weights if "_proj" in name})
+
+
+def in_transformers(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+
+
+def logits_with_merged_factors(folder, factors, tokens):
+    reference = in_transformers(folder)
+    weights = {name: weight.detach() for name, weight in reference.named_parameters()}
+    for module in {name.rpartition(".")[0] for name in factors}:
+        delta, name = 2 * factors[f"{module}.lora_B"] @ factors[f"{module}.lora_A"], f"{module}.weight"
+        if ".experts." in module:
+            experts, _, projection = module.rpartition(".")
+            name = module if projection == "down_proj" else f"{experts}.gate_up_proj"
+            halves = {"gate_proj": (delta, 0 * delta), "up_proj": (0 * delta, delta), "down_proj": (delta,)}
+            delta = torch.cat(halves[projection], 1)
+        weights[name] = weights[name] + delta
+    return torch.func.functional_call(reference, weights, (tokens,), tie_weights=False).logits
+
+
+def test_every_family_is_tested():
+    assert set(supported()) == {*FAMILIES, "glm_moe_dsa"}
+
+
+def test_reading_a_config_needs_no_torch():
+    imports = "; ".join(f"import nibble.model.families.{family}" for family in supported())
+    subprocess.run(
+        [sys.executable, "-c", f"import sys; {imports}; assert 'torch' not in sys.modules"], check=True
+    )
+
+
+@pytest.mark.parametrize("name", FAMILIES | VARIANTS)
+def test_logits_and_lora_gradients_match_transformers(tiny, monkeypatch, name):
+    monkeypatch.setitem(context.QUERIES_A_CHUNK, "cpu", 16)
+    monkeypatch.setattr(context, "KEYS_WORTH_RECOMPUTING", 16)
+    model = adapted(tiny(name), targets=every_projection(tiny(name)), recompute=name in FAMILIES)
+    tokens = random_tokens(2, 24)
+    tokens[1, :10] = tokens[0, :10]
+    factors = {key: held.parameter.detach().clone().requires_grad_() for key, held in model.trainable.items()}
+
+    found, expected = (
+        logits_of(model, tokens.tolist()),
+        logits_with_merged_factors(tiny(name), factors, tokens),
+    )
+    for logits in (found, expected):
+        functional.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten()).backward()
+
+    torch.testing.assert_close(found, expected, atol=3e-5, rtol=0)
+    assert len(factors) >= 2 * 2 * 7
+    for key, held in model.trainable.items():
+        assert relative_error(held.parameter.grad, factors[key].grad) < 3e-5, key
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(("packed", "dtype"), [(False, "bf16"), (True, "fp32")])
+def test_bf16_and_nvfp4_bases_train(tiny, name, packed, dtype):
+    lora = LoraSettings(rank=8, alpha=16, targets=every_projection(tiny(name)))
+    model = load_model(tiny(name, packed), None, ModelSettings(device="cpu", dtype=dtype), lora)
+    optimizer, losses = Optimizer(model, TrainSettings(lr=1e-2, warmup_steps=0)), []
+    for step in range(1, 5):
+        losses.append(mean_loss(model, [Example([5, 6], random_tokens(12).tolist())], 64))
+        optimizer.step(step, losses[-1])
+    assert losses[-1] < losses[0] - 1
+    assert any("_proj.weight" in key for key in model.held) != packed
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_an_nvfp4_base_gives_the_logits_of_its_dequantized_copy(tiny, tmp_path, name):
+    dequantize_checkpoint(tiny(name, True), tmp_path / "plain")
+    tokens = random_tokens(1, 12)
+    found = logits_of(load_model(tiny(name, True), settings=CPU), tokens.tolist())
+    # The copy is rounded to bf16, which may flip a token's choice of experts. Hence the median.
+    assert (found - in_transformers(tmp_path / "plain")(tokens).logits).abs().median() < 0.01
+    assert (found - in_transformers(tiny(name))(tokens).logits).abs().median() > 0.02
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(("lengths", "scratch_gb"), [((3,), 0), ((4, 9, 1), 1)])
+def test_the_sampler_matches_the_trainer(tiny, name, lengths, scratch_gb):
+    model = adapted(tiny(name, True), targets=every_projection(tiny(name)))
+    prompts = [random_tokens(length, seed=length).tolist() for length in lengths]
+    sampling = Sampling(10, frozenset(range(0, 320, 8)))
+    groups = EmbeddedSampler(model, scratch_gb).sample(prompts, 2, sampling, seed=1)
+    for prompt, group in zip(prompts, groups, strict=True):
+        for rollout in group:
+            logits = logits_of(model, [prompt + rollout.tokens])[0, len(prompt) - 1 : -1]
+            trained = -functional.cross_entropy(logits, torch.tensor(rollout.tokens), reduction="none")
+            torch.testing.assert_close(torch.tensor(rollout.logprobs), trained, atol=3e-5, rtol=0)
+
+
+def test_the_cache_holds_each_shared_head_once(tiny):
+    tree = TokenTree([[5, 6, 7]])
+    prefill = Prefill(tree, 5, 4, torch.device("cpu"))
+    load_model(tiny("qwen3"), settings=CPU)(torch.from_numpy(tree.tokens), prefill)
+    assert {store.shape for store in prefill.cache._stores.values()} == {(5, 2, 6, 16)}
+
+
+@pytest.mark.filterwarnings("error:.*adapter keys")
+@pytest.mark.parametrize(
+    ("name", "experts", "targets"),
+    [
+        *((name, "each", None) for name in FAMILIES),
+        ("qwen3_moe", "shared-outer", ("up_proj",)),
+        ("granitemoe", "shared-outer", ("up_proj",)),
+        ("granitemoe", "each", ("q_proj", "v_proj")),
+    ],
+)
+def test_an_exported_adapter_gives_the_trainers_logits_in_peft(tiny, tmp_path, name, experts, targets):
+    model = adapted(tiny(name), experts, targets=targets or every_projection(tiny(name)))
+    save_adapter(tmp_path / "trained", extract_adapter(model, "base"))
+    export_adapter(tiny(name), tmp_path / "trained", tmp_path / "peft")
+    reference, tokens = in_transformers(tiny(name)), random_tokens(2, 12)
+    bare = reference(tokens).logits
+    expected = PeftModel.from_pretrained(reference, tmp_path / "peft")(tokens).logits
+    assert relative_error(bare, expected) > 0.01
+    for folder in ("trained", "peft"):
+        reloaded = load_model(tiny(name), tmp_path / folder, CPU, LoraSettings(dtype="fp32"))
+        torch.testing.assert_close(logits_of(reloaded, tokens.tolist()), expected, atol=3e-5, rtol=0)
+    torch.testing.assert_close(logits_of(model, tokens.tolist()), expected, atol=3e-5, rtol=0)
+
+
+def test_granites_adapter_loads_in_peft_as_training_saves_it_and_comes_back_the_same(tiny, tmp_path):
+    model, tokens = adapted(tiny("granitemoe"), targets=("gate_proj", "k_proj")), random_tokens(1, 12)
+    save_adapter(tmp_path, adapter := extract_adapter(model, "base"))
+    expected = PeftModel.from_pretrained(in_transformers(tiny("granitemoe")), tmp_path)(tokens).logits
+    torch.testing.assert_close(logits_of(model, tokens.tolist()), expected, atol=3e-5, rtol=0)
+    torch.testing.assert_close(load_adapter(tmp_path).factors, adapter.factors, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("stored", "into"), [("bf16", "bf16"), ("fp32", "bf16"), ("nvfp4", "bf16"), ("nvfp4", "nvfp4")]
+)
+def test_merging_into_granite_keeps_its_stacks(tiny, tmp_path, stored, into):
+    base = tiny("granitemoe", stored == "nvfp4")
+    if stored == "fp32":
+        in_transformers(base).save_pretrained(base := tmp_path / "fp32")
+    model = adapted(base, targets=("up_proj", "down_proj"))
+    for held in model.trainable.values():
+        held.parameter.data *= 2  # So that the update stands well clear of NVFP4's rounding.
+    save_adapter(tmp_path / "trained", extract_adapter(model, "base"))
+    merge_adapter(base, tmp_path / "trained", merged := tmp_path / "merged", into)
+    assert Checkpoint.open(merged).is_packed("model.layers.0.block_sparse_moe.experts.3.up_proj.weight") == (
+        into == "nvfp4"
+    )
+    if into == "nvfp4":
+        dequantize_checkpoint(merged, merged := tmp_path / "plain")
+    assert (
+        load_file(merged / "model.safetensors").keys()
+        == load_file(tiny("granitemoe") / "model.safetensors").keys()
+    )
+    tokens = random_tokens(2, 12)
+    trained, bare = (logits_of(m, tokens.tolist()) for m in (model, load_model(base, settings=CPU)))
+    error, update = ((x - trained).abs().median() for x in (in_transformers(merged)(tokens).logits, bare))
+    assert error < update * (0.3 if into == "nvfp4" else 0.03)
+
+
+def test_an_adapter_fits_its_bases_nvfp4_copy_and_no_other_model_of_the_same_shapes(tiny, tmp_path):
+    save_adapter(tmp_path / "own", extract_adapter(adapted(tiny("llama"), dtype="bf16"), "first"))
+    load_model(tiny("llama", True), tmp_path / "own", CPU)
+    export_adapter(tiny("llama", True), tmp_path / "own", tmp_path / "exported")
+    other = tiny("llama", seed=1)
+    for folder in ("own", "exported"):
+        with pytest.raises(Refusal, match=r"another base, .*shapes agree"):
+            load_model(other, tmp_path / folder, CPU)
+    with pytest.raises(Refusal, match="another base, first"):
+        merge_adapter(other, tmp_path / "own", tmp_path / "merged", "bf16")
+
+    in_peft = PeftModel.from_pretrained(in_transformers(other), tmp_path / "own")
+    in_peft.save_pretrained(tmp_path / "foreign", save_embedding_layers=False)  # "auto" would ask the Hub.
+    assert load_model(other, tmp_path / "foreign", CPU).trainable
+
+
+@pytest.mark.parametrize(
+    ("name", "spelling"),
+    [
+        ("llama", {}),
+        ("llama", {"rope_theta": 5e5, "rope_scaling": LLAMA3 | {"original_max_position_embeddings": 8192}}),
+        (
+            "qwen3",
+            {"rope_theta": 1e6, "rope_scaling": None, "sliding_window": 4096, "use_sliding_window": False},
+        ),
+        ("qwen3_moe", {"rope_theta": 1e6, "rope_scaling": {"type": "yarn", "factor": 4.0}}),
+        ("qwen3", {"rope_parameters": YARN | {"truncate": False, "beta_fast": 4, "attention_factor": 0.9}}),
+        (
+            "deepseek_v3",
+            {
+                "rope_theta": 1e4,
+                "rope_scaling": {
+                    "type": "yarn",
+                    "factor": 40,
+                    "mscale": 1.0,
+                    "mscale_all_dim": 1.0,
+                    "original_max_position_embeddings": 4096,
+                },
+            },
+        ),
+    ],
+)
+def test_old_and_new_spellings_give_transformers_rotation(name, spelling):
+    published = {key: value for key, value in (SIZES | FAMILIES[name]).items() if key != "rope_parameters"}
+    published |= {"n_shared_experts": 1, "routed_scaling_factor": 2.5, **spelling}
+    config = AutoConfig.for_model(**json.loads(json.dumps(published)))
+    expected, architecture = AutoModelForCausalLM.from_config(config).model, read_architecture(published)
+    assert architecture == read_architecture(config.to_dict())
+    rotary = architecture.attention.rotary
+    torch.testing.assert_close(frequencies(rotary, "cpu"), expected.rotary_emb.inv_freq, rtol=1e-6, atol=0)
+    assert rotary.amplitude == pytest.approx(expected.rotary_emb.attention_scaling)
+    assert architecture.attention.scale == pytest.approx(expected.layers[0].self_attn.scaling)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("llama", {"attention_bias": True}, "attention_bias=True"),
+        ("llama", {"mlp_bias": True}, "mlp_bias=True"),
+        ("llama", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'; these are supported"),
+        ("llama", {"rope_parameters": {"full_attention": YARN}}, "each kind of layer"),
+        ("llama", {"rope_parameters": "yarn"}, "does not describe a llama"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
+        ("llama", {"num_key_value_heads": 3}, "4 heads cannot share 3"),
+        ("llama", {"sliding_window": 8}, "sliding window"),
+        ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
+        ("qwen3_moe", {"use_sliding_window": True}, "sliding window"),
+        ("qwen3_moe", {"num_experts_per_tok": 9}, "cannot choose 9 of 8"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func='softmax'"),
+        ("deepseek_v3", {"norm_topk_prob": False}, "norm_topk_prob=False"),
+        ("deepseek_v3", {"n_group": 5}, "2 of 5 groups"),
+        ("granitemoe", {"attention_dropout": 0.1}, "attention_dropout=0.1"),
+    ],
+)
+def test_what_the_model_does_not_follow_is_refused(tiny, name, change, cause):
+    with pytest.raises(Refusal, match=cause):
+        read_architecture(config_of(tiny(name)) | change)
+
+
+def test_a_stored_head_is_refused_only_if_it_differs_from_the_embedding_it_is_tied_to(tiny, tmp_path):
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
+    tensors = load_file(tiny("llama") / "model.safetensors")
+    embedding = tensors["model.embed_tokens.weight"]
+    save_file(tensors | {"lm_head.weight": embedding.clone()}, folder / "model.safetensors")
+    load_model(folder, settings=CPU)
+    save_file(tensors | {"lm_head.weight": 2 * embedding}, folder / "model.safetensors")
+    with pytest.raises(Refusal, match="differs from the embedding"):
+        load_model(folder, settings=CPU)
+
+
+def test_leaving_out_the_experts_of_a_model_with_no_other_mlp_is_refused(tiny):
+    with pytest.raises(Refusal, match=r"'gate_proj' matches nothing; choose from \['k_proj'"):
+        load_model(tiny("granitemoe"), None, CPU, LoraSettings(experts="none"))
+
+
+def test_more_tensor_ranks_than_key_value_heads_are_refused(tiny):
+    with pytest.raises(Refusal, match="tp=4 does not divide the 2 key-value heads"):
+        load_model(tiny("llama"), settings=ModelSettings(parallel=ParallelSettings(tp=4)))
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "no latent query"])
+def test_nibble_memory_plans_what_it_measures(tiny, nibble, name):
+    targets = f"lora.targets=[{','.join(every_projection(tiny(name)))}]"
+    options = (tiny(name), "--set", "model.device=cpu", "--set", targets, "--set", "lora.rank=8", "--json")
+    planned, measured = (
+        json.loads(nibble("memory", *options, "--tokens", 256, *more)) for more in ((), ("--measure",))
+    )
+    assert measured["measured"]
+    assert planned["weights_gb"] == pytest.approx(measured["weights_gb"], rel=0.02)
+    assert planned["peak_gb"] == pytest.approx(measured["peak_gb"], rel=0.1)
+    assert json.loads(nibble("memory", *options, "--tokens", 256, "--rl"))["peak_gb"] >= planned["peak_gb"]
+
+
+@pytest.mark.slow
+def test_two_tensor_ranks_give_one_processs_results_with_grouped_queries(tiny, tmp_path):
+    base = tiny("granitemoe", True)
+    jobs = [f"{layout}:each:{','.join(every_projection(base))}" for layout in ("1:1,1,1", "2:2,2,1")]
+    worker = Path(__file__).with_name("parallel_worker.py")
+    subprocess.run([sys.executable, worker, base, tmp_path, *jobs], check=True, timeout=900)
+    expected, found = (load_file(tmp_path / f"{job}.safetensors") for job in jobs)
+    assert sum(name.startswith("gradient") and ".self_attn." in name for name in expected) == 16
+    for name in expected:
+        assert relative_error(found[name], expected[name]) < (5e-3 if name.startswith("update") else 1e-4), (
+            name
+        )

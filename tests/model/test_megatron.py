@@ -1,0 +1,51 @@
+"""Each thing that model/megatron.py bends: that Megatron still needs it, and that it still takes hold."""
+
+import importlib
+import inspect
+from unittest import mock
+
+import pytest
+import torch
+from tiny_models import adapted, logits_of
+
+from nibble.model import megatron
+
+CPU = torch.device("cpu")
+
+
+def test_megatron_compiles_through_the_one_name_that_was_replaced_as_it_was_imported():
+    jit = importlib.import_module("megatron.core.jit")
+    assert jit.jit_fuser is megatron._uncompiled
+    assert torch.compile is not megatron._uncompiled
+    assert "@jit_fuser" in inspect.getsource(megatron.TopKRouter)
+    assert not [
+        name for name, value in vars(megatron.TopKRouter).items() if hasattr(value, "get_compiler_config")
+    ]
+
+
+def test_sequence_parallelism_forks_a_generator_that_needs_no_card(glm, monkeypatch):
+    model, tracker = adapted(glm), megatron.tensor_parallel.get_cuda_rng_tracker()
+    monkeypatch.setattr(model.trunk.config, "sequence_parallel", True)
+    with mock.patch.object(tracker, "fork", wraps=tracker.fork) as fork:
+        logits_of(model, [[5, 6]])
+    assert fork.called
+    with pytest.raises(Exception, match="is not added"), type(tracker).__base__().fork():
+        pass
+
+
+@pytest.mark.parametrize("name", megatron.ALLOCATING_MODULES)
+def test_each_listed_module_allocates_on_the_device_that_it_is_given(name):
+    module = importlib.import_module(name)
+    assert "device=torch.cuda.current_device()" in inspect.getsource(module)
+    megatron.use_device(torch.device("cuda"))
+    assert module.torch is torch
+    megatron.use_device(CPU)
+    assert module.torch.cuda.current_device() == CPU
+    assert torch.cuda.current_device.__module__ == "torch.cuda"
+
+
+def test_no_other_module_asks_for_the_current_card_in_a_step_on_the_cpu(glm):
+    with mock.patch.object(torch.cuda, "current_device", side_effect=AssertionError("asked for a card")):
+        model = adapted(glm)
+        logits_of(model, [[5, 6, 7]]).sum().backward()
+    assert all(held.parameter.grad is not None for held in model.trainable.values())
