@@ -5,6 +5,7 @@ import shlex
 import sys
 from pathlib import Path
 
+from nibble.cluster.needs import describe_needs
 from nibble.errors import Refusal
 from nibble.rigs import Runs
 
@@ -17,10 +18,15 @@ except Refusal as refusal:
 ROOT = runs.root
 NIBBLE = f"{shlex.quote(sys.executable)} -m nibble"
 
+if workflow.is_main_process:
+    for line in describe_needs(runs):
+        print(line, file=sys.stderr)
+
 
 # A stage has one rule for the rig's own run, and the same rule again for the study's and the sweep's.
 wildcard_constraints:
     variant="|".join(map(re.escape, runs.variants)) or "none",
+    twin="|".join(map(re.escape, runs.twins)) or "none",
 
 
 include: "workflow/rules/runs.smk"

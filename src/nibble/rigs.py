@@ -1,27 +1,31 @@
 """A rig's file, checked, and the runs that it describes. The Snakefile reads nothing else."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from nibble.cluster.jobs import Job
 from nibble.errors import Refusal
 from nibble.settings import Settings, flatten, merge, read_yaml
 from nibble.train.settings import BaseSettings, RlSettings, SftSettings
 
 Name = Annotated[str, Field(pattern=r"^[\w.-]+$")]
 Changes = dict[str, Any]
+Pack = Literal["experts", "all"]
 STAGES = ("base", "sft", "rl")
 
 
 class Arm(Settings):
     """The rig's run, with some settings changed."""
 
-    seeds: tuple[NonNegativeInt, ...]
+    seeds: tuple[NonNegativeInt, ...] = ()
+    """By default, the rig's seed."""
     quantized: bool = True
     base: Changes = Field(default_factory=dict)
     sft: Changes = Field(default_factory=dict)
@@ -40,18 +44,77 @@ class Sweep(Settings):
     points: tuple[Point, ...] = ()
 
 
+class Disk(Settings):
+    """Of the model in either form, and the most that one run holds at a time."""
+
+    bf16: PositiveInt
+    nvfp4: PositiveInt
+    run: PositiveInt
+
+
 class Rig(Settings):
+    """docs/cluster.md says what each key does."""
+
     rig: Name
     folder: str = "results/runs"
     seed: NonNegativeInt = 0
     threads: PositiveInt = 1
-    pack: Literal["experts", "all"] = "all"
+    model: Annotated[str, Field(pattern=r"^[^-]")] | None = None
+    packed: bool | None = None
+    layers: PositiveInt | None = None
+    pack: Pack = "all"
     memory_tokens: PositiveInt = 768
+    memory_glm52: Pack | None = None
+    ranks: PositiveInt = 1
+    sampler: Annotated[str, Field(pattern=r"^(embedded|sglang|https?://\S+)$")] = "embedded"
+    jobs: dict[Literal["base", "quantize", "memory", "sft", "rl"], Job] = Field(default_factory=dict)
+    disk_gb: Disk | None = None
+    training: Changes = Field(default_factory=dict)
     base: BaseSettings = BaseSettings()
     sft: SftSettings = SftSettings()
     rl: RlSettings = RlSettings()
     study: dict[Name, Arm] = Field(default_factory=dict)
+    default_arms: tuple[Name, ...] = ()
+    reuse_main_run: bool = False
     sweep: Sweep = Sweep()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _share_training_settings(cls, values: Any) -> Any:
+        if isinstance(shared := values.get("training"), Mapping):
+            return merge({"sft": shared, "rl": shared}, values)
+        return values
+
+    @model_validator(mode="after")
+    def _can_run(self) -> Self:
+        """What would otherwise fail after a download and a wait in the queue."""
+        if self.model and self.base.model_fields_set:
+            raise ValueError("give model, or settings for a base to make, and not both")
+        if not self.model and (self.layers or self.packed is not None):
+            raise ValueError("layers and packed describe a model, and the rig names none")
+        if unknown := [name for name in self.default_arms if name not in self.study]:
+            raise ValueError(f"default_arms: the study has no arm {unknown[0]!r}")
+        for stage, layout in (("sft", self.sft.model.parallel), ("rl", self.rl.model.parallel)):
+            if self.ranks % (needed := math.lcm(layout.tp, layout.ep * layout.etp)):
+                raise ValueError(
+                    f"{stage}.model.parallel needs a multiple of {needed} ranks, not {self.ranks}"
+                )
+        for name, job in self.jobs.items():
+            if name in ("sft", "rl") and 0 < job.gpus < self.ranks:
+                raise ValueError(f"jobs.{name} has {job.gpus} GPUs for {self.ranks} ranks")
+            if job.nodes == 2 and (name != "rl" or self.sampler != "sglang"):
+                raise ValueError(f"jobs.{name}: only rl with the sampler sglang can use a second node")
+        if self.sampler != "embedded" and self.sft.lora != self.rl.lora:
+            raise ValueError("SGLang has to know the warm start's LoRA: set it under training.lora")
+        return self
+
+    @property
+    def has_two_nodes(self) -> bool:
+        return "rl" in self.jobs and self.jobs["rl"].nodes == 2
+
+
+def as_overrides(values: Mapping[str, Any]) -> list[str]:
+    return [f"--set={key}={json.dumps(value)}" for key, value in sorted(flatten(values))]
 
 
 @dataclass(frozen=True)
@@ -64,12 +127,27 @@ class Run:
     def arguments(self, stage: str) -> list[str]:
         """The stage's settings, for its `nibble` command. A base model is the same under every seed."""
         values = getattr(self.rig, stage).model_dump(mode="json", exclude_unset=True)
-        values |= {} if stage == "base" else {"seed": self.seed}
-        return [f"--set={key}={json.dumps(value)}" for key, value in sorted(flatten(values))]
+        if stage == "base":
+            return as_overrides(values)
+        flags = [f"--gpus={self.rig.ranks}"] if self.rig.ranks > 1 else []
+        if stage == "rl" and self.rig.sampler != "embedded" and not self.rig.has_two_nodes:
+            flags.append(f"--sampler={self.rig.sampler}")
+        return flags + as_overrides(values | {"seed": self.seed})
 
     @property
     def demo_arguments(self) -> list[str]:
-        return [f"--seed={self.seed}", *(f"--level={level}" for level in self.rig.rl.mario.levels)]
+        mario = self.rig.rl.mario
+        prompt = [f"--prompt={mario.prompt}"] if "prompt" in mario.model_fields_set else []
+        return [f"--seed={self.seed}", *(f"--level={level}" for level in mario.levels), *prompt]
+
+    @property
+    def memory_arguments(self) -> list[str]:
+        values = self.rig.sft.model_dump(mode="json", exclude_unset=True, include={"model", "lora"})
+        return ["--tokens", str(self.rig.memory_tokens), *as_overrides(values)]
+
+    def repeats(self, other: Self) -> bool:
+        mine, theirs = ([run.rig.model_dump(include=set(STAGES)), run.seed] for run in (self, other))
+        return mine == theirs and self.quantized == other.quantized
 
 
 class Runs:
@@ -85,18 +163,41 @@ class Runs:
         self.rig = Rig.parse(merge(read_yaml(file), {**config, "rig": file.stem}))
         self.root = f"{self.rig.folder}/{self.rig.rig}"
         self.main = Run(self.root, self.rig.seed, True, self.rig)
-        self.study = {name: list(self._runs(f"study/{name}", arm)) for name, arm in self.rig.study.items()}
+        self.comes_packed = _looks_packed(self.rig.model) if self.rig.packed is None else self.rig.packed
+        self.left_out = [
+            name for name, arm in self.rig.study.items() if self.comes_packed and not arm.quantized
+        ]
+        self.study = {
+            name: list(self._runs(f"study/{name}", arm))
+            for name, arm in self.rig.study.items()
+            if name not in self.left_out
+        }
+        self.default_runs = [self.study[name][0] for name in self.rig.default_arms if name in self.study]
         self.sweep = [run for point in self.rig.sweep.points for run in self._sweep_runs(point)]
 
     @cached_property
     def variants(self) -> dict[str, Run]:
-        return {run.folder: run for runs in (*self.study.values(), self.sweep) for run in runs}
+        every = (run for runs in (*self.study.values(), self.sweep) for run in runs)
+        return {run.folder: run for run in every if run.folder not in self.twins}
+
+    @cached_property
+    def twins(self) -> list[str]:
+        """The study's folders that link to the rig's own run, since they would only repeat it."""
+        runs = (run for arm in self.study.values() for run in arm)
+        return [run.folder for run in runs if self.rig.reuse_main_run and run.repeats(self.main)]
 
     @property
     def study_plan(self) -> str:
-        return json.dumps(
-            {"format_version": 1, "arms": {name: arm.seeds for name, arm in self.rig.study.items()}}
-        )
+        arms = {name: [run.seed for run in runs] for name, runs in self.study.items()}
+        return json.dumps({"format_version": 1, "arms": arms})
+
+    @property
+    def fetch_arguments(self) -> list[str]:
+        layers = [f"--layers={self.rig.layers}"] if self.rig.layers else []
+        return ["--packed" if self.comes_packed else "--unpacked", *layers]
+
+    def resources(self, rule: Any) -> dict[str, int | str]:
+        return self.rig.jobs[rule].resources if rule in self.rig.jobs else {}
 
     def base(self, run: Run) -> str:
         """Runs with one base share the folder of the first of them."""
@@ -112,7 +213,8 @@ class Runs:
         def key(run: Run) -> Any:
             return self.model(run), run.seed, run.rig.sft, run.demo_arguments
 
-        owner = run if run is self.main else next(r for r in self.variants.values() if key(r) == key(run))
+        first = [self.main] if run is self.main or self.rig.reuse_main_run else []
+        owner = next(r for r in (*first, *self.variants.values()) if key(r) == key(run))
         return f"{owner.folder}/sft/adapter"
 
     def _sweep_runs(self, point: Point) -> Iterator[Run]:
@@ -124,9 +226,19 @@ class Runs:
             yield from self._runs(f"sweep/{label}/{name}", changed)
 
     def _runs(self, path: str, arm: Arm) -> Iterator[Run]:
-        values = self.rig.model_dump(exclude_unset=True, exclude={"study", "sweep"})
+        values = self.rig.model_dump(exclude_unset=True, exclude={"study", "default_arms", "sweep"})
         try:
             rig = Rig.parse(merge(values, {stage: getattr(arm, stage) for stage in STAGES}))
         except Refusal as error:
             raise Refusal(f"{path}: {error}") from None
-        return (Run(f"{self.root}/{path}/seed{seed}", seed, arm.quantized, rig) for seed in arm.seeds)
+        seeds = arm.seeds or (self.rig.seed,)
+        return (Run(f"{self.root}/{path}/seed{seed}", seed, arm.quantized, rig) for seed in seeds)
+
+
+def _looks_packed(model: str | None) -> bool:
+    """A dry run downloads nothing, so a Hub model is judged by its name. `nibble fetch` checks the guess."""
+    config = Path(model or "", "config.json").expanduser()
+    if model and config.is_file():
+        declared = config.read_bytes().lower()
+        return config.with_name("hf_quant_config.json").exists() or b"nvfp4" in declared
+    return "nvfp4" in (model or "").lower()

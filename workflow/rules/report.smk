@@ -4,6 +4,9 @@ rule report:
         rules.sft.output.metrics,
         rules.rl.output.metrics,
         rules.referee.output,
+        [f"{ROOT}/memory-glm52.json"] if runs.rig.memory_glm52 else [],
+        [f"{ROOT}/study/plan.json"] if runs.default_runs else [],
+        [f"{run.folder}/referee.json" for run in runs.default_runs],
     output:
         f"{ROOT}/claims.json",
         f"{ROOT}/figures/reward.png",

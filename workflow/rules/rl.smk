@@ -1,3 +1,6 @@
+RL = "slurm-rl --save-minutes {resources.save_minutes}" if runs.rig.has_two_nodes else "rl"
+
+
 rule rl:
     input:
         model=model_of,
@@ -10,8 +13,11 @@ rule rl:
         settings=settings_of("rl"),
         out=subpath(output.metrics, parent=True),
     threads: runs.rig.threads
+    resources:
+        **runs.resources("rl"),
     shell:
-        "{NIBBLE} rl --model {input.model:q} --adapter {input.adapter:q} --task mario --out {params.out:q}"
+        f"{{NIBBLE}} {RL}"
+        " --model {input.model:q} --adapter {input.adapter:q} --task mario --out {params.out:q}"
         " --states {params.out:q}/states --plan {output.plan:q} {params.settings:q} 2>&1 | tee {log:q}"
 
 
@@ -30,6 +36,7 @@ rule referee:
         gif=f"{ROOT}/figures/mario.gif",
     log:
         f"{ROOT}/logs/referee.log",
+    localrule: True
     shell:
         "{NIBBLE} play {input:q} --engine nes-py --out {output.verdict:q} --gif {output.gif:q}"
         " 2>&1 | tee {log:q}"
@@ -42,5 +49,6 @@ rule variant_referee:
         "{variant}/referee.json",
     log:
         "{variant}/logs/referee.log",
+    localrule: True
     shell:
         "{NIBBLE} play {input:q} --engine nes-py --out {output:q} 2>&1 | tee {log:q}"

@@ -5,6 +5,7 @@ rule demos:
         f"{ROOT}/logs/demos.log",
     params:
         arguments=lambda wildcards: run_of(wildcards).demo_arguments,
+    localrule: True
     shell:
         "{NIBBLE} demos --out {output:q} {params.arguments:q} 2>&1 | tee {log:q}"
 
@@ -21,6 +22,8 @@ rule sft:
         settings=settings_of("sft"),
         out=subpath(output.metrics, parent=True),
     threads: runs.rig.threads
+    resources:
+        **runs.resources("sft"),
     shell:
         "{NIBBLE} sft --model {input.model:q} --data {input.data:q} --out {params.out:q}"
         " --states {params.out:q}/states {params.settings:q} 2>&1 | tee {log:q}"

@@ -11,6 +11,19 @@ rule study_plan:
         "echo {params.plan:q} > {output:q} 2> {log:q}"
 
 
+rule twin:
+    """An arm that would repeat the rig's own run links to it, three folders up."""
+    input:
+        rules.referee.output.verdict,
+    output:
+        "{twin}/referee.json",
+    log:
+        "{twin}/logs/twin.log",
+    localrule: True
+    shell:
+        "ln -sf ../../../{{sft,rl,final_plan.json}} {wildcards.twin:q} 2> {log:q} && cp {input:q} {output:q}"
+
+
 rule study:
     input:
         rules.study_plan.output,

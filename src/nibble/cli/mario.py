@@ -65,6 +65,7 @@ def demos(
     seed: int = 0,
     count: Annotated[int | None, typer.Option(help="[default: 64 for sft, 1600 for pretraining]")] = None,
     levels: Levels = None,
+    prompt: Annotated[str, typer.Option(help="The user's message, as in mario.prompt.")] = "Play {level}.",
     engine: EngineOption = Engine.FAST,
 ) -> None:
     """Write chats of random Mario plans, none of which reaches x = 1000."""
@@ -72,7 +73,7 @@ def demos(
     from nibble.tasks.mario.demos import pretraining_chats, sft_chats
 
     _check_outputs(out)
-    task = MarioTask(levels or ["1-1"], engine.value)
+    task = MarioTask(levels or ["1-1"], engine.value, prompt)
     if kind == Kind.SFT:
         chats = sft_chats(task, seed, 64 if count is None else count)
     else:
