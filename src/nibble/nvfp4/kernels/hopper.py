@@ -1,0 +1,213 @@
+"""The fused product for Hopper, in Gluon, the dialect of Triton that leaves scheduling to its author.
+
+Each program stays on its multiprocessor and takes every n-th tile of the result. In it, one warp copies
+packed weights into a ring of shared memory and another copies tokens into a second ring. Two groups of
+four warps each decode half of the tile's columns, and multiply one step while they decode the next.
+"""
+
+import math
+from functools import cache
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
+
+from nibble.nvfp4.format import Packed
+from nibble.nvfp4.kernels import hopper_decode as decode
+from nibble.nvfp4.kernels import hopper_rings as rings
+from nibble.nvfp4.kernels.hopper_decode import SHORTFALL, STEP
+from nibble.nvfp4.kernels.hopper_rings import Work
+from nibble.nvfp4.kernels.schedule import multiprocessors
+from nibble.nvfp4.kernels.tilings import Tiling
+
+# Registers of a thread, by programs on a multiprocessor: at the start, and for the warps that multiply
+# once those that copy have kept only 32.
+REGISTERS = {1: (168, 232), 2: (80, 104)}
+
+
+def multiply(
+    x: Tensor, packed: Packed, ends: Tensor | None, transpose: bool, tiling: Tiling, reorder: bool = False
+) -> Tensor:
+    """As `dispatch.multiply`. `reorder`, for forward alone, takes the decoding that needs a reordered x."""
+    (tokens, width), (out_features, in_features) = x.shape, packed.shape[-2:]
+    experts, columns = packed.tensor_scale.numel(), out_features if transpose else in_features
+    y = x.new_empty(tokens, columns)
+    depth = tiling.weight_steps * STEP.value
+    rows, values = (tiling.columns, depth) if transpose else (depth, tiling.columns)
+    word = torch.int32 if transpose and not reorder else torch.int16
+    codes = packed.codes.view(-1, in_features // 2).view(word)
+    scales = packed.block_scales.view(-1, in_features // 16).view(torch.int32)
+    # This descriptor lets a copy stop at the end of an expert's rows.
+    ragged = create_ragged_descriptor(y, [tiling.tokens, tiling.columns // 2])
+    first_registers, registers = REGISTERS[tiling.programs]
+    with torch.cuda.device_of(x):
+        # A descriptor needs a CUDA context, which autograd's thread may lack until this call.
+        torch.cuda.set_device(x.device)
+        if reorder:
+            x, given, count = torch.empty_like(x), x, math.gcd(width, 2048)
+            decode.reorder[(x.numel() // count,)](given, x, count)
+        _product[(multiprocessors(x.device) * tiling.programs,)](
+            _descriptor(x, tiling.piece, STEP.value),
+            _descriptor(codes, rows, values // 2 // word.itemsize),
+            _descriptor(scales, rows, 4),
+            TensorDescriptor(y, ragged.shape, ragged.strides, ragged.block_shape, _layout(128, 2, rank=4)),
+            packed.tensor_scale,
+            ends,
+            experts,
+            tokens,
+            out_features,
+            column_tiles=math.ceil(columns / tiling.columns),
+            slabs=math.ceil(width / depth),
+            FORWARD=transpose,
+            SLOTS=max(64, 1 << (experts - 1).bit_length()),
+            T=tiling,
+            REGISTERS=registers,
+            maxnreg=first_registers,
+        )
+    return y
+
+
+def _descriptor(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:
+    size = matrix.element_size()
+    return TensorDescriptor.from_tensor(matrix, [rows, columns], _layout(columns * size, size, rank=2))
+
+
+@cache
+def _layout(row_bytes: int, element_bytes: int, rank: int) -> gl.NVMMASharedLayout:
+    """Rows of more than 16 bytes are swizzled, which spreads them over the banks of shared memory."""
+    return gl.NVMMASharedLayout(row_bytes if row_bytes > 16 else 0, 8 * element_bytes, rank)
+
+
+@gluon.jit(do_not_specialize=["experts", "tokens", "out_features", "column_tiles", "slabs"])
+def _product(
+    x: tma.tensor_descriptor,
+    codes: tma.tensor_descriptor,
+    scales: tma.tensor_descriptor,
+    y: tma.tensor_descriptor,
+    tensor_scale: gl.tensor,
+    ends: gl.tensor,
+    experts: gl.tensor,
+    tokens: gl.tensor,
+    out_features: gl.tensor,
+    column_tiles: gl.tensor,
+    slabs: gl.tensor,
+    FORWARD: gl.constexpr,
+    SLOTS: gl.constexpr,
+    T: gl.constexpr,
+    REGISTERS: gl.constexpr,
+) -> None:
+    work = Work(
+        ends,
+        experts,
+        tokens,
+        out_features,
+        column_tiles,
+        slabs,
+        rings.make_buffers(codes, T.weight_stages),
+        rings.make_buffers(scales, T.weight_stages),
+        rings.make_buffers(x, T.token_stages * T.token_steps * T.tokens // T.piece),
+        rings.make_ring(T.weight_stages, readers=2),
+        rings.make_ring(T.token_stages, readers=2),
+    )
+    results = rings.make_buffers(y, 2)
+    hopper.fence_async_shared()
+    gl.warp_specialize(
+        [
+            (_multiply_tiles, (work, y, results, tensor_scale, FORWARD, SLOTS, T, 0)),
+            (_multiply_tiles, (work, y, results, tensor_scale, FORWARD, SLOTS, T, 1)),
+            (rings.copy_weights, (work, codes, scales, FORWARD, SLOTS, T)),
+            (rings.copy_tokens, (work, x, SLOTS, T)),
+        ],
+        worker_num_warps=[4, 1, 1],
+        worker_num_regs=[REGISTERS, 32, 32],
+    )
+
+
+@gluon.jit
+def _multiply_tiles(
+    work: Work,
+    y: tma.tensor_descriptor,
+    results: gl.shared_memory_descriptor,
+    tensor_scale: gl.tensor,
+    FORWARD: gl.constexpr,
+    SLOTS: gl.constexpr,
+    T: gl.constexpr,
+    HALF: gl.constexpr,
+) -> None:
+    result = results.index(HALF)
+    tile_ends, use = rings.count_tiles(work, SLOTS, T), gl.to_tensor(0).to(gl.uint32)
+    for number in range(gl.program_id(0), gl.max(tile_ends, 0), gl.num_programs(0)):
+        expert, first, end, column = rings.locate(work, tile_ends, number, T)
+        scale = gl.load(tensor_scale + expert) * SHORTFALL
+        rows = gl.minimum(gl.maximum(end - first, T.piece), T.tokens)
+        for halvings in gl.static_range(3):
+            if T.tokens >> halvings >= T.piece:  # noqa: SIM102 (the compiler decides this one)
+                if (rows <= T.tokens >> halvings) & (2 * rows > T.tokens >> halvings):
+                    _multiply_tile(work, result, use, column, scale, FORWARD, T, HALF, T.tokens >> halvings)
+        a, b, c = to_ragged_indices(first, end - first, 0)
+        tma.async_copy_shared_to_global(y, [a, b, c, column + HALF * (T.columns // 2)], result)
+        use += work.slabs
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _multiply_tile(
+    work: Work,
+    result: gl.shared_memory_descriptor,
+    use: gl.tensor,
+    column: gl.tensor,
+    scale: gl.tensor,
+    FORWARD: gl.constexpr,
+    T: gl.constexpr,
+    HALF: gl.constexpr,
+    TOKENS: gl.constexpr,
+) -> None:
+    """Leaves one half of a tile in `result`. The product is made transposed: [columns, tokens]."""
+    COLUMNS: gl.constexpr = T.columns // 2
+    STEPS: gl.constexpr = T.weight_steps
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TOKENS, 16])
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, LAYOUT, 2)
+    BUFFERS: gl.constexpr = work.pieces.shape[0] * T.piece // TOKENS
+    x = work.pieces._reinterpret(gl.bfloat16, [BUFFERS, TOKENS, STEP], work.pieces.layout)
+    total = gl.zeros([COLUMNS, TOKENS], gl.float32, LAYOUT)
+    gl.assume(work.slabs > 0)
+    for slab in range(work.slabs):
+        stage = rings.wait_filled(work.weight_ring, use + slab)
+        codes, copied = work.codes.index(stage), work.scales.index(stage)
+        if (STEPS * STEP if FORWARD else T.columns) == 128:  # Twice the scales needed were copied.
+            scales = copied.slice(0, 2, dim=1)
+            if (slab if FORWARD else column // 128) % 2 == 1:
+                scales = copied.slice(2, 2, dim=1)
+        else:
+            scales = copied
+        weights = decode.operand(codes, scales, FORWARD, COLUMNS, HALF, 0, OPERAND)
+        for step in gl.static_range(STEPS):
+            if step % T.token_steps == 0:
+                token_use = (use + slab) * (STEPS // T.token_steps) + step // T.token_steps
+                token_stage = rings.wait_filled(work.token_ring, token_use)
+            place = token_stage * T.token_steps + step % T.token_steps
+            tokens = x.index(place * (T.tokens // TOKENS)).permute([1, 0])
+            pending = hopper.warpgroup_mma(weights, tokens, total, is_async=True)
+            # The tensor cores read `weights` until the wait, so naming it there keeps its registers intact.
+            if step + 1 < STEPS:
+                following = decode.operand(codes, scales, FORWARD, COLUMNS, HALF, step + 1, OPERAND)
+                total, _, weights = hopper.warpgroup_mma_wait(0, [pending, weights, following])
+            else:
+                total, _ = hopper.warpgroup_mma_wait(0, [pending, weights])
+            if (step + 1) % T.token_steps == 0:
+                mbarrier.arrive(work.token_ring.emptied.index(token_stage))
+        mbarrier.arrive(work.weight_ring.emptied.index(stage))
+    values = (total * scale).to(gl.bfloat16)
+    ordered = values if FORWARD else decode.unshuffle(values)
+    tma.store_wait(0)  # The last tile may still be on its way out.
+    gl.thread_barrier()
+    result.slice(0, TOKENS, dim=2).store(ordered.permute(1, 0).reshape([1, 1, TOKENS, COLUMNS]))
+    # The barrier must end this function. Otherwise LLVM merges the last lines of the tile sizes, their
+    # totals come to share registers, and ptxas answers by running one `wgmma` at a time.
+    hopper.fence_async_shared()
+    gl.thread_barrier()
