@@ -1,13 +1,15 @@
 """Frozen linear layers and stacks of experts whose weights stay packed, forward and backward."""
 
+from importlib.util import find_spec
 from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
 
 from nibble.errors import Refusal
+from nibble.nvfp4 import blackwell
 from nibble.nvfp4.format import Packed, dequantize, quantize
-from nibble.nvfp4.grouped import check_groups, multiply_groups
+from nibble.nvfp4.grouped import capability, check_groups, check_input, multiply_groups, runs_triton
 
 Backend = Literal["auto", "torch", "triton", "te"]
 
@@ -19,9 +21,22 @@ def resolve_backend(backend: Backend, device: torch.device | str) -> Backend:
     """The back end that will run on `device`, or a refusal that names one that can."""
     if backend not in get_args(Backend):
         raise Refusal(f"unknown back end {backend!r}; choose from {', '.join(get_args(Backend))}")
-    if backend in ("auto", "torch"):
-        return "torch"
-    raise Refusal(f"the {backend} back end cannot run on {device}; use the torch back end")
+    device = torch.device(device)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise Refusal("there is no CUDA card here; use the torch back end on the CPU")
+    usable: Backend = "triton" if device.type == "cuda" and runs_triton(device) else "torch"
+    if backend == "auto":
+        return usable
+    if backend == "triton" and not runs_triton(device):
+        lack = "Triton and a CUDA card of compute capability 8.0 or more"
+    elif backend == "te" and capability(device) < (10, 0):
+        lack = "a Blackwell card (compute capability 10.0 or more)"
+    elif backend == "te" and not find_spec("transformer_engine"):
+        lack = "the transformer-engine package (the extra `te`)"
+    else:
+        return backend
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"the {device.type.upper()}"
+    raise Refusal(f"the {backend} back end needs {lack}; on {name}, use the {usable} back end")
 
 
 def packed_layer(packed: Packed, backend: Backend = "auto", layouts: Literal[1, 2] = 1) -> "PackedLayer":
@@ -32,37 +47,53 @@ def packed_layer(packed: Packed, backend: Backend = "auto", layouts: Literal[1, 
         raise Refusal(f"a packed layer needs a matrix or a stack of them, not {packed.codes.ndim} axes")
     if layouts == 2 and packed.codes.shape[-2] % 16:
         raise Refusal(f"two layouts need an output width that 16 divides, not {packed.codes.shape[-2]}")
-    return PackedLayer(packed, resolve_backend(backend, packed.codes.device), layouts)
+    backend = resolve_backend(backend, packed.codes.device)
+    if backend == "te" and any(width % blackwell.WIDTH_MULTIPLE for width in packed.shape[-2:]):
+        raise Refusal(
+            f"the te back end needs widths that {blackwell.WIDTH_MULTIPLE} divides, "
+            f"not {list(packed.shape[-2:])}; use the triton back end"
+        )
+    if layouts == 1:
+        return PackedLayer(backend, packed)
+    if backend == "te":
+        return PackedLayer(backend, *blackwell.stock_layouts(packed))
+    return PackedLayer(backend, packed, _quantize_transposed(packed))
 
 
 class PackedLayer(nn.Module):
     """`x @ weight.T` for a weight [out, in], or the grouped product for experts [experts, out, in]."""
 
-    def __init__(self, packed: Packed, backend: Backend, layouts: Literal[1, 2]) -> None:
+    def __init__(self, backend: Backend, packed: Packed, transposed: Packed | None = None) -> None:
         super().__init__()
         self.backend = backend
         self.shape = packed.shape
         self.rowwise = Layout(packed)
-        self.columnwise = Layout(_quantize_transposed(packed)) if layouts == 2 else None
+        self.columnwise = None if transposed is None else Layout(transposed)
 
     def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
         """A matrix takes x [..., in]. Experts take x [tokens, in] and `ends`, as `grouped_matmul` does."""
+        check_input(x, self.rowwise.codes.device)
         if len(self.shape) == 3:
             check_groups(x, self.shape, ends)
         elif ends is not None:
             raise Refusal("a single matrix takes no `ends`")
         elif x.shape[-1:] != self.shape[1:]:
             raise Refusal(f"a weight of shape {list(self.shape)} cannot multiply an input of {list(x.shape)}")
-        if x.requires_grad and torch.is_grad_enabled():
-            return _PackedProduct.apply(x, ends, self)
-        return self.output(x, ends)
+        rows = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
+        tracked = x.requires_grad and torch.is_grad_enabled()
+        y = _PackedProduct.apply(rows, ends, self) if tracked else self.output(rows, ends)
+        return y if x.ndim == 2 else y.view(*x.shape[:-1], self.shape[0])
 
     def output(self, x: Tensor, ends: Tensor | None) -> Tensor:
+        if self.backend == "te":
+            return blackwell.multiply(x, self.rowwise.packed, ends)
         return self._multiply(x, self.rowwise.packed, ends, transpose=True)
 
     def input_gradient(self, grad: Tensor, ends: Tensor | None) -> Tensor:
-        if self.columnwise is None:
+        if self.columnwise is None:  # FP4 tensor cores cannot read this axis, so `te` dequantizes too.
             return self._multiply(grad, self.rowwise.packed, ends, transpose=False)
+        if self.backend == "te":
+            return blackwell.multiply(grad, self.columnwise.packed, ends, stochastic=True)
         return self._multiply(grad, self.columnwise.packed, ends, transpose=True)
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
@@ -76,9 +107,14 @@ class PackedLayer(nn.Module):
         return f"shape={self.shape}, backend={self.backend}"
 
     def _multiply(self, x: Tensor, packed: Packed, ends: Tensor | None, transpose: bool) -> Tensor:
-        weight = dequantize(packed, x.dtype)
-        weight = weight.mT if transpose else weight
-        return x @ weight if ends is None else multiply_groups(x, weight, ends)
+        if self.backend == "torch":
+            weight = dequantize(packed, x.dtype)
+            if ends is not None:
+                return multiply_groups(x, weight, ends, transpose)
+            return x @ (weight.T if transpose else weight)
+        from nibble.nvfp4 import kernels
+
+        return kernels.multiply(x, packed, ends, transpose)
 
 
 class Layout(nn.Module):

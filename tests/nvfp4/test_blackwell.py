@@ -1,0 +1,94 @@
+"""The `te` back end. All but the first test need Transformer Engine, and the products a Blackwell card."""
+
+import pytest
+import torch
+
+from nibble.errors import Refusal
+from nibble.nvfp4 import blackwell, dequantize_reference, quantize_reference
+from nibble.nvfp4.layers import packed_layer
+
+COUNTS = [130, 0, 1, 40]
+
+
+def weights(shape, device="cpu"):
+    torch.manual_seed(0)
+    sizes = torch.logspace(-2, 0, shape[0])[:, None, None] if len(shape) == 3 else 1
+    return (torch.randn(shape) * sizes).bfloat16().to(device)
+
+
+def test_scales_are_padded_with_zeros_to_whole_tiles_and_codes_are_shared():
+    weight = weights((2, 160, 96))
+    packed = quantize_reference(weight)
+    codes, scales, amax = blackwell.rowwise_fields(packed)
+    assert codes.data_ptr() == packed.codes.data_ptr()
+    assert scales.shape == (2, 256, 8)
+    assert torch.equal(scales[:, :160, :6], packed.block_scales)
+    assert scales.count_nonzero() == 2 * 160 * 6
+    torch.testing.assert_close(amax, weight.float().abs().amax((1, 2))[:, None])
+
+
+@pytest.fixture
+def reference():
+    return pytest.importorskip("transformer_engine.pytorch.custom_recipes.reference_nvfp4")
+
+
+@pytest.fixture
+def card(reference):
+    if torch.cuda.get_device_capability() < (10, 0):
+        pytest.skip("needs a Blackwell card")
+    return "cuda"
+
+
+def reference_quantizer(reference, tile=(1, 16)):
+    return reference.NVFP4QuantizerRef(reference.reference_utils.Fp4Formats.E2M1, quant_tile_shape=tile)
+
+
+@pytest.mark.parametrize("shape", [(128, 64), (160, 96)])
+def test_the_fields_are_those_of_transformer_engines_reference(reference, shape):
+    from transformer_engine.pytorch import NVFP4Quantizer
+
+    weight = weights(shape).float()
+    theirs = reference_quantizer(reference).quantize(weight)
+    codes, scales, amax = (field[0] for field in blackwell.rowwise_fields(quantize_reference(weight)))
+    assert scales.shape == NVFP4Quantizer.get_scale_shape(None, shape, columnwise=False)
+    assert torch.equal(scales[: shape[0], : shape[1] // 16], theirs.scale.view(torch.uint8))
+    assert torch.equal(codes, theirs.data)
+    torch.testing.assert_close(amax, theirs.global_amax_row)
+
+
+def error(ours, exact):
+    return (ours.float() - exact).norm() / exact.norm()
+
+
+def rounded(x):
+    return dequantize_reference(quantize_reference(x), torch.float32) if len(x) else x.float()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layouts", [1, 2])
+@pytest.mark.parametrize("shape", [(4, 256, 512), (4, 160, 96), (576, 256)])
+def test_forward_is_w4a4_and_backward_reads_the_chosen_layout(card, layouts, shape):
+    packed = quantize_reference(weights(shape, card))
+    layer = packed_layer(packed, "te", layouts)
+    counts = COUNTS if len(shape) == 3 else [sum(COUNTS)]
+    ends = torch.tensor(counts).cumsum(0).to(card, torch.int32) if len(shape) == 3 else None
+    x = torch.randn(sum(counts), shape[-1]).to(card, torch.bfloat16).requires_grad_()
+    grad = torch.randn(sum(counts), shape[-2]).to(card, torch.bfloat16)
+    y = layer(x, ends)
+    y.backward(grad)
+
+    stored = layer.dequantize(torch.float32)
+    # Quantizing again in square blocks costs about a tenth. One layout keeps the checkpoint's values.
+    assert error(stored, dequantize_reference(packed, torch.float32)) <= (0 if layouts == 1 else 0.15)
+    groups = zip(*(t.detach().split(counts) for t in (x, y, grad, x.grad)), strict=True)
+    for matrix, (rows, outputs, grads, row_grads) in zip(stored.view(-1, *shape[-2:]), groups, strict=True):
+        if len(rows):
+            assert error(outputs, rounded(rows) @ matrix.T) < 0.03  # Without the rounding of x it is 0.09.
+            assert error(row_grads, grads.float() @ matrix) < (0.01 if layouts == 1 else 0.2)
+    assert layer.nbytes == layouts * packed.nbytes
+
+
+@pytest.mark.gpu
+def test_a_width_that_cublas_cannot_take_is_sent_to_triton(card):
+    with pytest.raises(Refusal, match="use the triton back end"):
+        packed_layer(quantize_reference(weights((32, 48), card)), "te")

@@ -1,0 +1,17 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+def test_the_portable_kernels_pass_their_tests_in_tritons_interpreter():
+    """It takes a process of its own, because Triton reads TRITON_INTERPRET when it is imported."""
+    pytest.importorskip("triton")
+    here = Path(__file__).parent
+    files = [here / "kernels", here / "test_grouped.py", here / "test_layers.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not gpu", *files]
+    environment = {**os.environ, "TRITON_INTERPRET": "1"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
