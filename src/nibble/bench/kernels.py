@@ -1,0 +1,185 @@
+"""The packed products beside bf16 `torch._grouped_mm` and beside dequantize-then-multiply, on one card."""
+
+import random
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nibble.errors import Refusal
+from nibble.nvfp4 import dequantize, quantize
+from nibble.nvfp4.grouped import capability, grouped_matmul
+from nibble.nvfp4.layers import PackedLayer, packed_layer, resolve_backend
+from nibble.progress import progress
+from nibble.provenance import provenance
+
+ROUTINGS = ("even", "skewed")
+LORA_RANK = 64
+ROUNDS = 9
+SAMPLE_MS = 5.0
+# The most time allowed with even routing, as a share of bf16's, by tokens an expert.
+TARGETS = {1: 0.30, 4: 0.30, 16: 0.30, 64: 0.45, 256: 1.1, 1024: 1.1}
+TARGET_SHAPES = ((64, 2048, 6144), (64, 6144, 2048))
+
+Row = dict[str, Any]
+Call = Callable[[], Any]
+
+
+def measure(experts: int, width: int, hidden: int, tokens: Sequence[int]) -> dict[str, Any]:
+    if min(experts, width, hidden, *tokens) < 1 or width % 16 or hidden % 16:
+        raise Refusal("sizes must be positive, and 16 must divide --width and --hidden")
+    if not torch.cuda.is_available() or capability(torch.device("cuda")) < (8, 0):
+        raise Refusal("the kernels' benchmark needs a CUDA card of compute capability 8.0 or more")
+    resolve_backend("triton", "cuda")
+    torch.manual_seed(0)
+    codec, products, layers = [], [], []
+    # A CUDA graph cannot be captured on the default stream.
+    with torch.cuda.stream(torch.cuda.Stream()), progress("kernels", 10 * len(tokens)) as advance:
+        for shape in ((experts, width, hidden), (experts, hidden, width)):
+            codec.append(_codec(shape))
+            for row in _products(shape, tokens):
+                products.append(row)
+                advance()
+        for row in _layers(experts, width, hidden, tokens):
+            layers.append(row)
+            advance()
+    settings = {
+        "experts": experts,
+        "width": width,
+        "hidden": hidden,
+        "rounds": ROUNDS,
+        "lora_rank": LORA_RANK,
+    }
+    results = {"codec": codec, "products": products, "layers": layers}
+    return {"format_version": 1, **provenance(), "settings": settings, **results}
+
+
+def route(experts: int, tokens_an_expert: int, routing: str) -> Tensor:
+    """Where the groups end. Skewed routing draws each token's expert by log-normal shares, sigma 1."""
+    if routing == "even":
+        return torch.arange(1, experts + 1, dtype=torch.int32) * tokens_an_expert
+    generator = torch.Generator().manual_seed(0)
+    shares = torch.randn(experts, generator=generator).exp()
+    chosen = torch.multinomial(shares, experts * tokens_an_expert, replacement=True, generator=generator)
+    return chosen.bincount(minlength=experts).cumsum(0).int()
+
+
+def time_calls(calls: dict[str, Call]) -> dict[str, list[float]]:
+    """Milliseconds a call in each round. The calls take turns, as a card slows down when it gets hot.
+
+    Each is replayed as a CUDA graph, which leaves out the host's time and fails if a call waits for the card.
+    """
+    graphs, repeats = {}, {}
+    for name, call in calls.items():
+        call()
+        graphs[name] = graph = torch.cuda.CUDAGraph()
+        graph.capture_begin()
+        call()
+        graph.capture_end()
+        graph.replay()
+        repeats[name] = max(2, round(SAMPLE_MS / _replay(graph, 1)))
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    order = random.Random(0)
+    for _ in range(ROUNDS):
+        for name in order.sample(list(calls), len(calls)):
+            samples[name].append(_replay(graphs[name], repeats[name]))
+    del graph, graphs
+    torch.cuda.empty_cache()
+    return samples
+
+
+def _replay(graph: torch.cuda.CUDAGraph, repeats: int) -> float:
+    start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    for _ in range(repeats):
+        graph.replay()
+    stop.record()
+    stop.synchronize()
+    return start.elapsed_time(stop) / repeats
+
+
+def _timed(calls: dict[str, Call]) -> Row:
+    samples = time_calls(calls)
+    return {
+        "ms": {name: round(statistics.median(times), 4) for name, times in samples.items()},
+        "range_ms": {name: [round(min(times), 4), round(max(times), 4)] for name, times in samples.items()},
+    }
+
+
+def _compared(calls: dict[str, Call]) -> Row:
+    """The times, and how far the packed result is from bf16's on the same values."""
+    ours, theirs = calls["packed"]().float(), calls["bf16"]().float()
+    error = ((ours - theirs).norm() / theirs.norm()).item()
+    del ours, theirs
+    row = _timed(calls)
+    return {**row, "ratio": round(row["ms"]["packed"] / row["ms"]["bf16"], 3), "error": round(error, 5)}
+
+
+def _normal(*shape: int, deviation: float = 1.0) -> Tensor:
+    return torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(std=deviation)
+
+
+def _layer(*shape: int) -> PackedLayer:
+    return packed_layer(quantize(_normal(*shape, deviation=0.02)), "triton")
+
+
+def _codec(shape: tuple[int, int, int]) -> Row:
+    weight = _normal(*shape, deviation=0.02)
+    calls: dict[str, Call] = {
+        "quantize": partial(quantize, weight),
+        "dequantize": partial(dequantize, quantize(weight)),
+        "copy": weight.clone,
+    }
+    return {"shape": list(shape), **_timed(calls)}
+
+
+def _products(shape: tuple[int, int, int], tokens: Sequence[int]) -> Iterator[Row]:
+    layer = _layer(*shape)
+    dense = layer.dequantize(torch.bfloat16)
+
+    def bf16(x: Tensor, ends: Tensor, forward: bool, weight: Tensor | None) -> Tensor:
+        weight = layer.dequantize(torch.bfloat16) if weight is None else weight
+        return torch._grouped_mm(x, weight.mT if forward else weight, ends)
+
+    for routing, forward, count in product(ROUTINGS, (True, False), tokens):
+        ends = route(shape[0], count, routing).cuda()
+        x = _normal(shape[0] * count, shape[2] if forward else shape[1])
+        calls: dict[str, Call] = {
+            "bf16": partial(bf16, x, ends, forward, dense),
+            "dequantize_then_multiply": partial(bf16, x, ends, forward, None),
+            "packed": partial(layer.output if forward else layer.input_gradient, x, ends),
+        }
+        case = {"shape": list(shape), "pass": "forward" if forward else "input gradient", "routing": routing}
+        target = TARGETS.get(count) if routing == "even" and shape in TARGET_SHAPES else None
+        yield {**case, "tokens": count, **_compared(calls), "target": target}
+
+
+def _layers(experts: int, width: int, hidden: int, tokens: Sequence[int]) -> Iterator[Row]:
+    """Forward and backward through gate, up and down, each with a LoRA for every expert."""
+    shapes = ((width, hidden), (width, hidden), (hidden, width))
+    packed = [_layer(experts, *shape) for shape in shapes]
+    dense = [layer.dequantize(torch.bfloat16) for layer in packed]
+    bases: dict[str, list[Any]] = {
+        "bf16": [lambda x, ends, weight=weight: grouped_matmul(x, weight, ends) for weight in dense],
+        "packed": packed,
+    }
+    lora_a = [_normal(experts, LORA_RANK, shape[1], deviation=0.02).requires_grad_() for shape in shapes]
+    lora_b = [_normal(experts, shape[0], LORA_RANK, deviation=0.02).requires_grad_() for shape in shapes]
+
+    def step(base: list[Any], x: Tensor, grad: Tensor, ends: Tensor) -> Tensor:
+        def project(i: int, x: Tensor) -> Tensor:
+            return base[i](x, ends) + grouped_matmul(grouped_matmul(x, lora_a[i], ends), lora_b[i], ends)
+
+        y = project(2, F.silu(project(0, x)) * project(1, x))
+        return torch.autograd.grad(y, [x, *lora_a, *lora_b], grad)[0]
+
+    for routing, count in product(ROUTINGS, tokens):
+        x, grad = _normal(experts * count, hidden).requires_grad_(), _normal(experts * count, hidden)
+        ends = route(experts, count, routing).cuda()
+        calls: dict[str, Call] = {name: partial(step, base, x, grad, ends) for name, base in bases.items()}
+        yield {"routing": routing, "tokens": count, **_compared(calls)}
