@@ -6,6 +6,7 @@ import torch
 
 from nibble.checkpoint import Checkpoint
 from nibble.checkpoint.adapter import Adapter, load_adapter, save_adapter
+from nibble.errors import Refusal
 from nibble.model.families import read_architecture
 
 
