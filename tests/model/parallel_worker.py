@@ -1,4 +1,4 @@
-"""One SFT step and one RL step under each layout `RANKS:TP,EP,ETP:EXPERT_LORA`, saved whole."""
+"""One SFT step and one RL step under each layout `RANKS:TP,EP,ETP:EXPERT_LORA[:TARGETS]`, saved whole."""
 
 import os
 import sys
@@ -26,7 +26,7 @@ from nibble.train.template import Example
 
 
 def work(rank, base, folder, job):
-    size, layout, experts = job.split(":")
+    size, layout, experts, *targets = job.split(":")
     torch.set_num_threads(1)
     if size != "1":
         store = dist.FileStore(str(folder / f"{job}.store"), int(size))
@@ -34,7 +34,8 @@ def work(rank, base, folder, job):
             "gloo", store=store, rank=rank, world_size=int(size), timeout=timedelta(minutes=3)
         )
     parallel = dict(zip(("tp", "ep", "etp"), map(int, layout.split(",")), strict=True))
-    model = adapted(base, experts, parallel=parallel, recompute=size == "8")
+    targets = tuple(targets[0].split(",")) if targets else None
+    model = adapted(base, experts, targets=targets, parallel=parallel, recompute=size == "8")
     budget = 4096 if size == "1" else 30  # Several micro-batches, and not as many on every rank.
     settings = RlSettings(lr=1e-6, clip_grad=1e9, betas=(0, 0), entropy_bonus=0.1, micro_batch_tokens=budget)
     optimizer, results = Optimizer(model, settings), {}
@@ -60,7 +61,7 @@ def work(rank, base, folder, job):
         rollout.routes = np.arange((len(rollout.tokens) + 2) * 6).reshape(-1, 3, 2) * 3 % 8
     scores = [Score(float(number**2), False, "") for number in range(5)]
     figures = Policy(model, optimizer, settings).update(
-        2, [Group(Prompt("", ()), prompt, rollouts, [""] * 5, scores)]
+        2, [Group(Prompt("", ()), prompt, rollouts, [""] * 5, scores, [False] * 5)]
     )
     results |= {f"rl {name}": torch.tensor(value) for name, value in figures.items()}
     results |= {f"rl gradient {name}": value for name, value in whole("exp_avg").items()}

@@ -8,12 +8,11 @@ from typing import Annotated
 import typer
 
 from nibble.errors import Refusal
-from nibble.files import write_json
 
 commands = typer.Typer()
 
 Model = Annotated[str, typer.Option(help="A Hugging Face folder or Hub name, NVFP4 or not.")]
-Out = Annotated[Path, typer.Option(help="The folder to write. A run that is already there is resumed.")]
+OUT_HELP = "The folder to write. A run that is already there is resumed."
 Adapter = Annotated[Path | None, typer.Option(help="Start from this adapter folder.")]
 Steps = Annotated[int | None, typer.Option(help="Train up to this step.")]
 Seed = Annotated[int | None, typer.Option(help="Decides every random draw.")]
@@ -36,7 +35,7 @@ def base(
     overrides: Overrides = None,
 ) -> None:
     """Make a small model of GLM-5.2's architecture, and pre-train it."""
-    from nibble.train.data import Chat, read_chats
+    from nibble.data import Chat, read_chats
     from nibble.train.settings import BaseSettings
 
     settings = BaseSettings.load(config, overrides or (), steps=steps, seed=seed)
@@ -57,8 +56,8 @@ def base(
 @commands.command()
 def sft(
     model: Model,
-    data: Annotated[Path, typer.Option(help="Chats, in JSON Lines.")],
-    out: Out,
+    data: Annotated[Path, typer.Option(help="Chats, in JSON Lines, JSON, CSV or Parquet.")],
+    out: Annotated[Path | None, typer.Option(help=OUT_HELP)] = None,
     adapter: Adapter = None,
     steps: Steps = None,
     seed: Seed = None,
@@ -67,27 +66,40 @@ def sft(
     fresh: Fresh = False,
     gpus: Gpus = 1,
     states: States = None,
+    show: Annotated[
+        int | None,
+        typer.Option(min=1, help="Instead of training, show the trained tokens of this many chats."),
+    ] = None,
 ) -> None:
     """Fine-tune a LoRA on chats."""
-    from nibble.train.data import read_chats
+    from nibble.data import read_chats
+    from nibble.launch import is_first_rank, launch_sft
+    from nibble.train.job import Job
     from nibble.train.settings import SftSettings
 
     settings = SftSettings.load(config, overrides or (), steps=steps, seed=seed)
     chats = read_chats(data)
-    _prepare(adapter, gpus)
-    from nibble.train.run import Job
-    from nibble.train.sft import train_sft
+    if show:
+        from nibble.checkpoint import locate
+        from nibble.train.template import Template
 
-    train_sft(Job(model, out, adapter, fresh, states), chats, settings)
-    if _is_first_rank():
+        template = Template(locate(model, weights=False), settings.template_options)
+        print("\n\n".join(map(template.show, chats[:show])))
+        return
+    if not out:
+        raise Refusal("give --out, the folder to write")
+    _start_ranks(gpus)
+    launch_sft(Job(model, out, adapter, fresh, states), chats, settings)
+    if is_first_rank():
         print(f"Wrote {out / 'adapter'}")
 
 
 @commands.command()
 def rl(
     model: Model,
-    task: Annotated[str, typer.Option(help="mario")],
-    out: Out,
+    task: Annotated[str, typer.Option(metavar="mario|FILE.py:NAME", help="The game, or a reward function.")],
+    out: Annotated[Path, typer.Option(help=OUT_HELP)],
+    data: Annotated[Path | None, typer.Option(help="The prompts for a reward function.")] = None,
     adapter: Adapter = None,
     steps: Steps = None,
     seed: Seed = None,
@@ -95,31 +107,28 @@ def rl(
     overrides: Overrides = None,
     fresh: Fresh = False,
     gpus: Gpus = 1,
+    sampler: Annotated[
+        str | None, typer.Option(metavar="URL|sglang", help="Sample from a running SGLang, or start one.")
+    ] = None,
     states: States = None,
     plan: Annotated[
         Path | None, typer.Option(help="Where Mario's greedy plan goes.  [default: OUT/final_plan.json]")
     ] = None,
 ) -> None:
     """Train a LoRA by reinforcement learning: DAPO unless the settings say otherwise."""
-    from nibble.tasks.mario import MarioTask
+    from nibble.launch import is_first_rank, launch_rl, open_task
+    from nibble.train.job import Job
     from nibble.train.settings import RlSettings
 
     settings = RlSettings.load(config, overrides or (), steps=steps, seed=seed)
-    if task != "mario":
-        raise Refusal(f"unknown task {task!r}; the tasks are: mario")
-    _prepare(adapter, gpus)
-    mario = MarioTask(**dict(settings.mario))
-    from nibble.train.rl import train_rl
-    from nibble.train.run import Job
-
-    greedy = train_rl(Job(model, out, adapter, fresh, states), mario, settings)["greedy"]
-    if _is_first_rank():
-        plan = plan or out / "final_plan.json"
-        write_json(plan, mario.plan_file(mario.prompts[0], greedy["text"]))
-        print(
-            f"Wrote {out / 'adapter'}. Its greedy plan scores {greedy['reward']:g}; "
-            f"`nibble play {plan} --engine nes-py` referees it."
-        )
+    opened = open_task(task, data, settings)
+    _start_ranks(gpus)
+    evaluation = launch_rl(Job(model, out, adapter, fresh, states, sampler), opened, settings, plan)
+    if is_first_rank():
+        if (before := evaluation["before"]) and (after := evaluation["after"]):
+            name = "Held-out reward" if after["held_out"] else "Mean reward"
+            print(f"{name}: {before['reward_mean']:.4g} before, {after['reward_mean']:.4g} after")
+        print(f"Wrote {out / 'adapter'}")
 
 
 @commands.command()
@@ -134,41 +143,25 @@ def generate(
     seed: Annotated[int, typer.Option(min=0)] = 0,
 ) -> None:
     """Print what a model, with or without an adapter, answers."""
-    _prepare(adapter, gpus=1)
-    from nibble.checkpoint import locate
-    from nibble.model.load import load_model
-    from nibble.rollout import Sampling
-    from nibble.rollout.embedded import EmbeddedSampler
-    from nibble.train.settings import TrainSettings
-    from nibble.train.template import Template
+    from nibble import api
 
-    template = Template(locate(model), TrainSettings().template_options)
-    messages = [
-        {"role": role, "content": text}
-        for role, text in (("system", system), ("user", prompt))
-        if text is not None
-    ]
-    sampling = Sampling(max_tokens, template.stop_tokens, temperature)
-    [rollouts] = EmbeddedSampler(load_model(model, adapter)).sample(
-        [template.prompt(messages)], samples, sampling, seed
+    messages = [{"role": "system", "content": system}] if system else []
+    messages.append({"role": "user", "content": prompt})
+    [answers] = api.generate(
+        model,
+        [messages],
+        adapter=adapter,
+        samples=samples,
+        temperature=temperature,
+        max_tokens=max_tokens,
+        seed=seed,
     )
-    print("\n\n".join(template.decode(rollout.tokens) for rollout in rollouts))
+    print("\n\n".join(answers))
 
 
-def _prepare(adapter: Path | None, gpus: int) -> None:
+def _start_ranks(gpus: int) -> None:
     """With several ranks, this process becomes torchrun, which runs the same command once for each."""
-    if adapter and not adapter.is_dir():
-        raise Refusal(f"there is no adapter folder {adapter}")
     if gpus > 1 and "LOCAL_RANK" not in os.environ:
-        launcher = [
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--local-addr=127.0.0.1",
-            f"--nproc-per-node={gpus}",
-        ]
-        os.execv(sys.executable, [sys.executable, *launcher, "-m", "--", "nibble", *sys.argv[1:]])
-
-
-def _is_first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        command = [f"--nproc-per-node={gpus}", "-m", "--", "nibble", *sys.argv[1:]]
+        os.execv(sys.executable, [sys.executable, *torchrun, *command])

@@ -2,8 +2,9 @@
 
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -109,6 +110,21 @@ class Ranks:
         if self.size > 1:
             dist.broadcast(value := value.to(self.device, copy=True), src=0)
         return value
+
+    def from_first[Result](self, work: Callable[[], Result]) -> Result:
+        """Does `work` on the first rank alone. Every rank gets its result, or its refusal."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None]
+        if self.is_first:
+            try:
+                outcome = [work()]
+            except Refusal as refusal:
+                outcome = [refusal]
+        dist.broadcast_object_list(outcome, src=0, device=self.device)
+        if isinstance(outcome[0], Refusal):
+            raise outcome[0]
+        return outcome[0]
 
     def gather_tokens(self, x_SD: Tensor, count: int | None = None) -> Tensor:
         """Between layers a rank holds S of the padded tokens. This gives all, or the first `count`."""

@@ -9,6 +9,7 @@ import torch
 
 from nibble import files
 from nibble.checkpoint import save_weights
+from nibble.data import Chat
 from nibble.errors import Refusal
 from nibble.model.architecture import expert_name
 from nibble.model.families import read_architecture
@@ -16,7 +17,6 @@ from nibble.model.language_model import LanguageModel
 from nibble.model.random_weights import RandomWeights
 from nibble.progress import progress
 from nibble.provenance import provenance
-from nibble.train.data import Chat
 from nibble.train.optimizer import Optimizer
 from nibble.train.run import FORMAT_VERSION
 from nibble.train.settings import BaseSettings, BaseShape

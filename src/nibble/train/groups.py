@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean, pstdev
 from typing import Any
 
 import torch
 
+from nibble.errors import Refusal
+from nibble.model.language_model import LanguageModel
 from nibble.rollout import Rollout, Sampler, Sampling
 from nibble.seeds import derive_seed
 from nibble.tasks import Prompt, Score, Task
 from nibble.train.objective import is_uniform
-from nibble.train.order import take
+from nibble.train.order import hold_out, take
 from nibble.train.settings import RlSettings
 from nibble.train.template import Template
 
@@ -24,6 +26,8 @@ class Group:
     rollouts: list[Rollout]
     texts: list[str]
     scores: list[Score]
+    truncated: list[bool]
+    """Which rollouts were cut off at `max_tokens`."""
 
     @cached_property
     def rewards(self) -> torch.Tensor:
@@ -45,9 +49,21 @@ class Group:
 class Player:
     """The policy set to a task."""
 
-    def __init__(self, sampler: Sampler, template: Template, task: Task, settings: RlSettings) -> None:
+    def __init__(
+        self, sampler: Sampler, template: Template, task: Task, settings: RlSettings, model: LanguageModel
+    ) -> None:
         self.sampler, self.template, self.task, self.settings = sampler, template, task, settings
+        self.ranks = model.ranks
         self.sampling = Sampling(settings.max_tokens, template.stop_tokens, settings.temperature)
+        trained, self.held_out = hold_out(task.prompts, settings.held_out)
+        self.prompts = trained if self.held_out else task.prompts
+        longest = min(settings.max_length, model.architecture.max_positions)
+        for prompt in task.prompts:
+            if (length := len(template.prompt(prompt.messages))) + settings.max_tokens > longest:
+                raise Refusal(
+                    f"{prompt.name}: {length} prompt tokens and max_tokens={settings.max_tokens} pass "
+                    f"{longest}, the lesser of max_length and the model's own limit"
+                )
 
     def play(self, prompts: Sequence[Prompt], count: int, seed: int, greedy: bool = False) -> list[Group]:
         encoded = [self.template.prompt(prompt.messages) for prompt in prompts]
@@ -58,10 +74,13 @@ class Player:
         sampling = replace(self.sampling, temperature=0.0) if greedy else self.sampling
         drawn = self.sampler.sample(encoded, count, sampling, seed, is_over)
         groups = []
-        for prompt, tokens, rollouts in zip(prompts, encoded, drawn, strict=True):
-            texts = [self.template.decode(rollout.tokens) for rollout in rollouts]
-            scores = self.task.score(prompt, texts, [rollout.tokens for rollout in rollouts])
-            groups.append(Group(prompt, tokens, rollouts, texts, scores))
+        for number, (prompt, rollouts) in enumerate(zip(prompts, drawn, strict=True)):
+            samples = [rollout.tokens for rollout in rollouts]
+            texts = [self.template.decode(tokens) for tokens in samples]
+            # One rank scores, because a user's reward may not give the same answer twice.
+            scores = self.ranks.from_first(partial(self.task.score, prompt, texts, samples))
+            truncated = [t[-1] not in sampling.stop_tokens and not is_over(number, t) for t in samples]
+            groups.append(Group(prompt, encoded[number], rollouts, texts, scores, truncated))
         return groups
 
     def draw(self, groups_so_far: int) -> tuple[list[Group], list[Group]]:
@@ -75,12 +94,10 @@ class Player:
         informative: list[Group] = []
         for _ in range(settings.max_draws if settings.dynamic_sampling else 1):
             place = groups_so_far + len(drawn)
-            prompts = take(self.task.prompts, place, settings.groups - len(informative), settings.seed)
+            prompts = take(self.prompts, place, settings.groups - len(informative), settings.seed)
             drawn += self.play(prompts, settings.group_size, derive_seed("rollouts", settings.seed, place))
             informative = [group for group in drawn if not group.uniform]
-            nothing_left_to_try = len(drawn) >= len(self.task.prompts) and all(
-                group.solved for group in drawn
-            )
+            nothing_left_to_try = len(drawn) >= len(self.prompts) and all(group.solved for group in drawn)
             if len(informative) == settings.groups or nothing_left_to_try:
                 break
         return drawn, (informative if settings.dynamic_sampling and informative else drawn[: settings.groups])
@@ -105,5 +122,6 @@ def variety_figures(groups: Sequence[Group]) -> dict[str, Any]:
         "distinct_rewards": fmean(1 if group.uniform else len(group.rewards.unique()) for group in groups),
         "groups": len(groups),
         "zero_variance_groups": sum(group.uniform for group in groups),
+        "truncated": fmean(cut for group in groups for cut in group.truncated),
         "completion_tokens": fmean(len(rollout.tokens) for group in groups for rollout in group.rollouts),
     }

@@ -10,7 +10,17 @@ from nibble.settings import flatten
 from nibble.train.settings import TrainSettings
 
 # These change how long a run goes on or how it is laid out, and not what it computes.
-MAY_CHANGE = ("steps", "save_seconds", "micro_batch_tokens", "scratch_gb", "model.recompute", "model.device")
+MAY_CHANGE = (
+    "steps",
+    "save_seconds",
+    "micro_batch_tokens",
+    "scratch_gb",
+    "model.recompute",
+    "model.device",
+    "trackers",
+    "reward_seconds",
+    "mario.engine",
+)
 SAMPLES_A_FILE = 32
 SAMPLE_BYTES = 2**16
 
@@ -19,7 +29,7 @@ def identity(kind: str, settings: TrainSettings, inputs: Mapping[str, str | None
     fixed = {
         key: value
         for key, value in flatten(settings.model_dump(mode="json"))
-        if key not in MAY_CHANGE and not key.startswith("model.parallel.")
+        if key not in MAY_CHANGE and not key.startswith(("model.parallel.", "sglang."))
     }
     return {"command": kind, **fixed, **{f"{name}'s content": value for name, value in inputs.items()}}
 
@@ -31,7 +41,7 @@ def differences(saved: Mapping[str, Any], now: Mapping[str, Any], defaults: Mapp
 
 
 def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
 def folder_digest(folder: Path) -> str:

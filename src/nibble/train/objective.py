@@ -18,9 +18,15 @@ def advantages(rewards_G: Tensor) -> Tensor:
     return (rewards_G - rewards_G.mean()) / rewards_G.std()
 
 
-def token_weights(lengths_S: Tensor, token_level: bool) -> Tensor:
-    """They sum to one. DAPO weighs all tokens alike; GRPO weighs all samples alike."""
-    weights_S = 1 / (lengths_S.sum().expand_as(lengths_S) if token_level else lengths_S * len(lengths_S))
+def overlong_penalties(lengths_G: Tensor, max_tokens: int, margin: int) -> Tensor:
+    """DAPO's soft punishment: from 0 to 1 over the last `margin` tokens before the limit."""
+    return (lengths_G - (max_tokens - margin)).clamp(min=0) / max(margin, 1)
+
+
+def token_weights(lengths_S: Tensor, counted_S: Tensor, token_level: bool) -> Tensor:
+    """They sum to one over the samples that count. DAPO weighs tokens alike, and GRPO samples."""
+    shares_S = (lengths_S * counted_S).sum() if token_level else lengths_S * counted_S.sum()
+    weights_S = counted_S / shares_S.clamp(min=1)
     return weights_S.repeat_interleave(lengths_S)
 
 

@@ -42,9 +42,12 @@ class Policy:
         ]
         batches = micro_batches(self.model, examples, settings.micro_batch_tokens)
         lengths_S = torch.tensor([len(rollout.tokens) for rollout in rollouts])
-        advantages_S = torch.cat([objective.advantages(group.rewards) for group in groups]).float()
+        advantages_S = torch.cat([objective.advantages(self._shaped(group)) for group in groups]).float()
+        counted_S = torch.tensor(
+            [not (cut and settings.mask_truncated) for g in groups for cut in g.truncated]
+        )
         advantages_N = advantages_S.repeat_interleave(lengths_S).to(ranks.device)
-        weights_N = objective.token_weights(lengths_S, settings.token_level_loss).to(ranks.device)
+        weights_N = objective.token_weights(lengths_S, counted_S, settings.token_level_loss).to(ranks.device)
         sampled_N = torch.tensor([p for rollout in rollouts for p in rollout.logprobs], device=ranks.device)
         old_N, reference_N = torch.zeros_like(sampled_N), torch.zeros_like(sampled_N)
         if settings.kl_coefficient:
@@ -53,7 +56,7 @@ class Policy:
                     reference_N[batch.span] = batch.score(settings.temperature, entropy=False)[0]
 
         # With no gradient, a step would only wear down Adam's estimates and make a later one too large.
-        learns = bool(advantages_S.any() or settings.entropy_bonus or settings.kl_coefficient)
+        learns = bool(advantages_S[counted_S].any() or settings.entropy_bonus or settings.kl_coefficient)
         figures: dict[str, float] = {}
         for update in range(settings.updates if learns else 1):
             sums = torch.zeros(3, device=ranks.device)
@@ -95,6 +98,11 @@ class Policy:
                 **norms,
             }
         return figures
+
+    def _shaped(self, group: Group) -> Tensor:
+        settings, lengths_G = self.settings, torch.tensor([len(rollout.tokens) for rollout in group.rollouts])
+        penalties_G = objective.overlong_penalties(lengths_G, settings.max_tokens, settings.overlong_tokens)
+        return group.rewards - settings.overlong_penalty * penalties_G
 
     @torch.no_grad()
     def _assign(self, values: Sequence[Tensor]) -> None:

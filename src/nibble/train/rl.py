@@ -8,55 +8,63 @@ from nibble import files
 from nibble.checkpoint import locate
 from nibble.model.load import load_model
 from nibble.progress import notice
-from nibble.rollout.embedded import EmbeddedSampler
-from nibble.seeds import derive_seed
 from nibble.tasks import Task
 from nibble.train.collapse import Detector, diagnose
+from nibble.train.evaluation import evaluate
 from nibble.train.groups import Group, Player, outcome_figures, variety_figures
-from nibble.train.order import take
+from nibble.train.job import Job
 from nibble.train.policy import Policy
-from nibble.train.run import FORMAT_VERSION, Job, Run
+from nibble.train.run import FORMAT_VERSION, Run
+from nibble.train.sampling import open_sampler
 from nibble.train.settings import RlSettings
 from nibble.train.template import Template
 
 MOST_PROMPTS_LOGGED_APART = 32
 STEPS_BETWEEN_SAMPLES = 10
-GROUPS_AN_EVALUATION_BATCH = 4
 
 
 def train_rl(job: Job, task: Task, settings: RlSettings) -> dict[str, Any]:
     """Returns what it writes to evaluation.json."""
     template = Template(locate(job.model), settings.template_options)
     model = load_model(job.model, job.adapter, settings.model, settings.lora, settings.seed)
-    run = Run("rl", job, settings, model, [list(map(dict, prompt.messages)) for prompt in task.prompts])
-    player = Player(EmbeddedSampler(model, settings.scratch_gb), template, task, settings)
+    prompts = [(list(map(dict, prompt.messages)), dict(prompt.columns)) for prompt in task.prompts]
+    run = Run(
+        "rl", job, settings, model, {"the data": prompts, "the reward": getattr(task, "source_digest", None)}
+    )
     policy, detector, counters = Policy(model, run.optimizer, settings), Detector(), run.counters
     best = policy.snapshot()
     for (name, held), tensor in zip(model.trainable.items(), best, strict=True):
         run.tensors[f"{name}.best"] = tensor, held.shard
 
     def take_step(step: int) -> dict[str, Any]:
+        """Every figure is of the weights that the step began with."""
+        held_out = None
+        if player.held_out and (step - 1) % settings.evaluate_every == 0:
+            held_out = counters["before"] if step == 1 else evaluate(player)
         drawn, kept = player.draw(counters["groups"])
         counters["groups"] += len(drawn)
         figures, state = outcome_figures(drawn), diagnose(drawn)
         if step == 1 or figures["reward_mean"] >= counters["best"]["reward_mean"]:
             counters["best"] = {"step": step, "reward_mean": figures["reward_mean"]}
             for tensor, parameter in zip(best, run.optimizer.parameters, strict=True):
-                tensor.copy_(parameter.detach())  # Before the update: these weights earned that reward.
+                tensor.copy_(parameter.detach())
         figures |= policy.update(step, kept) | variety_figures(drawn)
         if message := detector.observe(state):
             notice(f"Step {step}: {message}")
         figures |= {"rollouts": counters["groups"] * settings.group_size, "state": state}
         figures["rewards"] = [score.reward for score in drawn[0].scores]
+        if held_out:
+            figures["held_out_reward"] = held_out["reward_mean"]
         if len(task.prompts) <= MOST_PROMPTS_LOGGED_APART:
             figures |= _by_prompt(drawn, counters["rollouts_by_prompt"])
-        if step in (1, settings.steps) or step % STEPS_BETWEEN_SAMPLES == 0:
+        if step == 1 or step % STEPS_BETWEEN_SAMPLES == 0:
             figures["best_sample"] = drawn[0].texts[int(drawn[0].rewards.argmax())]
         return figures
 
-    with run:
+    with run, open_sampler(job, model, run.optimizer, settings) as sampler:
+        player = Player(sampler, template, task, settings, model)
         if run.step == 0:
-            counters.update(groups=0, rollouts_by_prompt={}, before=_evaluate(player))
+            counters.update(groups=0, rollouts_by_prompt={}, before=evaluate(player))
         run.train(take_step)
         with policy.as_it_was(best):
             run.write_adapter("best")
@@ -64,7 +72,7 @@ def train_rl(job: Job, task: Task, settings: RlSettings) -> dict[str, Any]:
         evaluation = {
             "format_version": FORMAT_VERSION,
             "before": counters["before"],
-            "after": _evaluate(player),
+            "after": evaluate(player),
             "greedy": {"text": greedy.texts[0], "reward": greedy.scores[0].reward, "solved": greedy.solved},
             "best": counters["best"],
         }
@@ -73,23 +81,12 @@ def train_rl(job: Job, task: Task, settings: RlSettings) -> dict[str, Any]:
     return evaluation
 
 
-def _evaluate(player: Player) -> dict[str, Any] | None:
-    """Fresh samples, which are never trained on and are not counted as rollouts."""
-    settings = player.settings
-    prompts = take(player.task.prompts, 0, -(-settings.evaluation_samples // settings.group_size), seed=0)
-    groups = []
-    for start in range(0, len(prompts), GROUPS_AN_EVALUATION_BATCH):
-        seed = derive_seed("evaluation", settings.seed, start)
-        groups += player.play(prompts[start : start + GROUPS_AN_EVALUATION_BATCH], settings.group_size, seed)
-    return {"samples": len(groups) * settings.group_size, **outcome_figures(groups)} if groups else None
-
-
 def _by_prompt(drawn: Sequence[Group], rollouts: dict[str, int]) -> dict[str, Any]:
     rewards: dict[str, list[float]] = {}
     for group in drawn:
         rewards.setdefault(group.prompt.name, []).extend(group.rewards.tolist())
         rollouts[group.prompt.name] = rollouts.get(group.prompt.name, 0) + len(group.scores)
     return {
-        "reward_by_prompt": {name: fmean(r) for name, r in rewards.items()},
+        "reward_by_prompt": {name: fmean(found) for name, found in rewards.items()},
         "rollouts_by_prompt": dict(rollouts),
     }

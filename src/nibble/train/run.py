@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,29 +22,21 @@ from nibble.model.language_model import LanguageModel
 from nibble.progress import notice, progress
 from nibble.provenance import provenance
 from nibble.train import identity, state
+from nibble.train.job import Job
 from nibble.train.optimizer import Optimizer
 from nibble.train.settings import TrainSettings
+from nibble.train.trackers import Tracker, numbers, open_trackers
 
 FORMAT_VERSION = 1
 MOST_SKIPS_IN_A_ROW = 5
 PRODUCTS = ("adapter", "best", "evaluation.json", "final_plan.json")
 
 
-@dataclass(frozen=True)
-class Job:
-    """Where a run's model comes from, and where its results go."""
-
-    model: str
-    out: Path
-    adapter: Path | None = None
-    fresh: bool = False
-    states: Path | None = None
-    """Keeps the state here, under a hash of settings and inputs, and only until the run ends."""
-
-
 class Run:
-    def __init__(self, kind: str, job: Job, settings: TrainSettings, model: LanguageModel, data: Any) -> None:
-        """`data` is whatever, in JSON, stands for what is trained on."""
+    def __init__(
+        self, kind: str, job: Job, settings: TrainSettings, model: LanguageModel, inputs: Mapping[str, Any]
+    ) -> None:
+        """`inputs` are what is trained on, by name. A resumed run must have the same."""
         self.kind, self.job, self.model, self.ranks = kind, job, model, model.ranks
         self.settings = settings.model_copy(update={"lora": model.lora})
         self.optimizer = Optimizer(model, settings)
@@ -53,12 +44,12 @@ class Run:
         self.counters: dict[str, Any] = {}
         """These two are saved and restored. A loop adds its own before it enters."""
         self.step = self._saved_step = self._signal = 0
-        inputs = {
+        digests = {
             "the base": identity.folder_digest(locate(job.model)),
             "the starting adapter": identity.folder_digest(job.adapter) if job.adapter else None,
-            "the data": identity.digest(data),
+            **{name: identity.digest(value) for name, value in inputs.items()},
         }
-        self._identity = identity.identity(kind, self.settings, inputs)
+        self._identity = identity.identity(kind, self.settings, digests)
         self._states = (
             job.states / identity.digest([self._identity, settings.steps])
             if job.states
@@ -66,6 +57,7 @@ class Run:
         )
         self._log = job.out / "metrics.jsonl"
         self._exits = ExitStack()
+        self._trackers: list[Tracker] = []
 
     def __enter__(self) -> Self:
         with ExitStack() as exits:
@@ -76,6 +68,7 @@ class Run:
             self.ranks.agree(torch.zeros(1))  # The others wait for that.
             log = self._resume()
             if self.ranks.is_first:
+                self._trackers = open_trackers(self.job.out, self.settings, self.step, exits)
                 self._start_folder(log)
             if threading.current_thread() is threading.main_thread():
                 for number in (signal.SIGINT, signal.SIGTERM):
@@ -94,7 +87,11 @@ class Run:
         with progress(self.kind, self.settings.steps, self.step) as advance:
             while self.step < self.settings.steps:
                 began = time.monotonic()
-                metrics = dict(take_step(self.step + 1))
+                try:
+                    metrics = dict(take_step(self.step + 1))
+                except Refusal:  # A reward or a sampler failed, which is before a step changes anything.
+                    self._save()
+                    raise
                 self.step += 1
                 self._count_skips(metrics)
                 self._write({"step": self.step, **metrics, "seconds": round(time.monotonic() - began, 3)})
@@ -108,6 +105,7 @@ class Run:
                 stop, due = self.ranks.total(torch.tensor([self._signal, due])).tolist()
                 if stop or due:
                     self._save()
+                    self.write_adapter("adapter")
                     last_save = time.monotonic()
                 if stop:
                     notice(f"Saved step {self.step}. The same command resumes from there.")
@@ -140,9 +138,8 @@ class Run:
 
     def _start_folder(self, log: str) -> None:
         if not self.step:  # What an earlier run left must not pass for this one's.
-            for product in (self.job.out / name for name in PRODUCTS):
-                if not (self.job.adapter and self.job.adapter.resolve() == product.resolve()):
-                    files.remove(product)
+            for product in PRODUCTS:
+                files.remove(self.job.out / product)
         files.write_text(self._log, log)
         record = {
             "format_version": FORMAT_VERSION,
@@ -177,6 +174,8 @@ class Run:
         if self.ranks.is_first:
             with self._log.open("a", encoding="utf-8") as log:
                 log.write(json.dumps(_loggable(metrics), separators=(",", ":")) + "\n")
+            for track in self._trackers:
+                track(self.step, numbers(metrics))
 
     def _ask_to_stop(self, number: int, _: Any) -> None:
         if self._signal == number == signal.SIGINT:  # A second Ctrl-C does not wait.
@@ -185,8 +184,6 @@ class Run:
 
 
 def _lock(out: Path) -> Any:
-    if out.exists() and not out.is_dir():
-        raise Refusal(f"--out must be a folder, and {out} is a file")
     out.mkdir(parents=True, exist_ok=True)
     try:
         return FileLock(out / ".lock").acquire(blocking=False)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nibble.model.settings import LoraSettings, ModelSettings
+from nibble.rollout.sglang.settings import SglangSettings
 from nibble.settings import Settings
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -22,6 +23,10 @@ class TrainSettings(Settings):
     decay: Literal["none", "linear"] = "none"
     micro_batch_tokens: PositiveInt = 4096
     save_seconds: NonNegativeFloat = 300
+    held_out: Fraction = 0.05
+    evaluate_every: PositiveInt = 20
+    max_length: PositiveInt = 4096
+    trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
     template_options: dict[str, Any] = Field(default_factory=lambda: {"enable_thinking": False})
     model: ModelSettings = ModelSettings()
     lora: LoraSettings = LoraSettings()
@@ -33,9 +38,6 @@ class TrainSettings(Settings):
 
 class SftSettings(TrainSettings):
     batch_size: PositiveInt = 16
-    max_length: PositiveInt = 4096
-    held_out: Fraction = 0.05
-    evaluate_every: PositiveInt = 20
 
 
 class MarioSettings(Settings):
@@ -64,7 +66,19 @@ class RlSettings(TrainSettings):
     split_gradients: bool = True
     evaluation_samples: NonNegativeInt = 64
     scratch_gb: NonNegativeFloat = 1.0
+    overlong_tokens: NonNegativeInt = 0
+    overlong_penalty: NonNegativeFloat = 1.0
+    mask_truncated: bool = False
+    reward_seconds: PositiveFloat = 60.0
+    solved_reward: float = 1.0
     mario: MarioSettings = MarioSettings()
+    sglang: SglangSettings = SglangSettings()
+
+    @model_validator(mode="after")
+    def _lengths_fit(self) -> Self:
+        if self.overlong_tokens > self.max_tokens:
+            raise ValueError(f"overlong_tokens cannot exceed max_tokens, which is {self.max_tokens}")
+        return self
 
 
 class BaseShape(Settings):

@@ -6,29 +6,28 @@ from typing import Any
 import torch
 
 from nibble.checkpoint import locate
+from nibble.data import Chat
 from nibble.errors import Refusal
 from nibble.model.language_model import LanguageModel
 from nibble.model.load import load_model
 from nibble.train.batches import micro_batches
-from nibble.train.data import Chat
+from nibble.train.job import Job
 from nibble.train.optimizer import Optimizer
-from nibble.train.order import take
-from nibble.train.run import Job, Run
+from nibble.train.order import hold_out, take
+from nibble.train.run import Run
 from nibble.train.settings import SftSettings
 from nibble.train.template import Example, Template
-
-MOST_HELD_OUT = 256
 
 
 def train_sft(job: Job, chats: Sequence[Chat], settings: SftSettings) -> None:
     data = SftData(chats, Template(locate(job.model), settings.template_options), settings)
     model = load_model(job.model, job.adapter, settings.model, settings.lora, settings.seed)
-    with Run("sft", job, settings, model, [chat.messages for chat in chats]) as run:
+    with Run("sft", job, settings, model, {"the data": [chat.messages for chat in chats]}) as run:
         run.train(lambda step: sft_step(step, model, run.optimizer, data, settings))
 
 
 class SftData:
-    """Whole chats are held out, and the same ones under every seed."""
+    """Whole chats are held out, so that no turn of one is trained on."""
 
     def __init__(self, chats: Sequence[Chat], template: Template, settings: SftSettings) -> None:
         usable = []
@@ -42,10 +41,8 @@ class SftData:
                 usable.append(turns)
         if not usable:
             raise Refusal("the data has no assistant token to train on")
-        usable = take(usable, 0, len(usable), seed=0)
-        held_out = min(int(len(usable) * settings.held_out), MOST_HELD_OUT)
-        self.held_out = [turn for chat in usable[:held_out] for turn in chat]
-        self.chats = usable[held_out:]
+        self.chats, held_out = hold_out(usable, settings.held_out)
+        self.held_out = [turn for chat in held_out for turn in chat]
 
 
 def sft_step(

@@ -10,8 +10,8 @@ import numpy as np
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
+from nibble.data import Chat
 from nibble.errors import Refusal
-from nibble.train.data import Chat
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Template:
     def examples(self, chat: Chat) -> Iterator[Example]:
         """One for each assistant turn, whose prompt is exactly what a server would build for that turn."""
         for turn, message in enumerate(chat.messages):
-            if message["role"] == "assistant":
+            if message["role"] == "assistant" and message.get("train", True):
                 stop = [] if message.get("partial") else [self.end_of_turn]
                 try:
                     prompt, answer = self.prompt(chat.messages[:turn]), self.encode(message["content"]) + stop
@@ -61,6 +61,14 @@ class Template:
                     raise Refusal(f"{chat.origin}: {error}") from None
                 if answer:
                     yield Example(prompt, answer)
+
+    def show(self, chat: Chat) -> str:
+        """Each example of a chat: its prompt as it is, and each trained token in brackets."""
+        lines = [f"# {chat.origin}"]
+        for example in self.examples(chat):
+            trained = "".join(f"⟦{self._backend.decode([token], False)}⟧" for token in example.completion)
+            lines.append(self._backend.decode(example.prompt, False) + trained)
+        return "\n".join(lines)
 
     def _render(self, messages: Sequence[Mapping[str, Any]]) -> str:
         try:

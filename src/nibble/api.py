@@ -1,0 +1,102 @@
+"""nibble from Python. Keyword arguments that are not named are settings, as in a YAML file."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from nibble.data import read_chats
+from nibble.errors import Refusal
+from nibble.launch import Reward, launch_rl, launch_sft, open_task
+from nibble.train.job import Job
+from nibble.train.settings import RlSettings, SftSettings, TrainSettings
+
+Place = str | os.PathLike[str]
+
+
+def quantize(
+    source: Place,
+    target: Place,
+    *,
+    format: Literal["modelopt", "compressed-tensors"] = "modelopt",
+    pack: Literal["experts", "all"] | None = None,
+) -> Path:
+    """Writes an NVFP4 copy of a model, and returns its folder."""
+    from nibble.checkpoint.convert import quantize_checkpoint
+
+    quantize_checkpoint(str(source), Path(target), format, pack)
+    return Path(target)
+
+
+def sft(
+    base: Place,
+    data: Place,
+    out: Place,
+    *,
+    adapter: Place | None = None,
+    fresh: bool = False,
+    **settings: Any,
+) -> Path:
+    """Fine-tunes a LoRA on the chats in the file `data`, and returns the adapter's folder."""
+    launch_sft(_job(base, out, adapter, fresh), read_chats(Path(data)), SftSettings.parse(settings))
+    return Path(out, "adapter")
+
+
+def rl(
+    base: Place,
+    reward: Reward,
+    data: Place | None,
+    out: Place,
+    *,
+    adapter: Place | None = None,
+    fresh: bool = False,
+    sampler: str | None = None,
+    **settings: Any,
+) -> Path:
+    """Trains a LoRA on a reward (a function, `FILE.py:NAME` or `mario`), and returns the adapter's folder."""
+    parsed = RlSettings.parse(settings)
+    task = open_task(reward, Path(data) if data else None, parsed)
+    launch_rl(_job(base, out, adapter, fresh, sampler), task, parsed)
+    return Path(out, "adapter")
+
+
+def generate(
+    base: Place,
+    prompts: Sequence[str | Sequence[Mapping[str, str]]],
+    *,
+    adapter: Place | None = None,
+    samples: int = 1,
+    temperature: float = 0.0,
+    max_tokens: int = 256,
+    seed: int = 0,
+) -> list[list[str]]:
+    """`samples` answers to each prompt, which is a user's message or a conversation."""
+    if isinstance(prompts, str) or not prompts or min(samples, max_tokens) < 1 or temperature < 0:
+        raise Refusal(
+            "generate needs a list of prompts, samples and max_tokens above 0, and temperature from 0"
+        )
+    from nibble.checkpoint import locate
+    from nibble.model.load import load_model
+    from nibble.rollout import Sampling
+    from nibble.rollout.embedded import EmbeddedSampler
+    from nibble.train.template import Template
+
+    template = Template(locate(base_name := str(base)), TrainSettings().template_options)
+    encoded = [
+        template.prompt([{"role": "user", "content": p}] if isinstance(p, str) else p) for p in prompts
+    ]
+    sampler = EmbeddedSampler(load_model(base_name, Path(adapter) if adapter else None))
+    drawn = sampler.sample(encoded, samples, Sampling(max_tokens, template.stop_tokens, temperature), seed)
+    return [[template.decode(rollout.tokens) for rollout in rollouts] for rollouts in drawn]
+
+
+def export(base: Place, adapter: Place, out: Place, *, consumer: Literal["peft", "sglang"] = "peft") -> Path:
+    """Writes an adapter in the form that PEFT or SGLang loads, and returns its folder."""
+    from nibble.checkpoint.export import export_adapter
+
+    export_adapter(str(base), Path(adapter), Path(out), consumer)
+    return Path(out)
+
+
+def _job(base: Place, out: Place, adapter: Place | None, fresh: bool, sampler: str | None = None) -> Job:
+    return Job(str(base), Path(out), Path(adapter) if adapter else None, fresh, sampler=sampler)

@@ -1,0 +1,70 @@
+"""From a job and its files to a run, with every check that can be made before a weight is read."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from nibble.data import Chat, read_prompts
+from nibble.errors import Refusal
+from nibble.files import write_json
+from nibble.progress import notice
+from nibble.tasks import Task
+from nibble.train.job import Job
+from nibble.train.settings import RlSettings, SftSettings, TrainSettings
+
+Reward = str | Callable[..., Any]
+
+
+def launch_sft(job: Job, chats: Sequence[Chat], settings: SftSettings) -> None:
+    _check(job, settings)
+    from nibble.train.sft import train_sft
+
+    train_sft(job, chats, settings)
+
+
+def open_task(reward: Reward, data: Path | None, settings: RlSettings) -> Task:
+    if reward == "mario":
+        from nibble.tasks.mario import MarioTask
+
+        if data:
+            raise Refusal("the mario task takes no --data; its prompts come from mario.levels")
+        return MarioTask(**dict(settings.mario))
+    if isinstance(reward, str) and ":" not in reward:
+        raise Refusal(f"unknown task {reward!r}; give mario or FILE.py:NAME")
+    if not data:
+        raise Refusal("a reward function needs prompts: give --data FILE")
+    from nibble.tasks.user import UserTask
+
+    return UserTask(reward, read_prompts(data), settings.reward_seconds, settings.solved_reward)
+
+
+def launch_rl(job: Job, task: Task, settings: RlSettings, plan: Path | None = None) -> dict[str, Any]:
+    """Mario's greedy plan is written to `plan`, and nes-py has the last word on a win."""
+    _check(job, settings)
+    from nibble.train.rl import train_rl
+
+    evaluation = train_rl(job, task, settings)
+    if (plan_file := getattr(task, "plan_file", None)) and is_first_rank():
+        plan = plan or job.out / "final_plan.json"
+        write_json(plan, plan_file(task.prompts[0], evaluation["greedy"]["text"]))
+        notice(f"The greedy plan is {plan}; `nibble play` has nes-py referee it.")
+    return evaluation
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _check(job: Job, settings: TrainSettings) -> None:
+    if job.adapter and not job.adapter.is_dir():
+        raise Refusal(f"there is no adapter folder {job.adapter}")
+    if job.out.exists() and not job.out.is_dir():
+        raise Refusal(f"--out must be a folder, and {job.out} is a file")
+    if job.adapter and job.out.resolve() in job.adapter.resolve().parents:
+        raise Refusal(f"the run would overwrite its starting adapter, {job.adapter}; choose another --out")
+    from nibble.memory import check_fits
+
+    check_fits(
+        job.model, settings, int(os.environ.get("WORLD_SIZE", 1)), settings.micro_batch_tokens, job.adapter
+    )

@@ -1,0 +1,16 @@
+"""Where a run's model comes from, and where its results go."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    out: Path
+    adapter: Path | None = None
+    fresh: bool = False
+    states: Path | None = None
+    """Keeps the state here, under a hash of settings and inputs, and only until the run ends."""
+    sampler: str | None = None
+    """A running SGLang's URL, or `sglang` to start one. None is the embedded sampler."""

@@ -1,0 +1,96 @@
+import json
+import shutil
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import nibble as api
+from nibble.data import Chat
+from nibble.errors import Refusal
+from nibble.train.template import Template
+
+TURNS = [
+    {"role": "system", "content": "be brief"},
+    {"role": "user", "content": "a?"},
+    {"role": "assistant", "content": "yes"},
+    {"role": "user", "content": "b?"},
+    {"role": "assistant", "content": "no yes"},
+]
+
+
+def test_the_loss_is_transformers_on_the_answers_and_their_stop_tokens(glm, tmp_path, log_of):
+    (tmp_path / "data.jsonl").write_text(json.dumps({"messages": TURNS}))
+    api.sft(glm, tmp_path / "data.jsonl", tmp_path / "out", steps=1, batch_size=1, model={"device": "cpu"})
+
+    tokenizer = AutoTokenizer.from_pretrained(glm)
+    tokens, labels = [], []
+    for turn in TURNS:
+        answers = turn["role"] == "assistant"
+        head, body = (
+            tokenizer.encode(f"<|{turn['role']}|>"),
+            tokenizer.encode(turn["content"] + "<|end|>" * answers),
+        )
+        tokens += head + body
+        labels += [-100] * len(head) + (body if answers else [-100] * len(body))
+    reference = AutoModelForCausalLM.from_pretrained(glm, dtype=torch.float32)
+    expected = reference(torch.tensor([tokens]), labels=torch.tensor([labels])).loss
+    assert log_of(tmp_path / "out")[0]["loss"] == pytest.approx(expected.item(), abs=1e-5)
+
+
+def test_a_packed_model_learns_its_answer_and_to_stop(packed_glm, chats, nibble, tmp_path, log_of):
+    nibble(
+        "sft",
+        "--model",
+        packed_glm,
+        "--data",
+        chats,
+        "--out",
+        tmp_path / "out",
+        "--steps",
+        15,
+        "--set",
+        "lr=1e-2",
+    )
+    log = log_of(tmp_path / "out")
+    assert log[-1]["held_out_loss"] < log[0]["held_out_loss_before"] / 2
+    assert (
+        nibble("generate", "q3", "--model", packed_glm, "--adapter", tmp_path / "out/adapter")
+        == "yes no yes\n"
+    )
+
+
+def test_micro_batches_do_not_change_the_step(glm, chats, tmp_path, log_of):
+    for tokens in (4096, 20):
+        api.sft(
+            glm, chats, tmp_path / str(tokens), steps=1, micro_batch_tokens=tokens, lora={"dtype": "fp32"}
+        )
+    assert log_of(tmp_path / "20")[0] == pytest.approx(log_of(tmp_path / "4096")[0], rel=1e-3)
+
+
+def test_a_template_that_closes_no_turn_still_gets_a_stop(glm, tmp_path):
+    folder = shutil.copytree(glm, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"eos_token_id": [0, 2]}')
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}"
+        "{% if add_generation_prompt %}<|assistant|>"
+        "{% if not enable_thinking %}[/think]{% endif %}{% endif %}"
+    )
+    shown = Template(folder, {"enable_thinking": False}).show(Chat(TURNS[1:], "here"))
+    assert shown.splitlines()[1:] == [
+        "<|user|>a?<|assistant|>[/think]⟦yes⟧⟦<|user|>⟧",
+        "<|user|>a?<|assistant|>yes<|user|>b?<|assistant|>[/think]⟦no⟧⟦ yes⟧⟦<|user|>⟧",
+    ]
+
+
+def test_show_marks_no_stop_on_a_partial_answer_and_nothing_on_an_untrained_one(glm, nibble, tmp_path):
+    messages = [*TURNS[1:2], TURNS[2] | {"train": False}, TURNS[3], TURNS[4] | {"partial": True}]
+    (tmp_path / "data.jsonl").write_text(json.dumps({"messages": messages}))
+    shown = nibble("sft", "--model", glm, "--data", tmp_path / "data.jsonl", "--show", 1)
+    assert shown.splitlines()[1:] == ["<|user|>a?<|assistant|>yes<|end|><|user|>b?<|assistant|>⟦no⟧⟦ yes⟧"]
+
+
+def test_an_over_long_example_is_refused_by_line_and_never_cut(glm, chats, tmp_path):
+    with pytest.raises(Refusal, match=r"line 11 has 9 tokens, over max_length=8"):
+        api.sft(glm, chats, tmp_path / "out", max_length=8)
+    assert not (tmp_path / "out").exists()
