@@ -16,7 +16,7 @@ from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from nibble.checkpoint import Checkpoint
-from nibble.checkpoint.adapter import load_adapter, save_adapter
+from nibble.checkpoint.adapter import WEIGHTS, adapted_modules, load_adapter, save_adapter
 from nibble.checkpoint.convert import dequantize_checkpoint, quantize_checkpoint
 from nibble.checkpoint.export import export_adapter, merge_adapter
 from nibble.errors import Refusal
@@ -244,6 +244,7 @@ def test_granites_adapter_loads_in_peft_as_training_saves_it_and_comes_back_the_
     expected = PeftModel.from_pretrained(in_transformers(tiny("granitemoe")), tmp_path)(tokens).logits
     torch.testing.assert_close(logits_of(model, tokens.tolist()), expected, atol=3e-5, rtol=0)
     torch.testing.assert_close(load_adapter(tmp_path).factors, adapter.factors, atol=0, rtol=0)
+    assert adapted_modules(tmp_path / WEIGHTS) == {f"base_model.model.{name}" for name in adapter.factors}
 
 
 @pytest.mark.parametrize(

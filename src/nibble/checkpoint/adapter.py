@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from nibble.checkpoint.expert_factors import Factors, fuse, projections_to_fuse, unfuse
+from nibble.checkpoint.expert_factors import GATE_UP, Factors, fuse, projections_to_fuse, unfuse
 from nibble.checkpoint.folder import read_json, require_space
 from nibble.checkpoint.names import EXPERT, natural_order
 from nibble.checkpoint.tensor_file import Stored, read_header, require_finite, write_file
@@ -144,6 +144,15 @@ def load_adapter(folder: str | Path) -> Adapter:
     adapter = Adapter(rank, float(alpha), base, factors, metadata.get("base_fingerprint"))
     _check(adapter, file)
     return adapter
+
+
+def adapted_modules(file: Path) -> set[str]:
+    """Those that an adapter's file of weights changes, from its header alone."""
+    modules = {key.rpartition(".lora_")[0] for key in read_header(file)}
+    fused = _read_metadata(file).get("fused_projections", "").split()
+    stacks = {module for module in modules if fused and module.endswith(".experts")}
+    plain = modules - stacks - {stack + GATE_UP for stack in stacks}
+    return plain | {f"{stack}.{projection}" for stack in stacks for projection in fused}
 
 
 def _read_metadata(file: Path) -> dict[str, str]:

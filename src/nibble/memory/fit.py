@@ -145,15 +145,14 @@ def _spell(layout: ParallelSettings) -> str:
 
 def _with_lora_of(setup: Setup, adapter: Path) -> Setup:
     """From the adapter's config and header. Its tensors may be as large as a card."""
-    from nibble.checkpoint.adapter import CONFIG, SHARED_OUTER_WEIGHTS, WEIGHTS
+    from nibble.checkpoint.adapter import CONFIG, SHARED_OUTER_WEIGHTS, WEIGHTS, adapted_modules
     from nibble.checkpoint.folder import read_json
-    from nibble.checkpoint.tensor_file import read_header
 
     rank, shares = read_json(adapter / CONFIG).get("r"), (adapter / SHARED_OUTER_WEIGHTS).exists()
     file = adapter / (SHARED_OUTER_WEIGHTS if shares else WEIGHTS)
     if not isinstance(rank, int) or rank < 1 or not file.exists():
         return setup  # Loading it will name what is wrong.
-    modules = {key.rpartition(".lora_")[0] for key in read_header(file)}
+    modules = adapted_modules(file)
     experts = "shared-outer" if shares else "each" if any(".experts." in m for m in modules) else "none"
     targets = tuple(sorted({module.rpartition(".")[2] for module in modules}))
     return setup.changed("lora", rank=rank, experts=experts, targets=targets)
