@@ -1,0 +1,169 @@
+import json
+import math
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from nibble.cluster.needs import describe_needs
+from nibble.errors import Refusal
+from nibble.rigs import Runs
+from nibble.tasks.mario.language import MOST_MOVES, MOVES, parse, spell
+from nibble.train.settings import RlSettings, SftSettings
+
+RIGS = Path(__file__).parents[2] / "workflow/rigs"
+NVIDIA = "nvidia/GLM-5.2-NVFP4"
+GLM_RIGS = ("glm52", "glm52-5layer")
+
+
+def rig(name, **config):
+    return Runs(RIGS, {"rig": name, **config})
+
+
+def commands(printed):
+    """The arguments of each `nibble` command in a dry run, by command."""
+    found = {}
+    for line in re.findall(r"-m nibble (.*?) 2>&1", printed):
+        name, *arguments = shlex.split(line)
+        found.setdefault(name, []).append(arguments)
+    return found
+
+
+def overrides(arguments):
+    return [argument.removeprefix("--set=") for argument in arguments if argument.startswith("--set=")]
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in RIGS.glob("*.yaml")))
+def test_every_run_of_a_shipped_rig_reaches_its_commands_unchanged(name):
+    runs = rig(name)
+    for run in (runs.main, *runs.variants.values()):
+        for stage, kind in (("sft", SftSettings), ("rl", RlSettings)):
+            expected = getattr(run.rig, stage).model_copy(update={"seed": run.seed})
+            assert kind.load(None, overrides(run.arguments(stage))) == expected
+
+
+def test_the_profile_alone_plans_the_whole_model_on_two_nodes(dry_run):
+    printed = dry_run()
+    found = commands(printed)
+    assert found["fetch"] == [["zai-org/GLM-5.2", "results/runs/glm52/base", "--unpacked"]]
+    assert found["quantize"][0][-2:] == ["--pack", "experts"]
+    assert "base" not in found and "rl" not in found and len(found["sft"]) == 1
+    grpo, dapo = sorted(
+        (RlSettings.load(None, overrides(arguments)) for arguments in found["slurm-rl"]),
+        key=lambda settings: settings.dynamic_sampling,
+    )
+    assert (grpo.dynamic_sampling, grpo.entropy_bonus) == (False, 0.1)
+    assert (dapo.dynamic_sampling, dapo.entropy_bonus) == (True, 0)
+    assert dict(dapo.model.parallel) == {"tp": 4, "ep": 4, "etp": 2} and dapo.model.backend == "te"
+    assert f"--prompt={dapo.mario.prompt}" in found["demos"][0]
+    assert len(re.findall(r"resources:.*nodes=2.*--gpus-per-node=8", printed)) == 2
+    assert "about 2,875 GB" in printed and "Nodes: 2 of 8 GPUs" in printed
+
+
+def test_the_five_layer_rig_also_trains_on_bf16(dry_run):
+    found = commands(dry_run("--config", "rig=glm52-5layer", "training={model: {backend: triton}}"))
+    for name, counts in (("sft", [1, 1]), ("slurm-rl", [1, 2])):
+        models = [arguments[arguments.index("--model") + 1] for arguments in found[name]]
+        assert [models.count(f"results/runs/glm52-5layer/{form}") for form in ("base", "nvfp4")] == counts
+        assert all('--set=model.backend="triton"' in arguments for arguments in found[name])
+
+
+def test_one_key_takes_nvidias_model_and_leaves_the_profiles_rig_in_place(dry_run):
+    printed = dry_run("--config", f"model={NVIDIA}")
+    assert commands(printed)["fetch"] == [[NVIDIA, "results/runs/glm52/nvfp4", "--packed"]]
+    assert "quantize" not in commands(printed) and "about 1,365 GB" in printed
+
+
+def test_a_packed_model_has_no_bf16_arm_and_the_rig_says_so():
+    runs = rig("glm52-5layer", model=NVIDIA)
+    assert list(json.loads(runs.study_plan)["arms"]) == ["nvfp4", "dapo", "grpo-entropy"]
+    assert runs.fetch_arguments == ["--packed", "--layers=5"]
+    assert describe_needs(runs)[-1].endswith("has no bf16 weights: bf16")
+
+
+def test_a_folder_is_judged_by_its_config_and_needs_no_download(glm, packed_glm, tmp_path):
+    misnamed = tmp_path / "nvfp4"
+    misnamed.symlink_to(glm)
+    assert rig("glm52", model=str(packed_glm)).comes_packed
+    assert not rig("glm52", model=str(misnamed)).comes_packed
+    assert "about 900 GB" in describe_needs(rig("glm52", model=str(packed_glm)))[0]
+
+
+def test_arms_follow_the_seed_and_repeat_nothing():
+    runs = rig("glm52-5layer", seed=7)
+    study = f"{runs.root}/study"
+    assert runs.twins == [f"{study}/nvfp4/seed7", f"{study}/dapo/seed7"]
+    assert {folder: runs.warm_start(run) for folder, run in runs.variants.items()} == {
+        f"{study}/bf16/seed7": f"{study}/bf16/seed7/sft/adapter",
+        f"{study}/grpo-entropy/seed7": f"{runs.root}/sft/adapter",
+    }
+
+
+@pytest.mark.parametrize(
+    "sampler, flags",
+    [("embedded", []), ("sglang", ["--sampler=sglang"]), ("http://a:1", ["--sampler=http://a:1"])],
+)
+def test_on_one_node_the_sampler_goes_to_nibble_rl(sampler, flags):
+    arguments = rig("glm52", sampler=sampler, jobs={"rl": {"nodes": 1}}).main.arguments("rl")
+    assert [argument for argument in arguments if "sampler" in argument] == flags
+
+
+@pytest.mark.parametrize(
+    "config, cause",
+    [
+        ({"ranks": 4}, "multiple of 8 ranks"),
+        ({"jobs": {"rl": {"gpus": 4}}}, "4 GPUs for 8 ranks"),
+        ({"jobs": {"sft": {"nodes": 2}}}, "only rl"),
+        ({"jobs": {"rl": {"minutes": 20}}}, "must exceed save_minutes"),
+        ({"jobs": {"report": {"minutes": 1}}}, "jobs.report"),
+        ({"sampler": "embedded"}, "only rl with the sampler sglang"),
+        ({"sampler": "vllm"}, "sampler"),
+        ({"sft": {"lora": {"rank": 8}}}, "training.lora"),
+        ({"default_arms": ["wide"]}, "no arm 'wide'"),
+        ({"base": {"steps": 1}}, "not both"),
+        ({"study": {"wide": {"base": {"steps": 1}}}}, "study/wide: .*not both"),
+        ({"model": None, "layers": 2}, "names none"),
+    ],
+)
+def test_a_rig_that_could_not_run_is_refused_before_any_job(config, cause):
+    with pytest.raises(Refusal, match=cause):
+        rig("glm52", **config)
+
+
+@pytest.mark.parametrize("name", GLM_RIGS)
+def test_the_prompt_tells_the_truth_and_the_longest_plan_fits(name):
+    rl = rig(name).rig.rl
+    assert parse(rl.mario.prompt.partition("like this:")[2])[0] == tuple(MOVES)
+    for move, inputs in MOVES.items():
+        assert re.search(rf"{move} \([^)]*\b{sum(frames for _, frames in inputs)} frames", rl.mario.prompt)
+    assert f"after {MOST_MOVES} moves" in rl.mario.prompt
+    assert rl.max_tokens > len(spell([max(MOVES, key=len)] * MOST_MOVES).encode())
+
+
+def test_demonstrations_carry_the_prompt_of_rl(nibble, tmp_path):
+    run = rig("glm52").main
+    nibble("demos", "--out", tmp_path / "demos.jsonl", "--count", 1, *run.demo_arguments)
+    asked = json.loads((tmp_path / "demos.jsonl").read_text())["messages"][0]["content"]
+    assert asked == run.rig.rl.mario.prompt.replace("{level}", "1-1")
+
+
+@pytest.mark.parametrize("name, layers", [("glm52", 78 + 1), ("glm52-5layer", 5)])
+def test_the_stated_disk_is_that_of_the_architecture(name, layers):
+    """The release's multi-token-prediction layer counts as one more, which is never packed."""
+    from nibble.memory.setup import SHAPES
+    from nibble.model.families import read_architecture
+
+    config = json.loads((SHAPES / "glm52/config.json").read_text()) | {"num_hidden_layers": layers}
+    weights = read_architecture(config).weights
+    counts = {key: math.prod(weight.shape) * max(weight.experts, 1) for key, weight in weights.items()}
+    routed = sum(n for key, n in counts.items() if weights[key].experts > 1 and ".78." not in key)
+    disk = rig(name).rig.disk_gb
+    assert disk.bf16 == pytest.approx(2 * sum(counts.values()) / 1e9, rel=0.01)
+    assert disk.nvfp4 == pytest.approx((2 * sum(counts.values()) - routed * (2 - 4.5 / 8)) / 1e9, rel=0.01)
+
+
+def test_by_the_planner_the_whole_model_fits_a_b200(nibble):
+    arguments = rig("glm52").main.memory_arguments
+    plan = json.loads(nibble("memory", "glm52", "--pack", "experts", "--json", *arguments))
+    assert 60 < plan["weights_gb"] < plan["peak_gb"] < 180
