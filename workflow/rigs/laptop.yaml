@@ -60,3 +60,7 @@ sweep:
     - {seeds: [100], rl: {lr: 0.001, clip_grad: 0.15, updates: 2}}
     - {seeds: [100], rl: {lr: 0.002, clip_grad: 0.15, updates: 2}}
     - {seeds: [100], rl: {lr: 0.004, clip_grad: 0.15, updates: 2}}
+    # A second round, around the settings that came closest to the published picture.
+    - {seeds: [101], rl: {lr: 0.001, clip_grad: 1.0, updates: 2}}
+    - {seeds: [100, 101], rl: {lr: 0.0015, clip_grad: 1.0, updates: 1}}
+    - {seeds: [100, 101], rl: {lr: 0.0015, clip_grad: 0.15, updates: 1}}
