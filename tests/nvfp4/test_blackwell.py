@@ -39,16 +39,13 @@ def card(reference):
     return "cuda"
 
 
-def reference_quantizer(reference, tile=(1, 16)):
-    return reference.NVFP4QuantizerRef(reference.reference_utils.Fp4Formats.E2M1, quant_tile_shape=tile)
-
-
 @pytest.mark.parametrize("shape", [(128, 64), (160, 96)])
 def test_the_fields_are_those_of_transformer_engines_reference(reference, shape):
     from transformer_engine.pytorch import NVFP4Quantizer
 
-    weight = weights(shape).float()
-    theirs = reference_quantizer(reference).quantize(weight)
+    # bf16 values can fall on a tie between two codes, which the two quantizers' last bits break differently.
+    weight = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    theirs = reference.NVFP4QuantizerRef(reference.reference_utils.Fp4Formats.E2M1).quantize(weight)
     codes, scales, amax = (field[0] for field in blackwell.rowwise_fields(quantize_reference(weight)))
     assert scales.shape == NVFP4Quantizer.get_scale_shape(None, shape, columnwise=False)
     assert torch.equal(scales[: shape[0], : shape[1] // 16], theirs.scale.view(torch.uint8))

@@ -51,10 +51,9 @@ def table(record: dict[str, Any]) -> str:
         for row in record["layers"]
     ]
     lines += ["", "weight       quantize dequantize bf16 copy"]
-    lines += [
-        f"{_size(row):12} {row['ms']['quantize']:8.3f} {row['ms']['dequantize']:10.3f} {row['ms']['copy']:9.3f}"
-        for row in record["codec"]
-    ]
+    for row in record["codec"]:
+        ms = row["ms"]
+        lines.append(f"{_size(row):12} {ms['quantize']:8.3f} {ms['dequantize']:10.3f} {ms['copy']:9.3f}")
     return "\n".join(lines)
 
 
