@@ -71,6 +71,8 @@ class TreeContext:
     """Each token sees its ancestors. Queries go a chunk at a time, so memory is linear in their number."""
 
     def __init__(self, tree: TokenTree, device: torch.device) -> None:
+        # cuDNN's attention compiles a kernel for each pair of lengths, and here hardly any pair comes twice.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self.positions = torch.from_numpy(tree.depths).to(device)
         self.longest = int(tree.depths.max()) + 1
         self._ends = torch.from_numpy(tree.ends).to(device)
