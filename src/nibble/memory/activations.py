@@ -6,6 +6,7 @@ tests/memory/test_profiler.py holds these counts against the allocator, and fail
 import math
 from typing import NamedTuple
 
+from nibble.checkpoint.names import is_routed
 from nibble.memory.setup import Setup
 from nibble.model.architecture import HEAD, LatentAttention
 from nibble.model.context import INDEX_HEADS_A_PASS, KEYS_WORTH_RECOMPUTING, QUERIES_A_CHUNK
@@ -150,8 +151,8 @@ class Activations:
     def _unpacked(self, name: str) -> int:
         """The copy of a weight that its product makes, where no kernel reads it as it is stored."""
         setup = self.setup
-        if name in setup.packed:
-            copies = setup.device == "cpu" or setup.settings.model.backend == "torch"
+        if name in setup.packed:  # On a card, only experts are sure to go through a fused kernel.
+            copies = setup.device == "cpu" or setup.settings.model.backend == "torch" or not is_routed(name)
         else:
             copies = setup.stored_bytes < self.size
         weight = self.architecture.weights.get(name)
