@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from nibble.cli import checkpoints, cluster, mario, memory, reports, serve, training, workflow
+from nibble.cli import checkpoints, cluster, doctor, mario, memory, reports, serve, training, workflow
 from nibble.cli.bench import bench
 from nibble.errors import Refusal
 
@@ -15,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (workflow, training, cluster, serve, checkpoints, memory, mario, reports):
+for module in (workflow, training, cluster, serve, checkpoints, memory, mario, reports, doctor):
     app.add_typer(module.commands)
 app.add_typer(bench, name="bench")
 

@@ -1,6 +1,8 @@
 """SGLang's command line, and what it cannot serve. A slow test gives these flags to its own parser."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,6 +15,8 @@ from nibble.rollout.sglang.settings import SglangSettings
 VERSION = "1.0.1"
 """The one that environments/sglang locks, and that the tests run."""
 MLP = frozenset({"gate_proj", "up_proj", "down_proj"})
+IMPLIED = {"glm_moe_dsa": {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}}
+"""Keys of config.json that SGLang needs. A release has them, but transformers does not write them."""
 
 
 def server_flags(model: Path, lora: LoraSettings, settings: SglangSettings) -> list[str]:
@@ -30,7 +34,11 @@ def server_flags(model: Path, lora: LoraSettings, settings: SglangSettings) -> l
     ]
     if lora.experts == "shared-outer":
         flags.append("--experts-shared-outer-loras")
-    if _is_nvfp4(model):  # Marlin is W4A16 on Hopper and Blackwell alike, and keeps CUDA graphs.
+    config = read_json(model / CONFIG)
+    implied = IMPLIED.get(config.get("model_type", ""), {})
+    if missing := {key: value for key, value in implied.items() if key not in config}:
+        flags += ["--json-model-override-args", json.dumps(missing)]
+    if _is_nvfp4(model, config):  # Marlin is W4A16 on Hopper and Blackwell alike, and keeps CUDA graphs.
         flags += ["--quantization", "modelopt_fp4", "--moe-runner-backend", "lora_marlin"]
     return flags
 
@@ -40,8 +48,7 @@ def check_targets(lora: LoraSettings) -> None:
         raise Refusal("SGLang adapts gate_proj, up_proj and down_proj together; lora.targets has only some")
 
 
-def _is_nvfp4(model: Path) -> bool:
-    config = read_json(model / CONFIG)
+def _is_nvfp4(model: Path, config: dict[str, Any]) -> bool:
     declaration = read_declaration(model, config)
     remedy = "make the base with `nibble quantize --format modelopt --pack experts`"
     if declaration.method == COMPRESSED_TENSORS.name:

@@ -61,6 +61,7 @@ class Probe:
     ) -> None:
         """`ask` has the server score the text, with the adapter it was last given or without."""
         self.model, self.prompt, self.ask, self.tolerance = model, prompt, ask, tolerance
+        self.test_scales: dict[str, float] = {}
         self._on_base = ask(False)
         with stand_in_weights(model, {}):
             self.base = self._anchor = self._read(self._on_base)
@@ -72,7 +73,8 @@ class Probe:
 
     def check_test_adapter(self, publish: Callable[[], None]) -> None:
         """A new LoRA equals the base, and would pass on any server. So one with a large B goes first."""
-        scales = {part: self._visible_scale(part) for part in sorted(set(_parts(self.model).values()))}
+        parts = sorted(set(_parts(self.model).values()))
+        scales = self.test_scales = {part: self._visible_scale(part) for part in parts}
         with stand_in_weights(self.model, scales):
             publish()
             whole = self._read(answer := self.ask(True))

@@ -29,7 +29,7 @@ class SglangSampler:
         self, model: LanguageModel, base: str, settings: SglangSettings, first: FirstRank, link: Link | None
     ) -> None:
         self.model, self.base, self.settings, self._first, self._link = model, base, settings, first, link
-        self.probe: Probe | None = None
+        self._probe: Probe | None = None
         self._served: list[int] | None = None
 
     def sample(
@@ -42,9 +42,8 @@ class SglangSampler:
     ) -> list[list[Rollout]]:
         vocabulary = self.model.architecture.vocabulary
         if not all(prompt and 0 <= min(prompt) <= max(prompt) < vocabulary for prompt in prompts):
-            raise Refusal(
-                f"a prompt is empty or has a token outside the model's {vocabulary}"
-            )  # SGLang dies.
+            # Such a token would end the server.
+            raise Refusal(f"a prompt is empty or has a token outside the model's {vocabulary}")
         rows = [prompt for prompt in prompts for _ in range(count)]
         seeds = [derive_seed(seed, number) for number in range(len(rows))]
 
@@ -56,26 +55,41 @@ class SglangSampler:
                     _cut(rollout, partial(is_over, number // count))
             return drawn
 
+        def keep_up_and_draw() -> list[Rollout]:
+            self._keep_up(self._proven(prompts[0]))
+            return self._ask(draw)
+
+        rollouts = self._persist(keep_up_and_draw)
+        return [rollouts[start : start + count] for start in range(0, len(rollouts), count)]
+
+    def prove(self, prompt: Sequence[int]) -> Probe:
+        """Refuses a server that has another base or drops part of an adapter. `sample` starts with this."""
+        return self._persist(lambda: self._proven(prompt))
+
+    def server_version(self) -> str:
+        return self._persist(lambda: self._ask(lambda link: str(link.client.info().get("version"))))
+
+    def _persist[T](self, work: Callable[[], T]) -> T:
         failures = 0
         while True:
             try:
-                self._keep_up(prompts[0])
-                rollouts = self._ask(draw)
-                return [rollouts[start : start + count] for start in range(0, len(rollouts), count)]
+                return work()
             except Lost as cause:  # Whatever answers next must prove itself anew. The seeds stay the same.
-                self.probe = self._served = None
+                self._probe = self._served = None
                 if (failures := failures + 1) > self.settings.retries:
                     raise Refusal(f"SGLang failed {failures} time(s) in a row; last, {cause}") from None
                 self._ask(partial(Link.recover, cause=cause))
 
-    def _keep_up(self, prompt: Sequence[int]) -> None:
-        if self.probe is None:
-            self.probe = self._start_probe(prompt[-PROBE_PROMPT_TOKENS:])
+    def _proven(self, prompt: Sequence[int]) -> Probe:
+        self._probe = self._probe or self._start_probe(prompt[-PROBE_PROMPT_TOKENS:])
+        return self._probe
+
+    def _keep_up(self, probe: Probe) -> None:
         weights = self._fingerprint()
         if self.model.ranks.total(torch.tensor([float(weights != self._served)])):
             self._served = None
             self._publish()
-            self.probe.check_present_weights()
+            probe.check_present_weights()
             self._served = weights
 
     def _start_probe(self, prompt: Sequence[int]) -> Probe:

@@ -41,8 +41,8 @@ class Server:
         """A flag in the settings comes last, so it wins. The key is on no command line, which `ps` shows."""
         python = find_python(settings)
         self.key, self._log, self.url = key, log, f"http://{host}:{port}"
-        self._command = [python, "-m", "sglang.launch_server", *flags, *map(str, settings.flags)]
-        self._command += ["--host", host, "--port", str(port)]
+        self.command = [python, "-m", "sglang.launch_server", *flags, *map(str, settings.flags)]
+        self.command += ["--host", host, "--port", str(port)]
         self._environment = {
             name: value
             for name, value in os.environ.items()
@@ -64,7 +64,7 @@ class Server:
         self.stop()
         self._last_lines.clear()
         self._process = subprocess.Popen(
-            ["/bin/sh", "-c", _LIFELINE, "sglang", *self._command],
+            ["/bin/sh", "-c", _LIFELINE, "sglang", *self.command],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

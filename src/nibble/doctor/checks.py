@@ -1,0 +1,52 @@
+"""All the checks, quickest first."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from nibble.doctor import Finding, guarded, machine, room
+from nibble.doctor.kernels import kernels
+from nibble.errors import Refusal
+from nibble.memory.fit import choose_device
+from nibble.rollout.sglang.server import find_python
+from nibble.rollout.sglang.settings import OWN_SERVER
+from nibble.train.settings import RlSettings
+
+
+def examine(
+    model: str | None, settings: RlSettings, gpus: int | None, sampler: str | None, out: Path
+) -> Iterator[Finding]:
+    """With no `sampler`, SGLang is tried if it is installed."""
+    sampler = sampler or (OWN_SERVER if _has_sglang(settings) else None)
+    needed = gpus or (1 if settings.model.device == "cuda" else None)
+    yield from guarded("cards", lambda: machine.cards(None if settings.model.device == "cpu" else needed))
+    yield from guarded("driver", lambda: machine.driver(sampler == OWN_SERVER))
+    yield from guarded("versions", machine.versions)
+    yield from guarded("disk", lambda: room.disk(out, model, settings))
+    if model:
+        yield from guarded("memory", lambda: room.memory(model, settings, gpus, sampler is not None))
+    else:
+        yield Finding("memory", "skipped", "give --model")
+    yield from guarded(
+        "kernels", lambda: kernels(torch.device(choose_device(settings.model)), settings.model.backend)
+    )
+    if not sampler:
+        yield Finding("round trip", "skipped", "SGLang is not installed; see docs/sglang.md")
+        return
+    if sampler == OWN_SERVER:
+        yield from guarded("SGLang", lambda: machine.sglang_version(settings.sglang))
+
+    def through_sglang() -> Iterator[Finding]:
+        from nibble.doctor.round_trip import round_trip  # It needs Megatron, which may be what is broken.
+
+        return round_trip(sampler, model, settings, out)
+
+    yield from guarded("round trip", through_sglang)
+
+
+def _has_sglang(settings: RlSettings) -> bool:
+    try:
+        return bool(settings.sglang.python or find_python(settings.sglang))
+    except Refusal:
+        return False

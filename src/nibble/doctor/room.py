@@ -1,0 +1,53 @@
+"""Whether an RL run fits the memory and the disk. No weight is read."""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from nibble.doctor import Finding
+from nibble.memory.fit import advice, choose_device, room_here
+from nibble.memory.planner import GB, plan
+from nibble.memory.setup import read_setup
+from nibble.train.settings import RlSettings
+
+# For each trained value: a state has the master, two moments and the best so far, in fp32, and a new state
+# is written before the old one goes. The last, the best and the server's adapter are written the same way.
+STATE_BYTES = 2 * 4 * 4
+ADAPTER_COPIES = 4
+
+
+def memory(model: str, settings: RlSettings, ranks: int | None, with_sglang: bool) -> Iterator[Finding]:
+    setup = read_setup(model, settings, settings.micro_batch_tokens)
+    setup = replace(setup, device=choose_device(settings.model), prompt_tokens=None if with_sglang else 0)
+    if (ranks := ranks or setup.ranks) % setup.ranks:
+        yield Finding(
+            "memory", "failed", f"model.parallel needs a multiple of {setup.ranks} ranks, not {ranks}"
+        )
+        return
+    peak, room = plan(setup).peak, room_here(setup.device, ranks)
+    detail = f"{peak / GB:.3g} GB planned for each of {ranks} rank(s), with room for {room / GB:.3g}"
+    yield Finding.judge(
+        "memory", peak <= room, detail + ("" if peak <= room else f"; {advice(setup, ranks, room)}")
+    )
+
+
+def disk(out: Path, model: str | None, settings: RlSettings) -> Iterator[Finding]:
+    folder = next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())
+    tempfile.TemporaryFile(dir=folder).close()
+    free = shutil.disk_usage(folder).free
+    detail = f"{folder} is writable and has {free / GB:.4g} GB free"
+    needed = run_bytes(model, settings) if model else 0
+    yield Finding.judge("disk", free > needed, detail + (f"; a run needs {needed / GB:.3g}" if model else ""))
+
+
+def run_bytes(model: str, settings: RlSettings) -> int:
+    factors = read_setup(model, settings, settings.micro_batch_tokens).architecture.lora_factors(
+        settings.lora
+    )
+    values = sum(
+        math.prod(weight.shape) * (weight.experts or 1) for pair in factors.values() for weight in pair
+    )
+    return values * (STATE_BYTES + ADAPTER_COPIES * (2 if settings.lora.dtype == "bf16" else 4))
