@@ -81,6 +81,13 @@ def test_an_impossible_size_is_refused(glm, change):
         read_architecture(json.loads((glm / "config.json").read_bytes()) | change)
 
 
+def test_an_index_that_names_an_impossible_file_is_refused(glm, tmp_path):
+    shutil.copy(glm / "config.json", tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "9" * 300}}))
+    with pytest.raises(Refusal, match="too long"):
+        Checkpoint.open(tmp_path)
+
+
 def test_an_adapter_with_damaged_metadata_is_refused(tmp_path):
     factors = {"model.layers.0.mlp.experts.up_proj": (torch.ones(1, 2, 4), torch.ones(2, 4, 2))}
     save_adapter(tmp_path / "adapter", Adapter(2, 4.0, "base", factors))

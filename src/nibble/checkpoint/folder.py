@@ -111,6 +111,8 @@ def _weight_map(folder: Path) -> dict[str, str]:
     if not listed or not isinstance(listed, dict) or not all(isinstance(s, str) for s in listed.values()):
         raise Refusal(f"{folder / INDEX} has no weight_map from tensor names to file names")
     for shard in set(listed.values()):
+        if len(shard.encode(errors="replace")) > 255:
+            raise Refusal(f"{folder / INDEX} lists {shard[:40]}..., which is too long for a file's name")
         # Judged by the name, because in the Hub's cache every file is a link that leads out of the folder.
         if PurePosixPath(shard).is_absolute() or ".." in PurePosixPath(shard).parts:
             raise Refusal(f"{folder / INDEX} points outside its folder, at {shard}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nibble.data.formats import collector_paused, read_rows
+from nibble.data.formats import read_rows
 from nibble.data.messages import Message, as_text, read_conversation, read_list, read_turns, with_system
 from nibble.data.row import Row
 from nibble.errors import Refusal
@@ -22,7 +22,6 @@ class Chat:
     """The schemas of the row's `tools` column, for the chat template."""
 
 
-@collector_paused()
 def read_chats(file: Path) -> list[Chat]:
     chats = [_chat(row) for row in read_rows(Path(file), [columns for columns, _ in _LAYOUTS])]
     if not any(_teaches(message) for chat in chats for message in chat.messages):

@@ -1,9 +1,7 @@
 """Rows from JSON Lines, JSON and Parquet, and the choice among those and CSV."""
 
-import gc
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +14,6 @@ LONGEST_JSON = 2_000_000_000  # Characters. Unlike the other formats, it is deco
 
 _SPACE = re.compile(r"\s*")
 _OTHER_FORMATS = {b"PK\x03\x04": "a workbook or a zip archive", b"\x1f\x8b": "compressed"}
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Rows hold no cycles, and the collector's passes over them make a large file slower for each row."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def read_rows(file: Path, headers: Sequence[set[str]]) -> Iterator[Row]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from nibble.data.formats import collector_paused, read_rows
+from nibble.data.formats import read_rows
 from nibble.data.messages import holds_conversation, read_conversation, read_turns
 from nibble.data.row import Row
 from nibble.errors import Refusal
@@ -16,7 +16,6 @@ from nibble.text import fold
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 
 
-@collector_paused()
 def read_prompts(file: Path) -> list[Prompt]:
     """`columns["prompt"]` is text or a conversation, whichever the row held."""
     rows = list(read_rows(Path(file), [{"prompt"}, {"messages"}]))
