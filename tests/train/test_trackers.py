@@ -1,0 +1,27 @@
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import nibble as api
+
+
+def test_tensorboard_gets_the_logged_values_across_a_resume(glm, chats, tmp_path, log_of):
+    for steps in (2, 3):
+        api.sft(glm, chats, tmp_path / "out", steps=steps, trackers=["tensorboard"])
+    events = EventAccumulator(str(tmp_path / "out/tensorboard")).Reload().Scalars("loss")
+    assert [event.step for event in events] == [1, 2, 3]
+    assert [event.value for event in events] == pytest.approx(
+        [line["loss"] for line in log_of(tmp_path / "out")]
+    )
+
+
+def test_wandb_gets_a_run_with_the_logged_fields(glm, chats, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    api.sft(glm, chats, tmp_path / "out", steps=2, trackers=["wandb"])
+    import wandb
+
+    wandb.teardown()
+    [file] = (tmp_path / "out/wandb").glob("offline-run-*/*.wandb")
+    assert b"held_out_loss_before" in file.read_bytes()
