@@ -14,7 +14,7 @@ from nibble.errors import Refusal
 from nibble.model.adapters import extract_adapter
 from nibble.rollout import Rollout, Sampling
 from nibble.rollout.embedded import EmbeddedSampler
-from nibble.tasks import Prompt, Score
+from nibble.tasks import Prompt, Score, Task
 from nibble.train.groups import Group
 from nibble.train.job import Job
 from nibble.train.optimizer import Optimizer
@@ -26,7 +26,9 @@ QUICK = {"max_tokens": 3, "evaluation_samples": 0, "lora": {"rank": 8}, "model":
 GRPO = {"dynamic_sampling": False, "clip_high": 0.2, "token_level_loss": False}
 
 
-class Toy:
+class Toy(Task):
+    prompts = ()
+
     def __init__(self, reward, prompts=("go",)):
         self.reward = reward
         self.prompts = [Prompt(text, [{"role": "user", "content": text}]) for text in prompts]
@@ -198,3 +200,16 @@ def test_a_failing_reward_never_reaches_the_weights_and_loses_no_step(glm, promp
 def test_a_prompt_too_long_for_its_answer_is_refused_before_the_first_step(train):
     with pytest.raises(Refusal, match="4 prompt tokens and max_tokens=3 pass 6"):
         train(Toy(low_tokens), max_length=6)
+
+
+def test_a_reward_sees_the_step_and_may_log_a_figure_only_sometimes(glm, prompts, tmp_path, log_of):
+    def reward(completions, trainer_state, log_metric, **_):
+        steps.append((trainer_state.global_step, trainer_state.max_steps))
+        if len(steps) == 2:
+            log_metric("rare", 7.0)
+        return [0.0] * len(completions)
+
+    steps = []
+    api.rl(glm, reward, prompts, tmp_path / "out", steps=2, groups=2, **QUICK | GRPO)
+    assert steps[:4] == [(0, 2), (0, 2), (1, 2), (1, 2)]
+    assert [line.get("reward/rare") for line in log_of(tmp_path / "out")] == [7, None]

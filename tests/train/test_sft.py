@@ -94,3 +94,15 @@ def test_an_over_long_example_is_refused_by_line_and_never_cut(glm, chats, tmp_p
     with pytest.raises(Refusal, match=r"line 11 has 9 tokens, over max_length=8"):
         api.sft(glm, chats, tmp_path / "out", max_length=8)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_tool_call_is_trained_as_the_template_spells_it(glm, tmp_path):
+    folder = shutil.copytree(glm, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(
+        "{{ tools[0].name if tools }}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}"
+        "{% for call in m.tool_calls %}@{{ call.name }}{% endfor %}<|end|>.{% endfor %}"
+        "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    )
+    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "f"}]}
+    shown = Template(folder, {}).show(Chat([TURNS[1], call], "here", tools=[{"name": "f"}]))
+    assert shown.splitlines()[1] == "f<|user|>a?<|end|>.<|assistant|>⟦@⟧⟦f⟧⟦<|end|>⟧"

@@ -24,6 +24,10 @@ class Score:
 
 
 class Task(Protocol):
+    sees_special_tokens: bool = False
+    source_digest: str | None = None
+    """Of code that the scores depend on, so that a resumed run notices a change."""
+
     @property
     def prompts(self) -> Sequence[Prompt]: ...
 
@@ -36,3 +40,6 @@ class Task(Protocol):
     def is_over(self, prompt: Prompt, text: str) -> bool:
         """Whether nothing added to `text` could change its score. Later tokens are not trained on."""
         ...
+
+    def begin_step(self, finished: int, steps: int, epoch: float) -> None:
+        """For a reward that follows a schedule."""

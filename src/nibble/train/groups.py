@@ -69,14 +69,16 @@ class Player:
         encoded = [self.template.prompt(prompt.messages) for prompt in prompts]
 
         def is_over(number: int, tokens: Sequence[int]) -> bool:
-            return self.task.is_over(prompts[number], self.template.decode(tokens))
+            return self.task.is_over(
+                prompts[number], self.template.decode(tokens, self.task.sees_special_tokens)
+            )
 
         sampling = replace(self.sampling, temperature=0.0) if greedy else self.sampling
         drawn = self.sampler.sample(encoded, count, sampling, seed, is_over)
         groups = []
         for number, (prompt, rollouts) in enumerate(zip(prompts, drawn, strict=True)):
             samples = [rollout.tokens for rollout in rollouts]
-            texts = [self.template.decode(tokens) for tokens in samples]
+            texts = [self.template.decode(tokens, self.task.sees_special_tokens) for tokens in samples]
             # One rank scores, because a user's reward may not give the same answer twice.
             scores = self.ranks.from_first(partial(self.task.score, prompt, texts, samples))
             truncated = [t[-1] not in sampling.stop_tokens and not is_over(number, t) for t in samples]
@@ -105,12 +107,13 @@ class Player:
 
 def outcome_figures(groups: Sequence[Group]) -> dict[str, Any]:
     scores = [score for group in groups for score in group.scores]
+    names = dict.fromkeys(name for score in scores for name in score.figures)
     rewards = [float(score.reward) for score in scores]
     return {
         "reward_mean": fmean(rewards),
         "reward_max": max(rewards),
         "reward_std": pstdev(rewards),
-        **{name: fmean(score.figures[name] for score in scores) for name in scores[0].figures},
+        **{name: fmean(score.figures[name] for score in scores if name in score.figures) for name in names},
     }
 
 

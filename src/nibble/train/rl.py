@@ -28,9 +28,7 @@ def train_rl(job: Job, task: Task, settings: RlSettings) -> dict[str, Any]:
     template = Template(locate(job.model), settings.template_options)
     model = load_model(job.model, job.adapter, settings.model, settings.lora, settings.seed)
     prompts = [(list(map(dict, prompt.messages)), dict(prompt.columns)) for prompt in task.prompts]
-    run = Run(
-        "rl", job, settings, model, {"the data": prompts, "the reward": getattr(task, "source_digest", None)}
-    )
+    run = Run("rl", job, settings, model, {"the data": prompts, "the reward": task.source_digest})
     policy, detector, counters = Policy(model, run.optimizer, settings), Detector(), run.counters
     best = policy.snapshot()
     for (name, held), tensor in zip(model.trainable.items(), best, strict=True):
@@ -38,6 +36,7 @@ def train_rl(job: Job, task: Task, settings: RlSettings) -> dict[str, Any]:
 
     def take_step(step: int) -> dict[str, Any]:
         """Every figure is of the weights that the step began with."""
+        task.begin_step(step - 1, settings.steps, counters["groups"] / len(player.prompts))
         held_out = None
         if player.held_out and (step - 1) % settings.evaluate_every == 0:
             held_out = counters["before"] if step == 1 else evaluate(player)
@@ -64,8 +63,10 @@ def train_rl(job: Job, task: Task, settings: RlSettings) -> dict[str, Any]:
     with run, open_sampler(job, model, run.optimizer, settings) as sampler:
         player = Player(sampler, template, task, settings, model)
         if run.step == 0:
+            task.begin_step(0, settings.steps, 0.0)
             counters.update(groups=0, rollouts_by_prompt={}, before=evaluate(player))
         run.train(take_step)
+        task.begin_step(settings.steps, settings.steps, counters["groups"] / len(player.prompts))
         with policy.as_it_was(best):
             run.write_adapter("best")
         [greedy] = player.play(task.prompts[:1], 1, seed=0, greedy=True)

@@ -22,7 +22,9 @@ from nibble.train.template import Example, Template
 def train_sft(job: Job, chats: Sequence[Chat], settings: SftSettings) -> None:
     data = SftData(chats, Template(locate(job.model), settings.template_options), settings)
     model = load_model(job.model, job.adapter, settings.model, settings.lora, settings.seed)
-    with Run("sft", job, settings, model, {"the data": [chat.messages for chat in chats]}) as run:
+    with Run(
+        "sft", job, settings, model, {"the data": [(chat.messages, chat.tools) for chat in chats]}
+    ) as run:
         run.train(lambda step: sft_step(step, model, run.optimizer, data, settings))
 
 

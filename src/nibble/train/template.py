@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from transformers import AutoTokenizer
 
 from nibble.data import Chat
 from nibble.errors import Refusal
+
+SPELLED_BY_THE_TEMPLATE = ("tool_calls", "reasoning_content", "thinking")
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,10 @@ class Template:
     def encode(self, text: str) -> list[int]:
         return self._backend.encode(text, add_special_tokens=False).ids
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        """Without the stop token. Any other special token stays in the text, where a task can see it."""
+    def decode(self, tokens: Sequence[int], special_tokens: bool = False) -> str:
+        """Always without the stop token."""
         ended = bool(tokens) and tokens[-1] in self.stop_tokens
-        return self._backend.decode(tokens[:-1] if ended else tokens, skip_special_tokens=False)
+        return self._backend.decode(tokens[:-1] if ended else tokens, skip_special_tokens=not special_tokens)
 
     def prompt(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         return self.encode(self._render(messages))
@@ -54,13 +57,12 @@ class Template:
         """One for each assistant turn, whose prompt is exactly what a server would build for that turn."""
         for turn, message in enumerate(chat.messages):
             if message["role"] == "assistant" and message.get("train", True):
-                stop = [] if message.get("partial") else [self.end_of_turn]
                 try:
-                    prompt, answer = self.prompt(chat.messages[:turn]), self.encode(message["content"]) + stop
+                    example = self._example(chat.messages[:turn], message, chat.tools)
                 except (Refusal, TypeError, UnicodeError) as error:
                     raise Refusal(f"{chat.origin}: {error}") from None
-                if answer:
-                    yield Example(prompt, answer)
+                if example.completion:
+                    yield example
 
     def show(self, chat: Chat) -> str:
         """Each example of a chat: its prompt as it is, and each trained token in brackets."""
@@ -70,12 +72,31 @@ class Template:
             lines.append(self._backend.decode(example.prompt, False) + trained)
         return "\n".join(lines)
 
-    def _render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def _example(
+        self, before: Sequence[Mapping[str, Any]], message: Mapping[str, Any], tools: Any
+    ) -> Example:
+        prompt = self._render(before, tools)
+        if any(message.get(key) for key in SPELLED_BY_THE_TEMPLATE):
+            whole = self._render([*before, message], tools, open_a_turn=False)
+            if not whole.startswith(prompt):
+                raise Refusal(
+                    "the chat template writes this turn after another prompt than it is asked with; "
+                    "for reasoning, try template_options.enable_thinking=true"
+                )
+            answer = list(takewhile(lambda t: t not in self.stop_tokens, self.encode(whole[len(prompt) :])))
+        else:
+            answer = self.encode(message["content"])
+        return Example(self.encode(prompt), answer if message.get("partial") else [*answer, self.end_of_turn])
+
+    def _render(
+        self, messages: Sequence[Mapping[str, Any]], tools: Any = None, open_a_turn: bool = True
+    ) -> str:
         try:
             return self.tokenizer.apply_chat_template(
                 [dict(message) for message in messages],
                 tokenize=False,
-                add_generation_prompt=True,
+                tools=tools,
+                add_generation_prompt=open_a_turn,
                 **self.options,
             )
         except TemplateError as error:

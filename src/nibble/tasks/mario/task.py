@@ -8,7 +8,7 @@ from threading import Lock
 from typing import Any
 
 from nibble.errors import Refusal
-from nibble.tasks import Prompt, Score
+from nibble.tasks import Prompt, Score, Task
 from nibble.tasks.mario.engine import EngineName, Inputs, Position, check_level, open_engine
 from nibble.tasks.mario.episodes import Episode, Episodes
 from nibble.tasks.mario.language import MOVES, parse, spell
@@ -44,8 +44,10 @@ class _Engines:
             self._idle.append(engine)
 
 
-class MarioTask:
+class MarioTask(Task):
     """`score` plays its plans in parallel, and threads may share it and `is_over`."""
+
+    sees_special_tokens = True  # Like any other word that is no move, one ends the episode.
 
     def __init__(
         self, levels: Sequence[str] = ("1-1",), engine: EngineName = "fast", prompt: str = "Play {level}."

@@ -9,7 +9,7 @@ from statistics import fmean, mean
 from typing import Any
 
 from nibble.errors import Refusal
-from nibble.tasks import Prompt, Score
+from nibble.tasks import Prompt, Score, Task
 from nibble.tasks.user.function import Failure, RewardFunction, Rewards
 from nibble.tasks.user.process import RewardProcess
 
@@ -27,7 +27,7 @@ class TrainerState:
     epoch: float = 0.0
 
 
-class UserTask:
+class UserTask(Task):
     """`reward` is `FILE.py:NAME`, run in a process of its own, or a function, run in this one."""
 
     def __init__(
@@ -41,7 +41,7 @@ class UserTask:
             raise Refusal("a reward function needs prompts, and none were given")
         if not timeout_seconds > 0:
             raise Refusal(f"a reward's time limit must be above 0 seconds, not {timeout_seconds}")
-        self.prompts, self.timeout_seconds, self.solved_reward = prompts, timeout_seconds, solved_reward
+        self._prompts, self.timeout_seconds, self.solved_reward = prompts, timeout_seconds, solved_reward
         self.trainer_state = TrainerState()
         self._reward: RewardFunction | RewardProcess
         if isinstance(reward, str):
@@ -56,6 +56,13 @@ class UserTask:
         )
         self._columns = list(dict.fromkeys(name for prompt in prompts for name in prompt.columns))
         self._sources = self._match_parameters()
+
+    @property
+    def prompts(self) -> Sequence[Prompt]:
+        return self._prompts
+
+    def begin_step(self, finished: int, steps: int, epoch: float) -> None:
+        self.trainer_state = TrainerState(finished, steps, epoch)
 
     def score(
         self, prompt: Prompt, completions: Sequence[str], tokens: Sequence[Sequence[int]] = ()
