@@ -1,0 +1,32 @@
+# The laptop experiment on one card: twice the width and experts, bf16 activations, the Triton kernels.
+seed: 0
+pack: all
+memory_tokens: 768
+
+training:
+  model: {device: cuda}
+
+base:
+  steps: 200
+  model: {device: cuda}
+  mario: {levels: [1-1, 2-1, 3-1, 4-1]}
+  shape:
+    hidden_size: 384
+    intermediate_size: 1024
+    moe_intermediate_size: 192
+    n_routed_experts: 16
+    num_attention_heads: 8
+
+sft:
+  steps: 30
+  lr: 3.0e-4
+  held_out: 0.125
+  evaluate_every: 3
+
+rl:
+  steps: 100
+  lr: 1.0e-3
+  betas: [0, 0.999]
+  max_tokens: 49
+  evaluation_samples: 256
+  save_seconds: 30
