@@ -1,0 +1,64 @@
+"""Folders as each released format version wrote them. Never edit one; add a folder for a new version.
+
+No weights are kept. Each safetensors file is stored as its header, and every tensor in it was `pattern`.
+The state's own checksums show that the files are rebuilt to the byte.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import nibble as api
+
+VERSIONS = sorted(Path(__file__).with_name("stored").iterdir())
+DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16}
+SETTINGS = {"lora": {"rank": 2}, "max_tokens": 3, "group_size": 4, "evaluation_samples": 4}
+
+
+def pattern(count, dtype):
+    return ((torch.arange(count) % 8 + 1) / 64).to(dtype)
+
+
+@pytest.fixture(params=VERSIONS, ids=lambda path: path.name, autouse=True)
+def stored(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
+    for file in Path().rglob("*.header"):
+        header = file.read_bytes()
+        entries = [entry for name, entry in json.loads(header).items() if name != "__metadata__"]
+        content = len(header).to_bytes(8, "little") + header
+        for entry in sorted(entries, key=lambda entry: entry["data_offsets"]):
+            content += (
+                pattern(torch.Size(entry["shape"]).numel(), DTYPES[entry["dtype"]])
+                .view(torch.uint8)
+                .numpy()
+                .tobytes()
+            )
+        file.with_suffix("").write_bytes(content)
+
+
+@pytest.mark.parametrize("kind", ["sft", "rl"])
+def test_a_stored_run_opens_whole_and_goes_on(kind, capsys):
+    def train(steps):
+        if kind == "sft":
+            return api.sft("base", "chats.jsonl", "sft", steps=steps, lora=SETTINGS["lora"])
+        return api.rl("base", "reward.py:length", "chats.jsonl", "rl", steps=steps, **SETTINGS)
+
+    log, file = Path(kind, "metrics.jsonl"), "adapter_model.safetensors"
+    lines, adapter = log.read_text(), load_file(f"{kind}/adapter/{file}")
+    torch.testing.assert_close(load_file(train(2) / file), adapter, rtol=0, atol=0)
+    train(3)
+    assert capsys.readouterr().err.count("Resuming after step 2") == 2
+    assert log.read_text().startswith(lines)
+    assert json.loads(log.read_text().removeprefix(lines))["step"] == 3
+
+
+def test_a_stored_adapter_starts_a_new_run_and_a_stored_log_is_reported(nibble):
+    adapter = api.sft("base", "chats.jsonl", "next", adapter="rl/best", steps=1, lr=1e-12)
+    torch.testing.assert_close(
+        *(load_file(Path(f, "adapter_model.safetensors")) for f in (adapter, "rl/best"))
+    )
+    assert "Reward curve" in nibble("report", "rl")
