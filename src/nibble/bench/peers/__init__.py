@@ -1,0 +1,84 @@
+"""A step of GRPO and a step of SFT, in nibble and in TRL with PEFT.
+
+Every measurement has a fresh process. This one imports no torch, since on Linux a child's peak of memory
+starts from its parent's.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module, metadata
+from importlib.util import find_spec
+from multiprocessing import get_context
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import psutil
+
+from nibble.errors import Refusal
+from nibble.progress import notice
+from nibble.provenance import provenance
+
+SMALL_MOE = "small-moe"
+MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", SMALL_MOE)
+SPEED_UP_TARGETS = {"grpo": 2.0, "sft": 1.0}
+TRL_OPTIONS = ("autocast", "bf16-lora", "eager-experts", "static-cache", "continuous-batching")
+TRL_AT_ITS_BEST = ("bf16-lora",)
+
+
+def measure(
+    models: Sequence[str], jobs: Sequence[str], trl: Sequence[str], sizes: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`sizes` are the fields of `Workload`. Each of `trl` is a try, as options joined by commas."""
+    if not (find_spec("trl") and find_spec("peft")):
+        raise Refusal("this benchmark needs TRL and PEFT; install the extra `peers`")
+    tries = [frozenset(filter(None, text.split(","))) for text in trl]
+    for name, asked, known in (
+        ("--job", jobs, SPEED_UP_TARGETS),
+        ("--trl", set().union(*tries), TRL_OPTIONS),
+    ):
+        if unknown := sorted(set(asked) - set(known)):
+            raise Refusal(f"{name} takes {', '.join(known)}, and not {unknown[0]!r}")
+    rows, load = [], psutil.getloadavg()[0]
+    with TemporaryDirectory() as scratch:
+        folders, device, record = _apart(_prepare, models, Path(scratch))
+        for model, folder in zip(models, folders, strict=True):
+            work = {"model": folder, "device": device, **sizes}
+            for job in jobs:
+                notice(f"{model}: {job}")
+                ours = _apart(_run, "nibble", job, work)
+                theirs = [{"options": sorted(t), **_apart(_run, "trl", job, work, t)} for t in tries]
+                rows.append({"model": model, "job": job, "nibble": ours, "trl": theirs})
+    record["versions"] |= {package: metadata.version(package) for package in ("trl", "peft")}
+    loads = {"before": round(load, 2), "after": round(psutil.getloadavg()[0], 2)}
+    return {**record, "load_average": loads, "settings": {"device": device, **sizes}, "rows": rows}
+
+
+def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def _prepare(models: Sequence[str], scratch: Path) -> tuple[list[str], str, dict[str, Any]]:
+    import torch
+
+    from nibble.bench.peers.small_moe import write_small_moe
+    from nibble.checkpoint import Checkpoint
+
+    folders = []
+    for model in models:
+        if model == SMALL_MOE:
+            write_small_moe(scratch)
+        checkpoint = Checkpoint.open(scratch if model == SMALL_MOE else model)
+        if "quantization_config" in checkpoint.config:
+            raise Refusal(f"{model} is quantized, and the two sides are compared on a bf16 base")
+        folders.append(str(checkpoint.folder))
+    if on_card := torch.cuda.is_available():
+        torch.cuda.init()
+    return folders, "cuda" if on_card else "cpu", provenance()
+
+
+def _run(side: str, job: str, work: Mapping[str, Any], *options: frozenset[str]) -> dict[str, Any]:
+    from nibble.bench.peers.workload import Workload
+
+    return getattr(import_module(f"{__name__}.with_{side}"), job)(Workload(**work), *options)

@@ -1,0 +1,62 @@
+import pytest
+import torch
+
+from nibble.bench.peers import measure, with_nibble
+from nibble.bench.peers.small_moe import SHAPE, write_small_moe
+from nibble.bench.peers.workload import Workload
+from nibble.cli.peers import table
+from nibble.errors import Refusal
+from nibble.model.projection import multiply
+
+pytest.importorskip("trl")
+
+
+@pytest.fixture
+def work(tmp_path, monkeypatch):
+    for key, size in {"num_hidden_layers": 1, "hidden_size": 64, "num_experts": 4, "vocab_size": 320}.items():
+        monkeypatch.setitem(SHAPE, key, size)
+    write_small_moe(tmp_path)
+    sizes = {"groups": 2, "group_size": 3, "chats": 6, "prompt_tokens": 12, "completion_tokens": 4}
+    return Workload(str(tmp_path), "cpu", rank=8, steps=1, recompute=False, **sizes)
+
+
+@pytest.mark.parametrize("job", ["grpo", "sft"])
+def test_both_sides_do_the_same_work(work, job):
+    from nibble.bench.peers import with_trl
+
+    ours, theirs = getattr(with_nibble, job)(work), getattr(with_trl, job)(work, frozenset())
+    assert ours["tokens_a_step"] == theirs["tokens_a_step"] == 6 * (12 + 4)
+    # PEFT adapts gate and up as one matrix, at twice the rank: its B has 2 x 256 x 8 more values an expert.
+    assert theirs["lora_values"] - ours["lora_values"] == 4 * 2 * 256 * 8
+    if job == "sft":
+        assert ours["mean_loss"] == pytest.approx(theirs["mean_loss"], abs=2e-3)
+
+
+def test_the_verdict_is_against_the_best_of_trls_tries():
+    def side(seconds, peak):
+        counts = {"tokens_a_step": 1, "lora_values": 1, "options": []}
+        return {"wall_seconds": seconds, "cpu_seconds": seconds, "peak_gb": peak, **counts}
+
+    row = {"model": "m", "job": "grpo", "nibble": side(1, 2), "trl": [side(3, 1), side(1.5, 4)]}
+    assert table({"rows": [row]}, {"grpo": 2}).endswith("wall time: missed. Lower peak: missed.")
+
+
+def test_an_unknown_option_is_refused():
+    with pytest.raises(Refusal, match="not 'turbo'"):
+        measure(["small-moe"], ["sft"], ["autocast,turbo"], {})
+
+
+def test_padding_experts_rows_changes_neither_product_nor_gradients():
+    counts, generator = [0, 17, 1, 64, 0, 131], torch.Generator().manual_seed(0)
+    # Small whole numbers, so that every sum is exact until its one rounding.
+    x, weight, grad = (
+        torch.randint(-2, 3, shape, generator=generator).bfloat16().requires_grad_()
+        for shape in ((213, 24), (6, 10, 24), (213, 10))
+    )
+    found = multiply(x, weight, torch.tensor(counts).cumsum(0, dtype=torch.int32))
+    expected = torch.cat(
+        [rows.float() @ w.float().T for rows, w in zip(x.split(counts), weight, strict=True)]
+    )
+    assert found.equal(expected.bfloat16())
+    gradients = (torch.autograd.grad(y, (x, weight), grad.to(y.dtype)) for y in (found, expected))
+    torch.testing.assert_close(*gradients, atol=0, rtol=0)
