@@ -8,11 +8,23 @@ The task is to name the largest of three numbers. All data is made here.
 import argparse
 import json
 import random
+import subprocess
+import sys
+from importlib.util import find_spec
+from itertools import combinations
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import nibble
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAX_TOKENS = 4
+COMPARED_WITH_PEFT = 32
+
+
+def question(numbers: list[int]) -> str:
+    return "Largest of {}, {}, {}?".format(*numbers)
 
 
 def correct(completions: list[str], answer: list[str], **_: object) -> list[float]:
@@ -23,11 +35,8 @@ def correct(completions: list[str], answer: list[str], **_: object) -> list[floa
 def write_data(folder: Path) -> tuple[Path, Path]:
     """SFT's answers are any of the three numbers, so all that RL gains, it gains from the reward."""
     chance = random.Random(0)
-    triples = list(dict.fromkeys(tuple(chance.sample(range(10, 100), 3)) for _ in range(2200)))
-
-    def question(numbers: tuple[int, ...]) -> str:
-        return "Largest of {}, {}, {}?".format(*numbers)
-
+    # No three numbers come twice, in any order, so what is held out is new.
+    triples = [chance.sample(t, 3) for t in chance.sample(list(combinations(range(10, 100), 3)), 2200)]
     rows = {
         "sft.jsonl": [{"prompt": question(t), "completion": str(chance.choice(t))} for t in triples[:200]],
         "rl.jsonl": [{"prompt": question(t), "answer": str(max(t))} for t in triples[200:]],
@@ -35,6 +44,34 @@ def write_data(folder: Path) -> tuple[Path, Path]:
     for name, lines in rows.items():
         (folder / name).write_text("".join(json.dumps(line) + "\n" for line in lines))
     return folder / "sft.jsonl", folder / "rl.jsonl"
+
+
+def compare_with_peft(base: str | Path, adapter: Path, prompts: list[str]) -> None:
+    """transformers cannot read NVFP4, so PEFT gets what `nibble dequantize` makes of such a base."""
+    import torch
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    ours = [answer for [answer] in nibble.generate(base, prompts, adapter=adapter, max_tokens=MAX_TOKENS)]
+    with TemporaryDirectory(dir=adapter.parent) as scratch:
+        if base != MODEL:
+            unpacked = Path(scratch, "bf16")
+            subprocess.run([sys.executable, "-m", "nibble", "dequantize", base, unpacked], check=True)
+            base = unpacked
+        tokenizer: Any = AutoTokenizer.from_pretrained(base, padding_side="left")
+        model = PeftModel.from_pretrained(
+            AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32), adapter
+        )
+    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+    inputs = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    tokens = model.generate(**inputs, max_new_tokens=MAX_TOKENS, do_sample=False)
+    theirs = tokenizer.batch_decode(tokens[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    for prompt, our, their in zip(prompts, ours, theirs, strict=True):
+        if our != their:
+            sys.exit(f"To {prompt!r} nibble answers {our!r}, and PEFT {their!r}.")
+    print(f"PEFT gives the same answers to {len(prompts)} prompts.")
 
 
 def main() -> None:
@@ -52,14 +89,21 @@ def main() -> None:
     if not options.bf16 and not (folder / "nvfp4").exists():
         nibble.quantize(MODEL, base)
     warm = nibble.sft(base, demonstrations, folder / "sft", steps=10, seed=seed)
-    settings = {"groups": 8, "group_size": 8, "max_draws": 2, "max_tokens": 4, "held_out": 0.1}
+    settings = {"groups": 8, "group_size": 8, "max_draws": 2, "max_tokens": MAX_TOKENS, "held_out": 0.1}
     adapter = nibble.rl(
         base, correct, prompts, folder / "rl", adapter=warm, steps=options.steps, seed=seed, **settings
     )
 
     evaluation = json.loads((folder / "rl" / "evaluation.json").read_text())
     before, after = (evaluation[when]["reward_mean"] for when in ("before", "after"))
-    print(f"Held-out accuracy: {before:.1%} after SFT, {after:.1%} after RL. The adapter is {adapter}.")
+    count = evaluation["after"]["samples"]
+    print(f"Right on {count} held-out prompts: {before:.1%} after SFT, {after:.1%} after RL.")
+    print(f"The adapter is {adapter}.")
+    if find_spec("peft"):
+        lines = prompts.read_text().splitlines()[:COMPARED_WITH_PEFT]
+        compare_with_peft(base, adapter, [json.loads(line)["prompt"] for line in lines])
+    else:
+        print("Install peft, and the same command also checks the adapter there.")
 
 
 if __name__ == "__main__":
