@@ -65,6 +65,5 @@ def _check(job: Job, settings: TrainSettings) -> None:
         raise Refusal(f"the run would overwrite its starting adapter, {job.adapter}; choose another --out")
     from nibble.memory import check_fits
 
-    check_fits(
-        job.model, settings, int(os.environ.get("WORLD_SIZE", 1)), settings.micro_batch_tokens, job.adapter
-    )
+    ranks, prompt_tokens = int(os.environ.get("WORLD_SIZE", 1)), None if job.sampler else 0
+    check_fits(job.model, settings, ranks, settings.micro_batch_tokens, job.adapter, prompt_tokens)

@@ -24,8 +24,8 @@ sft:
   evaluate_every: 3
 
 rl:
-  steps: 100
-  lr: 1.0e-3
+  steps: 120
+  lr: 6.0e-4 # At this width 1.0e-3 wins, and later collapses.
   betas: [0, 0.999]
   max_tokens: 49
   evaluation_samples: 256
