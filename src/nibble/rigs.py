@@ -41,6 +41,8 @@ class Sweep(Settings):
     """Some of the study's arms, at other RL settings and on other seeds."""
 
     arms: tuple[Name, ...] = ()
+    rl: Changes = Field(default_factory=dict)
+    """For every point."""
     points: tuple[Point, ...] = ()
 
 
@@ -222,7 +224,9 @@ class Runs:
         for name in self.rig.sweep.arms:
             if not (arm := self.rig.study.get(name)):
                 raise Refusal(f"sweep.arms: the study has no arm {name!r}")
-            changed = arm.model_copy(update={"seeds": point.seeds, "rl": merge(arm.rl, point.rl)})
+            changed = arm.model_copy(
+                update={"seeds": point.seeds, "rl": merge(merge(arm.rl, self.rig.sweep.rl), point.rl)}
+            )
             yield from self._runs(f"sweep/{label}/{name}", changed)
 
     def _runs(self, path: str, arm: Arm) -> Iterator[Run]:

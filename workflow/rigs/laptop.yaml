@@ -34,7 +34,8 @@ study:
     rl: {groups: 4, mario: {levels: [1-1, 2-1, 3-1, 4-1]}}
   dapo:
     seeds: [0, 1, 2, 3, 4]
-    rl: &dapo {steps: 150, evaluation_samples: 0}
+    # The one setting of all four arms. The sweep chose it before any of these seeds ran.
+    rl: &dapo {lr: 0.0015, clip_grad: 0.15, updates: 1, evaluation_samples: 0}
   dapo-entropy:
     seeds: [0, 1, 2, 3, 4]
     rl: {<<: *dapo, entropy_bonus: 0.1}
@@ -47,6 +48,7 @@ study:
 
 sweep:
   arms: [grpo-entropy, dapo]
+  rl: {steps: 150}
   points:
     - {seeds: [100], rl: {lr: 0.001, clip_grad: 1.0, updates: 1}}
     - {seeds: [100], rl: {lr: 0.002, clip_grad: 1.0, updates: 1}}
