@@ -18,7 +18,7 @@ rule rl:
     shell:
         f"{{NIBBLE}} {RL}"
         " --model {input.model:q} --adapter {input.adapter:q} --task mario --out {params.out:q}"
-        " --states {params.out:q}/states --plan {output.plan:q} {params.settings:q} 2>&1 | tee {log:q}"
+        " --states {params.out:q}/states --plan {output.plan:q} {params.settings:q} 2>&1 | tee -i {log:q}"
 
 
 use rule rl as variant_rl with:
@@ -39,7 +39,7 @@ rule referee:
     localrule: True
     shell:
         "{NIBBLE} play {input:q} --engine nes-py --out {output.verdict:q} --gif {output.gif:q}"
-        " 2>&1 | tee {log:q}"
+        " 2>&1 | tee -i {log:q}"
 
 
 rule variant_referee:
@@ -51,4 +51,4 @@ rule variant_referee:
         "{variant}/logs/referee.log",
     localrule: True
     shell:
-        "{NIBBLE} play {input:q} --engine nes-py --out {output:q} 2>&1 | tee {log:q}"
+        "{NIBBLE} play {input:q} --engine nes-py --out {output:q} 2>&1 | tee -i {log:q}"

@@ -7,7 +7,7 @@ rule demos:
         arguments=lambda wildcards: run_of(wildcards).demo_arguments,
     localrule: True
     shell:
-        "{NIBBLE} demos --out {output:q} {params.arguments:q} 2>&1 | tee {log:q}"
+        "{NIBBLE} demos --out {output:q} {params.arguments:q} 2>&1 | tee -i {log:q}"
 
 
 rule sft:
@@ -26,7 +26,7 @@ rule sft:
         **runs.resources("sft"),
     shell:
         "{NIBBLE} sft --model {input.model:q} --data {input.data:q} --out {params.out:q}"
-        " --states {params.out:q}/states {params.settings:q} 2>&1 | tee {log:q}"
+        " --states {params.out:q}/states {params.settings:q} 2>&1 | tee -i {log:q}"
 
 
 use rule demos as variant_demos with:

@@ -1,5 +1,6 @@
 """`nibble base`, `sft`, `rl` and `generate`. Each checks what it can before it imports torch."""
 
+import logging
 import os
 import sys
 from pathlib import Path
@@ -160,8 +161,22 @@ def generate(
 
 
 def _start_ranks(gpus: int) -> None:
-    """With several ranks, this process becomes torchrun, which runs the same command once for each."""
-    if gpus > 1 and "LOCAL_RANK" not in os.environ:
-        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        command = [f"--nproc-per-node={gpus}", "-m", "--", "nibble", *sys.argv[1:]]
-        os.execv(sys.executable, [sys.executable, *torchrun, *command])
+    """With several ranks, runs the same command once for each, through torchrun, and exits as they did."""
+    if gpus == 1 or "LOCAL_RANK" in os.environ:
+        return
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)  # Each rank has said why it ended.
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={gpus}"]
+    try:
+        torchrun.run(torchrun.parse_args([*options, "-m", "--", "nibble", *sys.argv[1:]]))
+    except SignalException as stop:
+        sys.exit(128 + stop.sigval)
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        if failure.exitcode < 0:
+            print(f"nibble: rank {rank} died of {failure.signal_name()}", file=sys.stderr)
+        sys.exit(failure.exitcode if failure.exitcode > 0 else 128 - failure.exitcode)
+    sys.exit(0)

@@ -164,8 +164,4 @@ def _tables(device: torch.device) -> tuple[Tensor, Tensor]:
 
 @cache
 def _kernels() -> ModuleType | None:
-    return (
-        import_module("nibble.nvfp4.kernels")
-        if find_spec("triton") and find_spec("nibble.nvfp4.kernels")
-        else None
-    )
+    return import_module("nibble.nvfp4.kernels") if find_spec("triton") else None

@@ -6,7 +6,14 @@ from pathlib import Path
 from nibble import files
 from nibble.report.rig import QUANTIZER_REPORT, Rig
 
-RECORDS = ("memory.json", "final_plan.json", "referee.json", "figures/mario.gif", "plan.json")
+RECORDS = (
+    "memory.json",
+    "memory-glm52.json",
+    "final_plan.json",
+    "referee.json",
+    "figures/mario.gif",
+    "plan.json",
+)
 # A stage's last product says that it finished.
 STAGES = {"sft": "adapter", "rl": "evaluation.json"}
 LOGS = ("metrics.jsonl", "run.json", "evaluation.json")

@@ -38,7 +38,10 @@ class Task(Protocol):
         ...
 
     def is_over(self, prompt: Prompt, text: str) -> bool:
-        """Whether nothing added to `text` could change its score. Later tokens are not trained on."""
+        """Whether nothing added to `text` could change its score. Later tokens are not trained on.
+
+        Several threads may ask at once.
+        """
         ...
 
     def begin_step(self, finished: int, steps: int, epoch: float) -> None:

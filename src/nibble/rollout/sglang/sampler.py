@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -49,10 +50,11 @@ class SglangSampler:
 
         def draw(link: Link) -> list[Rollout]:
             drawn = link.client.draw(rows, seeds, sampling, link.adapter)
-            for number, rollout in enumerate(drawn):
+            for rollout in drawn:
                 self._check_routes(rollout)
-                if is_over:
-                    _cut(rollout, partial(is_over, number // count))
+            if is_over:
+                with ThreadPoolExecutor() as pool:  # This is where Mario's plans are played.
+                    list(pool.map(_cut, drawn, (partial(is_over, n // count) for n in range(len(drawn)))))
             return drawn
 
         def keep_up_and_draw() -> list[Rollout]:

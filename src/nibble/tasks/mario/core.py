@@ -277,7 +277,7 @@ def ending(ram: Memory) -> int:
     return DEAD if ram[0x0E] == 0x06 or ram[0x0E] == 0x0B or ram[0xB5] > 1 else PLAYING
 
 
-@njit(cache=True)
+@njit(cache=True, nogil=True)
 def hold(
     program: Program, memory: Memory, chips: Chips, buttons: int, frames: int, longest_scene: int
 ) -> tuple[int, int, int]:
