@@ -6,7 +6,7 @@ PYENV_PYTHON := $(wildcard $(shell pyenv prefix 3.13 2>/dev/null)/bin/python3.13
 UV_PYTHON ?= $(or $(PYENV_PYTHON),3.13)
 BIN := .venv/bin
 
-.PHONY: run test test-slow lint setup
+.PHONY: run test test-slow check-figures lint setup
 
 run: setup
 	@$(BIN)/nibble run $(ARGS)
@@ -16,6 +16,12 @@ test: lint
 
 test-slow: setup
 	$(BIN)/pytest -m slow $(ARGS)
+
+# Rebuilds the recorded figures and verdicts in an environment with no torch, and fails if any differs.
+check-figures: | $(filter .tools/%,$(UV))
+	UV_PROJECT_ENVIRONMENT=.tools/figures $(UV) sync --frozen --python $(UV_PYTHON) --only-group figures
+	PYTHONPATH="$(CURDIR)/src" .tools/figures/bin/snakemake figures
+	@test -z "$$(git status --porcelain results | tee /dev/stderr)"
 
 lint: setup
 	$(BIN)/ruff check .
