@@ -46,3 +46,4 @@ class Task(Protocol):
 
     def begin_step(self, finished: int, steps: int, epoch: float) -> None:
         """For a reward that follows a schedule."""
+        return
