@@ -6,10 +6,16 @@ from contextlib import contextmanager
 from nibble.model.language_model import LanguageModel
 from nibble.rollout import Sampler
 from nibble.rollout.embedded import EmbeddedSampler
-from nibble.rollout.sglang.session import open_sglang
+from nibble.rollout.sglang.session import check_sglang, open_sglang
 from nibble.train.job import Job
 from nibble.train.optimizer import Optimizer
 from nibble.train.settings import RlSettings
+
+
+def check_sampler(job: Job, settings: RlSettings) -> None:
+    """For before the model is loaded, which can take many minutes."""
+    if job.sampler is not None:
+        check_sglang(job.sampler, job.model, settings.lora, settings.sglang)
 
 
 @contextmanager

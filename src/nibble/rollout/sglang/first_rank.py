@@ -7,21 +7,19 @@ from typing import Any
 import torch.distributed as dist
 
 from nibble.errors import Refusal
-from nibble.model.parallel import Ranks
 from nibble.rollout.sglang.client import Lost
 
 
 class FirstRank:
-    def __init__(self, ranks: Ranks) -> None:
-        self.ranks = ranks
+    def __init__(self, size: int) -> None:
         # NCCL would give up on the first rank after ten minutes, and a large server takes longer to start.
-        self._group = dist.new_group(backend="gloo", timeout=timedelta(days=1)) if ranks.size > 1 else None
+        self._group = dist.new_group(backend="gloo", timeout=timedelta(days=1)) if size > 1 else None
 
     def __call__[T](self, work: Callable[[], T]) -> T:
         """Every rank must call, and each gets the result or the failure."""
         if self._group is None:
             return work()
-        if self.ranks.is_first:
+        if dist.get_rank() == 0:
             try:
                 result = work()
             except Exception as error:

@@ -40,13 +40,18 @@ class Reading:
     def gap(self) -> float:
         return distance(self.server, self.trainer)
 
-    def is_clearly_not(self, earlier: "Reading") -> bool:
-        return distance(self.trainer, earlier.trainer) > CLEARLY * max(earlier.gap, LEAST_NOISE)
+    @property
+    def least_real_move(self) -> float:
+        return CLEARLY * max(self.gap, LEAST_NOISE)
 
-    def is_stuck_at(self, earlier: "Reading") -> bool:
-        """Each side is compared with itself, so a steady difference between the two does not count."""
-        followed = distance(self.server, earlier.server) >= STILL * distance(self.trainer, earlier.trainer)
-        return self.is_clearly_not(earlier) and not followed
+    def is_clearly_not(self, earlier: "Reading") -> bool:
+        return distance(self.trainer, earlier.trainer) > earlier.least_real_move
+
+    def share_followed(self, earlier: "Reading") -> float:
+        """How much of the trainer's move the server made. Each side is compared with itself, so a steady
+        difference between them cancels, and only the trainer's direction counts, so noise averages out."""
+        move = self.trainer - earlier.trainer
+        return float(np.sign(move) @ (self.server - earlier.server) / np.abs(move).sum())
 
 
 class Probe:
@@ -85,12 +90,12 @@ class Probe:
         for fault, kept in rivals.items():
             with stand_in_weights(self.model, kept):
                 rival = self._read(answer)
-            if not whole.is_clearly_not(Reading(rival.trainer + self.base.gap, rival.trainer)):
+            if (apart := distance(whole.trainer, rival.trainer)) <= self.base.least_real_move:
                 continue
             if rival.gap < whole.gap / 2:
                 raise Refusal(f"SGLang {fault}; does it know these tensor names and lora.targets?")
-            nearest = min(nearest, distance(whole.trainer, rival.trainer))
-        if not whole.gap <= max(nearest / 2, CLEARLY * self.base.gap):
+            nearest = min(nearest, apart)
+        if not whole.gap <= max(nearest / 2, self.base.least_real_move):
             raise Refusal(
                 f"SGLang applies the adapter wrongly: log-probabilities differ by {whole.gap:.3f} with a "
                 f"test adapter, and by {self.base.gap:.3f} with none"
@@ -100,11 +105,11 @@ class Probe:
         """Small updates add up against the anchor, until together they are large enough to be seen."""
         now = self._read(self.ask(True))
         for earlier, what in ((self.base, "the base model"), (self._anchor, "a stale adapter")):
-            if now.is_stuck_at(earlier):
+            if now.is_clearly_not(earlier) and (share := now.share_followed(earlier)) < STILL:
                 raise Refusal(
                     f"SGLang is serving {what}: the trainer's log-probabilities have moved by "
-                    f"{distance(now.trainer, earlier.trainer):.3f}, and the server's by "
-                    f"{distance(now.server, earlier.server):.3f}"
+                    f"{distance(now.trainer, earlier.trainer):.3f}, and the server's followed "
+                    f"{max(share, 0):.0%} of that"
                 )
         # As a policy sharpens, this text becomes very unlikely, and rounding grows with the logits.
         if not now.gap <= self.tolerance + STILL * distance(now.trainer, self.base.trainer):
@@ -119,7 +124,7 @@ class Probe:
         for scale in TEST_SCALES:
             with stand_in_weights(self.model, {part: scale}):
                 effect = distance(self._read(self._on_base).trainer, self.base.trainer)
-            if effect >= max(TEST_EFFECT, 2 * CLEARLY * self.base.gap):
+            if effect >= max(TEST_EFFECT, 2 * self.base.least_real_move):
                 break
         return scale
 

@@ -9,15 +9,27 @@ from typing import Any
 
 from nibble.checkpoint import locate
 from nibble.model.language_model import LanguageModel
-from nibble.rollout.sglang.client import Client
+from nibble.model.settings import LoraSettings
+from nibble.rollout.sglang.client import Client, check_url
 from nibble.rollout.sglang.first_rank import FirstRank
 from nibble.rollout.sglang.flags import check_targets, server_flags
 from nibble.rollout.sglang.link import Link
 from nibble.rollout.sglang.sampler import SglangSampler
-from nibble.rollout.sglang.server import LOOPBACK, Server, free_port, given_key, new_key
+from nibble.rollout.sglang.server import LOOPBACK, Server, find_python, free_port, given_key, new_key
 from nibble.rollout.sglang.settings import OWN_SERVER, SglangSettings
 
 SHARE_BESIDE_A_TRAINER = 0.5
+
+
+def check_sglang(where: str, base: str, lora: LoraSettings, settings: SglangSettings) -> None:
+    """What `open_sglang` would refuse, as far as that shows before any weight is read."""
+    if where == OWN_SERVER:
+        find_python(settings)
+        server_flags(locate(base, weights=False), lora, settings)
+    else:
+        check_url(where)
+        given_key()
+        check_targets(lora)
 
 
 @contextmanager
@@ -46,7 +58,7 @@ def open_sglang(
             exits.callback(links[0].close)
             links[0].connect()
 
-        first = FirstRank(model.ranks)
+        first = FirstRank(model.ranks.size)
         first(connect)
         yield SglangSampler(model, base, settings, first, links[0] if links else None)
 

@@ -1,0 +1,43 @@
+import json
+
+import pytest
+from rollout.sglang.mock_server import KEY, MockServer
+
+REWARD = """
+def vowels(prompts, completions, **columns):
+    return [sum(map(text.count, "aeiou")) / 4 + len(text) / 1000 for text in completions]
+"""
+
+
+@pytest.fixture
+def mock(glm, monkeypatch):
+    monkeypatch.setenv("NIBBLE_SGLANG_KEY", KEY)
+    server = MockServer(glm)
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def rl(tmp_path):
+    """The arguments of a short run into tmp_path/rl."""
+    (tmp_path / "reward.py").write_text(REWARD)
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "yes no"}\n{"prompt": "no yes yes"}\n')
+
+    def arguments(model, sampler, steps, settings):
+        settings = {
+            **{"model.device": "cpu", "lora.rank": 8, "lora.alpha": 16, "lr": 0.01, "temperature": 0.8},
+            **{"dynamic_sampling": False, "evaluation_samples": 0, "held_out": 0, **settings},
+        }
+        return [
+            *("rl", "--model", str(model), "--sampler", sampler, "--steps", str(steps)),
+            *("--task", f"{tmp_path}/reward.py:vowels", "--data", f"{tmp_path}/prompts.jsonl"),
+            *("--out", str(tmp_path / "rl")),
+            *(f"--set={key}={json.dumps(value)}" for key, value in settings.items()),
+        ]
+
+    return arguments
+
+
+@pytest.fixture
+def metrics(tmp_path):
+    return lambda: [json.loads(line) for line in (tmp_path / "rl/metrics.jsonl").read_text().splitlines()]

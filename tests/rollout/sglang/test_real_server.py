@@ -1,0 +1,195 @@
+"""SGLang itself, on the CPU. It starts four times, and each start takes most of a minute."""
+
+import fcntl
+import json
+import os
+import shutil
+import socket
+import struct
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+
+from nibble.checkpoint.layouts import MODELOPT, declare
+from nibble.errors import Refusal
+from nibble.memory.setup import SHAPES
+from nibble.model.language_model import LanguageModel
+from nibble.model.settings import LoraSettings
+from nibble.rollout.sglang import link
+from nibble.rollout.sglang.client import Client
+from nibble.rollout.sglang.flags import VERSION, server_flags
+from nibble.rollout.sglang.server import Server
+from nibble.rollout.sglang.settings import SglangSettings
+
+pytestmark = pytest.mark.slow
+
+CPU = Path(__file__).parent / "cpu"
+PYTHON = Path(__file__).parents[3] / "environments/sglang/cpu/.venv/bin/python"
+KEY, URL = "the-key-of-the-running-server", "http://127.0.0.1:30000"
+SETTINGS = {"group_size": 8, "max_tokens": 12, "sglang.start_seconds": 900}
+SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def only_loopback():
+    """SGLang's search for free ports binds every interface. This thread, and all it starts, have one."""
+    if not PYTHON.exists():
+        unavailable("SGLang is not installed: run tests/rollout/sglang/cpu/install")
+    with Path("/proc/thread-self/ns/net").open() as outside:
+        try:
+            os.unshare(os.CLONE_NEWNET)
+        except PermissionError:
+            unavailable("a network namespace needs root, or `unshare --map-root-user --net` before pytest")
+        try:
+            with socket.socket() as control:
+                fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+            yield
+        finally:
+            os.setns(outside, os.CLONE_NEWNET)
+
+
+@pytest.fixture(scope="module")
+def base(glm, nibble, tmp_path_factory):
+    """Attention stays dense, as on this server."""
+    folder = tmp_path_factory.mktemp("served")
+    config = shutil.copytree(glm, folder / "bf16") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"index_topk": 2048}))
+    nibble("quantize", folder / "bf16", folder / "nvfp4", "--pack", "experts")
+    return folder / "nvfp4"
+
+
+class TestAttached:
+    """To `nibble serve`, with experts that share a factor, as on the cluster."""
+
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def server(cls, base):
+        settings = [f"sglang.python={CPU / 'python'}", "lora.rank=8", "lora.experts=shared-outer"]
+        command = ["serve", f"--model={base}", *(f"--set={setting}" for setting in settings)]
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("NIBBLE_SGLANG_KEY", KEY)
+            patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+            with subprocess.Popen([sys.executable, "-m", "nibble", *command]) as serve:
+                try:
+                    yield
+                finally:
+                    serve.terminate()
+
+    def test_two_ranks_train_and_agree_with_the_server(self, base, rl, metrics):
+        layout = {"lora.experts": "shared-outer", "model.parallel.tp": 2, "model.parallel.ep": 2}
+        command = [sys.executable, "-m", "nibble", *rl(base, URL, 3, SETTINGS | layout), "--gpus=2"]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=1800)
+        assert done.returncode == 0, done.stderr
+        assert [row["logprob_gap"] < 0.05 and row["grad_norm"] > 0 for row in metrics()] == [True] * 3
+
+    @pytest.mark.parametrize(
+        ("misnamed", "message"),
+        [("", "is serving the base model"), (".experts.", "ignores the adapter on the routed experts")],
+    )
+    def test_a_misnamed_adapter_is_caught(self, nibble, base, rl, metrics, monkeypatch, misnamed, message):
+        def save_misnamed(folder, adapter, *options, save=link.save_adapter):
+            factors = {
+                module.replace(".layers.", ".blocks.") if misnamed in module else module: pair
+                for module, pair in adapter.factors.items()
+            }
+            save(folder, replace(adapter, factors=factors), *options)
+
+        monkeypatch.setattr(link, "save_adapter", save_misnamed)
+        with pytest.raises(Refusal, match=message):
+            nibble(*rl(base, URL, 1, SETTINGS | {"lora.experts": "shared-outer"}))
+        assert not metrics()
+
+
+def test_a_run_restarts_its_server_when_that_is_killed_mid_rollout(
+    nibble, base, rl, metrics, monkeypatch, tmp_path
+):
+    servers, answers, killed, replayed = [], [], [], []
+    start, call, forward = Server.start, Client._call, LanguageModel.forward
+
+    def watch_start(server):
+        start(server)
+        servers.append((server, psutil.Process(server._process.pid)))
+
+    def kill_in_the_third_step(client, path, body=None, seconds=None):
+        answer = call(client, path, body, seconds)
+        if path == "/generate" and body["lora_path"] and "logprob_start_len" not in body:
+            answers.append(answer)
+            if len(answers) > 2 * 8 and not killed:
+                killed.extend([first := servers[0][1], *first.children(recursive=True)])
+                first.kill()
+        return answer
+
+    def watch_forward(model, tokens, context, padded=0, routes=None):
+        replayed.append(routes is not None)
+        return forward(model, tokens, context, padded, routes)
+
+    monkeypatch.setattr(Server, "start", watch_start)
+    monkeypatch.setattr(Client, "_call", kill_in_the_third_step)
+    monkeypatch.setattr(LanguageModel, "forward", watch_forward)
+    own = {"sglang.python": str(CPU / "python"), "sglang.in_flight": 4}
+    output = nibble(*rl(base, "sglang", 4, SETTINGS | own))
+
+    assert "Restarting it" in output and len(servers) == 2
+    assert [row["rollouts"] for row in metrics()] == [8, 16, 24, 32]
+    assert all(row["logprob_gap"] < 0.05 and row["grad_norm"] > 0 for row in metrics())
+    assert replayed and all(replayed)
+    assert not [p for p in (*killed, servers[1][1]) if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+    key = servers[0][0].key
+    assert "server_args" in (tmp_path / "rl/sglang.log").read_text() and key not in output
+    assert not any(key.encode() in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+
+
+def test_doctor_makes_a_round_trip(nibble, tmp_path):
+    settings = [f"sglang.python={CPU / 'python'}", "sglang.start_seconds=900", "model.device=cpu"]
+    output = nibble("doctor", "--out", tmp_path, *(f"--set={setting}" for setting in settings))
+    passed = {line[9:26].strip() for line in output.splitlines() if line.startswith("ok")}
+    assert passed >= {"SGLang", "round trip", "gap, torch"}
+    assert not any(tmp_path.iterdir())
+
+
+PARSE = """
+import json, sys
+from sglang.srt.server_args import prepare_server_args
+from sglang.version import __version__
+parsed = prepare_server_args(sys.argv[2:])
+print(json.dumps([__version__, {name: getattr(parsed, name) for name in json.loads(sys.argv[1])}]))
+"""
+
+
+def test_sglangs_own_parser_takes_the_command_line_for_eight_b200s(tmp_path):
+    """With no stand-in."""
+    config = json.loads((SHAPES / "glm52/config.json").read_text())
+    packed, unpacked = ["model.layers.3.mlp.experts.0.up_proj"], ["model.layers.0.self_attn.kv_b_proj"]
+    config["quantization_config"], _ = declare(MODELOPT, packed, unpacked, True, True)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    settings = SglangSettings(python=str(PYTHON), tp=8)
+    flags = server_flags(tmp_path, LoraSettings(rank=64, experts="shared-outer"), settings)
+    command = Server(flags, settings, "127.0.0.1", 30000, KEY, sys.stderr).command
+    expected = {
+        "tp_size": 8,
+        "quantization": "modelopt_fp4",
+        "kv_cache_dtype": "bfloat16",
+        "moe_a2a_backend": "none",
+        "moe_runner_backend": "lora_marlin",
+        "enable_lora": True,
+        "lora_backend": "triton_v2",
+        "max_lora_rank": 64,
+        "max_device_loras": 2,
+        "lora_target_modules": ["gate_proj", "up_proj", "down_proj"],
+        "experts_shared_outer_loras": True,
+        "disable_shared_experts_fusion": True,
+        "enable_return_routed_experts": True,
+    }
+    done = subprocess.run(
+        [PYTHON, "-c", PARSE, json.dumps(list(expected)), *command[3:]], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout.splitlines()[-1]) == [VERSION, expected]
