@@ -16,6 +16,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
+
 import nibble
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -48,7 +50,6 @@ def write_data(folder: Path) -> tuple[Path, Path]:
 
 def compare_with_peft(base: str | Path, adapter: Path, prompts: list[str]) -> None:
     """transformers cannot read NVFP4, so PEFT gets what `nibble dequantize` makes of such a base."""
-    import torch
     from peft import PeftModel
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -79,19 +80,22 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--bf16", action="store_true", help="leave the base unquantized")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--steps", type=int, default=40, help="of RL")
+    parser.add_argument("--steps", type=int, default=30, help="of RL")
     options = parser.parse_args()
-    folder, seed = options.folder, options.seed
+    folder = options.folder
     folder.mkdir(parents=True, exist_ok=True)
     demonstrations, prompts = write_data(folder)
 
     base = MODEL if options.bf16 else folder / "nvfp4"
     if not options.bf16 and not (folder / "nvfp4").exists():
         nibble.quantize(MODEL, base)
-    warm = nibble.sft(base, demonstrations, folder / "sft", steps=10, seed=seed)
+    # `auto` is fp32 on a CPU, which takes twice as long where the CPU can multiply bf16.
+    quick = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+    common: dict[str, Any] = {"seed": options.seed, "model": {"dtype": "bf16" if quick else "auto"}}
+    warm = nibble.sft(base, demonstrations, folder / "sft", steps=10, **common)
     settings = {"groups": 8, "group_size": 8, "max_draws": 2, "max_tokens": MAX_TOKENS, "held_out": 0.1}
     adapter = nibble.rl(
-        base, correct, prompts, folder / "rl", adapter=warm, steps=options.steps, seed=seed, **settings
+        base, correct, prompts, folder / "rl", adapter=warm, steps=options.steps, **common, **settings
     )
 
     evaluation = json.loads((folder / "rl" / "evaluation.json").read_text())
