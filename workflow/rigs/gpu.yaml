@@ -24,7 +24,7 @@ sft:
   evaluate_every: 3
 
 rl:
-  steps: 120
+  steps: 100
   lr: 6.0e-4 # At this width 1.0e-3 wins, and later collapses.
   betas: [0, 0.999]
   max_tokens: 49
