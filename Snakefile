@@ -1,5 +1,6 @@
 """base -> NVFP4 -> memory profile -> SFT -> RL -> report. Each rule is one `nibble` command."""
 
+import atexit
 import re
 import shlex
 import sys
@@ -53,4 +54,5 @@ rule all:
 
 onsuccess:
     if not workflow.dag_settings.targets:
-        print(Path(rules.report.output.summary).read_text(), end="")
+        # At exit, so that it comes after Snakemake's own last lines.
+        atexit.register(print, Path(rules.report.output.summary).read_text(), end="")

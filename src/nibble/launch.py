@@ -43,7 +43,9 @@ def launch_rl(job: Job, task: Task, settings: RlSettings, plan: Path | None = No
     """Mario's greedy plan is written to `plan`, and nes-py has the last word on a win."""
     _check(job, settings)
     from nibble.train.rl import train_rl
+    from nibble.train.sampling import check_sampler
 
+    check_sampler(job, settings)
     evaluation = train_rl(job, task, settings)
     if (plan_file := getattr(task, "plan_file", None)) and is_first_rank():
         plan = plan or job.out / "final_plan.json"
