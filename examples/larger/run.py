@@ -89,7 +89,7 @@ def main() -> None:
     base = MODEL if options.bf16 else folder / "nvfp4"
     if not options.bf16 and not (folder / "nvfp4").exists():
         nibble.quantize(MODEL, base)
-    # `auto` is fp32 on a CPU, which takes twice as long where the CPU can multiply bf16.
+    # `auto` is fp32 on a CPU. One that can multiply bf16 is quicker with that.
     quick = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
     common: dict[str, Any] = {"seed": options.seed, "model": {"dtype": "bf16" if quick else "auto"}}
     warm = nibble.sft(base, demonstrations, folder / "sft", steps=10, **common)
