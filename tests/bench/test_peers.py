@@ -17,7 +17,7 @@ def work(tmp_path, monkeypatch):
         monkeypatch.setitem(SHAPE, key, size)
     write_small_moe(tmp_path)
     sizes = {"groups": 2, "group_size": 3, "chats": 6, "prompt_tokens": 12, "completion_tokens": 4}
-    return Workload(str(tmp_path), "cpu", rank=8, steps=1, recompute=False, **sizes)
+    return Workload(str(tmp_path), "cpu", "bf16", rank=8, steps=1, recompute=False, **sizes)
 
 
 @pytest.mark.parametrize("job", ["grpo", "sft"])

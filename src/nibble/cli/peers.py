@@ -1,7 +1,7 @@
 """`nibble bench peers`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -20,6 +20,9 @@ def peers(
         list[str] | None,
         typer.Option(help="TRL's options, joined by commas; repeat it to try several. See docs/peers.md."),
     ] = None,
+    dtype: Annotated[
+        Literal["auto", "bf16", "fp32"], typer.Option(help="auto is bf16 where the hardware multiplies it.")
+    ] = "auto",
     rank: Annotated[int, typer.Option(min=1, help="Of the LoRA.")] = 16,
     groups: Annotated[int, typer.Option(min=1, help="Prompts to a step of GRPO.")] = 2,
     group_size: Annotated[int, typer.Option(min=2, help="Samples to a prompt.")] = 8,
@@ -34,6 +37,7 @@ def peers(
     from nibble.bench.peers import MODELS, SPEED_UP_TARGETS, TRL_AT_ITS_BEST, measure
 
     sizes = {
+        "dtype": dtype,
         "rank": rank,
         "groups": groups,
         "group_size": group_size,

@@ -41,9 +41,10 @@ def measure(
             raise Refusal(f"{name} takes {', '.join(known)}, and not {unknown[0]!r}")
     rows, load = [], psutil.getloadavg()[0]
     with TemporaryDirectory() as scratch:
-        folders, device, record = _apart(_prepare, models, Path(scratch))
+        folders, found, record = _apart(_prepare, models, Path(scratch))
+        settings = found | {name: value for name, value in sizes.items() if value != "auto"}
         for model, folder in zip(models, folders, strict=True):
-            work = {"model": folder, "device": device, **sizes}
+            work = {"model": folder, **settings}
             for job in jobs:
                 notice(f"{model}: {job}")
                 ours = _apart(_run, "nibble", job, work)
@@ -51,7 +52,7 @@ def measure(
                 rows.append({"model": model, "job": job, "nibble": ours, "trl": theirs})
     record["versions"] |= {package: metadata.version(package) for package in ("trl", "peft")}
     loads = {"before": round(load, 2), "after": round(psutil.getloadavg()[0], 2)}
-    return {**record, "load_average": loads, "settings": {"device": device, **sizes}, "rows": rows}
+    return {**record, "load_average": loads, "settings": settings, "rows": rows}
 
 
 def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -59,7 +60,7 @@ def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
         return process.submit(function, *arguments).result()
 
 
-def _prepare(models: Sequence[str], scratch: Path) -> tuple[list[str], str, dict[str, Any]]:
+def _prepare(models: Sequence[str], scratch: Path) -> tuple[list[str], dict[str, str], dict[str, Any]]:
     import torch
 
     from nibble.bench.peers.small_moe import write_small_moe
@@ -75,7 +76,10 @@ def _prepare(models: Sequence[str], scratch: Path) -> tuple[list[str], str, dict
         folders.append(str(checkpoint.folder))
     if on_card := torch.cuda.is_available():
         torch.cuda.init()
-    return folders, "cuda" if on_card else "cpu", provenance()
+    # A CPU with no bf16 instructions emulates them, many times more slowly than it multiplies fp32.
+    has_bf16 = on_card or any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+    found = {"device": "cuda" if on_card else "cpu", "dtype": "bf16" if has_bf16 else "fp32"}
+    return folders, found, provenance()
 
 
 def _run(side: str, job: str, work: Mapping[str, Any], *options: frozenset[str]) -> dict[str, Any]:

@@ -60,8 +60,8 @@ def _settings(work: Workload) -> dict[str, Any]:
     return {
         "lr": LR,
         "held_out": 0,
-        "lora": {"rank": work.rank, "alpha": work.rank, "targets": TARGETS},
-        "model": {"device": work.device, "dtype": "bf16", "recompute": work.recompute},
+        "lora": {"rank": work.rank, "alpha": work.rank, "targets": TARGETS, "dtype": work.dtype},
+        "model": {"device": work.device, "dtype": work.dtype, "recompute": work.recompute},
     }
 
 

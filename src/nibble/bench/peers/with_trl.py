@@ -70,7 +70,8 @@ def _parts(work: Workload, options: frozenset[str], rows: list[dict[str, Any]]) 
     logging.disable_progress_bar()
     disable_progress_bars()
     experts = {"experts_implementation": "eager"} if "eager-experts" in options else {}
-    model = AutoModelForCausalLM.from_pretrained(work.model, dtype=torch.bfloat16, **experts)
+    dtype = torch.bfloat16 if work.dtype == "bf16" else torch.float32
+    model = AutoModelForCausalLM.from_pretrained(work.model, dtype=dtype, **experts)
     lora = LoraConfig(r=work.rank, lora_alpha=work.rank, target_modules=list(TARGETS), task_type="CAUSAL_LM")
     return {
         "model": get_peft_model(model, lora, autocast_adapter_dtype="bf16-lora" not in options),

@@ -25,6 +25,8 @@ WORDS = ("time", "year", "way", "day", "man", "world", "life", "hand", "part", "
 class Workload:
     model: str
     device: str
+    dtype: str
+    """Of the arithmetic and the LoRA: bf16 or fp32."""
     rank: int
     groups: int
     group_size: int
