@@ -23,8 +23,9 @@ rl:
   save_seconds: 30
 
 study:
-  nvfp4: {seeds: [0, 1, 2, 3, 4]}
-  bf16: {seeds: [0, 1, 2, 3, 4], quantized: false}
+  # Seeds 5 to 9 were added, all at once, because the first five left precision-rl inconclusive.
+  nvfp4: {seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]}
+  bf16: {seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9], quantized: false}
   wide:
     seeds: [0, 1, 2]
     base:
