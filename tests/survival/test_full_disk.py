@@ -1,0 +1,46 @@
+import json
+import shutil
+import subprocess
+
+import pytest
+
+import nibble as api
+
+SETTINGS = {"save_seconds": 0, "batch_size": 2, "lr": 0.01, "lora": {"rank": 8}}
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", disk]).returncode:
+        pytest.skip("needs the right to mount a tmpfs")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def outcome(folder):
+    log = [json.loads(line) | {"seconds": 0} for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return log, (folder / "adapter/adapter_model.safetensors").read_bytes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("room_in_states", [0, 0.02, 0.5, 0.95])
+def test_a_disk_that_really_fills_loses_no_earlier_state(packed_glm, small_disk, tmp_path, room_in_states):
+    (data := tmp_path / "data.jsonl").write_text('{"prompt": "a?", "completion": "yes no"}\n' * 4)
+    out, alone, ballast = small_disk / "out", tmp_path / "alone", small_disk / "ballast"
+
+    def states():
+        return {file: file.read_bytes() for file in out.glob("state/*/*")}
+
+    api.sft(packed_glm, data, out, steps=2, **SETTINGS)
+    before = states()
+    room = int(room_in_states * sum(map(len, before.values())) / 2)
+    ballast.write_bytes(bytes(shutil.disk_usage(small_disk).free - room))
+    with pytest.raises(OSError, match="No space left"):
+        api.sft(packed_glm, data, out, steps=4, **SETTINGS)
+    assert states() == before
+
+    ballast.unlink()
+    for folder in (out, alone):
+        api.sft(packed_glm, data, folder, steps=4, **SETTINGS)
+    assert outcome(out) == outcome(alone)
