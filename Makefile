@@ -32,7 +32,7 @@ lint: setup
 setup: .venv/.synced
 
 .venv/.synced: pyproject.toml uv.lock | $(filter .tools/%,$(UV))
-	$(UV) sync --frozen --python $(UV_PYTHON) --extra mario --extra workflow
+	$(UV) sync --frozen --python $(UV_PYTHON) --extra mario --extra workflow --extra peers
 	@touch $@
 
 .tools/bin/uv:

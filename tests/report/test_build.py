@@ -114,7 +114,7 @@ def test_a_figure_goes_when_its_log_does(folder):
 
 def test_the_reference_is_rebuilt_to_the_same_bytes_anywhere(folder, gpu_folder, tmp_path):
     folder.rl("rl", WIN)
-    folder.rl("seeds/seed1/rl", FALL, seed=1)
+    folder.rl("study/nvfp4/seed1/rl", FALL, seed=1)
     folder.sft("sft", 1.0)
     folder.memory(0.005, 0.003, name="memory.json", device="cpu", full_size=False)
     folder.rl("sweep/fast/dapo/seed100/rl", FALL)

@@ -12,9 +12,11 @@ def test_every_seed_has_a_row_whether_it_won_lost_or_left_no_log(folder):
         "rl/evaluation.json", {"before": {"samples": 256, "reward_mean": 612.3, "clear_rate": 0.0039}}
     )
     folder.json("referee.json", {"level": "1-1", "engine": "nes-py", "x": 3161, "flag": True})
-    folder.rl("seeds/seed10/rl", [500, 722], seed=10)
-    folder.json("seeds/seed10/referee.json", {"level": "1-1", "engine": "nes-py", "x": 722, "flag": False})
-    (folder.path / "seeds/seed2").mkdir()
+    folder.rl("study/nvfp4/seed10/rl", [500, 722], seed=10)
+    folder.json(
+        "study/nvfp4/seed10/referee.json", {"level": "1-1", "engine": "nes-py", "x": 722, "flag": False}
+    )
+    (folder.path / "study/nvfp4/seed2/rl").mkdir(parents=True)
     seeds = table(folder, "RL on each seed")
     assert [row[:3] for row in seeds.rows] == [
         ("0", "2", "612 (1 of 256 clear)"),

@@ -19,7 +19,7 @@ def report_rig(folder: Path, html: bool = True) -> Report:
     """Writes figures/, claims.json and report.html in `folder`. A single run has no claims."""
     rig = Rig(folder)
     claims = [] if rig.is_single_run else judge(rig)
-    for warning in rig.warnings:
+    for warning in dict.fromkeys(rig.warnings):
         notice(f"warning: {warning}")
     report = Report(rig, claims, draw_figures(rig))
     if claims:

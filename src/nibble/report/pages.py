@@ -67,7 +67,7 @@ def _render(template: str, **values: object) -> str:
 
 def _warnings(rig: Rig) -> list[str]:
     """With paths from the rig's folder, so that a page does not depend on where that is."""
-    return [warning.removeprefix(f"{rig.folder}/") for warning in rig.warnings]
+    return [warning.removeprefix(f"{rig.folder}/") for warning in dict.fromkeys(rig.warnings)]
 
 
 def _data_uri(path: Path) -> str:

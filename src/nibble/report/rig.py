@@ -79,7 +79,7 @@ class Rig:
         self.repeats = [
             self._outcome(path, path / "rl", self._run(path / "rl", "rl"), seed)
             for seed, path in _seed_folders(folder / "study" / DEFAULT_ARM)
-            if seed != self.main.seed and (path / "referee.json").exists()
+            if seed != self.main.seed and (path / "rl").exists()
         ]
         self.plan = self._record(folder / "final_plan.json", Plan)
         self.quantization = self._record(folder / QUANTIZER_REPORT, Quantization) or self._record(

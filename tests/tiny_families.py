@@ -1,0 +1,55 @@
+"""A tiny config for each family, and for the variants of their arithmetic."""
+
+SIZES = {
+    "vocab_size": 320,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 1e-3,  # Large enough to tell from a default.
+}
+STRETCHED = {"rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 64}
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **STRETCHED}
+YARN = {"rope_type": "yarn", **STRETCHED}
+MIXTURE = {"moe_intermediate_size": 32, "num_experts_per_tok": 3}
+QWEN3_MOE = {"model_type": "qwen3_moe", "num_experts": 8, **MIXTURE}
+DEEPSEEK = {
+    "model_type": "deepseek_v3",
+    **MIXTURE,
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 16,
+    "n_group": 4,
+    "topk_group": 2,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 12,
+}
+GRANITE = {
+    "model_type": "granitemoe",
+    "intermediate_size": 32,
+    "num_local_experts": 8,
+    "tie_word_embeddings": True,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.7,
+    "attention_multiplier": 0.4,
+    "logits_scaling": 1.5,
+}
+FAMILIES = {
+    "llama": {"model_type": "llama", "tie_word_embeddings": True, "rope_parameters": LLAMA3},
+    "qwen3": {"model_type": "qwen3", "num_attention_heads": 8, "head_dim": 16, "rope_parameters": YARN},
+    "qwen3_moe": QWEN3_MOE | {"norm_topk_prob": True, "mlp_only_layers": [0]},
+    "deepseek_v3": DEEPSEEK | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}},
+    "granitemoe": GRANITE,
+}
+VARIANTS = {
+    "a head of keys for each query": {"model_type": "llama", "num_key_value_heads": 4},
+    "unnormalized softmax": QWEN3_MOE | {"decoder_sparse_step": 2},
+    "no latent query": DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False, "n_shared_experts": 2},
+    "one sigmoid choice": DEEPSEEK | {"num_experts_per_tok": 1, "n_group": 1, "topk_group": 1},
+    "one softmax choice": GRANITE | {"num_experts_per_tok": 1},
+}
