@@ -53,7 +53,7 @@ def main() -> None:
 
     log = [json.loads(line) for line in (folder / "sft" / "metrics.jsonl").read_text().splitlines()]
     print(
-        f"Held-out loss: {log[0]['held_out_loss_before']:.3f} before, {log[-1]['held_out_loss']:.3f} after."
+        f"Held-out loss: {log[0]['held_out_loss_before']:.3g} before, {log[-1]['held_out_loss']:.3g} after."
     )
     if torch.cuda.is_initialized():
         print(f"Peak memory on the card: {torch.cuda.max_memory_allocated() / 1e9:.2f} GB.")
