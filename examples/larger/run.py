@@ -31,7 +31,7 @@ def question(numbers: list[int]) -> str:
 
 def correct(completions: list[str], answer: list[str], **_: object) -> list[float]:
     """The reward. It has TRL's signature, and `answer` is a column of the data."""
-    return [float(text.strip() == right) for text, right in zip(completions, answer, strict=True)]
+    return [float(text.strip() == str(right)) for text, right in zip(completions, answer, strict=True)]
 
 
 def write_data(folder: Path) -> tuple[Path, Path]:

@@ -1,5 +1,4 @@
 import asyncio
-import hashlib
 import re
 import signal
 import subprocess
@@ -118,7 +117,6 @@ def test_a_file_may_import_its_neighbours_and_use_alarms(saved, tmp_path, kind):
     task = UserTask(saved(source), [TEXT])
     assert rewards(task) == [11, 13, 11]
     assert task.score(TEXT, ["a"])[0].figures["reward/alarms"] == 1
-    assert task.source_digest == hashlib.sha256(source.encode()).hexdigest()
 
 
 def test_a_file_in_a_package_may_import_relatively(saved, tmp_path):

@@ -9,7 +9,9 @@ from statistics import fmean, mean
 from typing import Any
 
 from nibble.errors import Refusal
+from nibble.progress import notice
 from nibble.tasks import Prompt, Score, Task
+from nibble.tasks.user.fingerprint import fingerprint
 from nibble.tasks.user.function import Failure, RewardFunction, Rewards
 from nibble.tasks.user.process import RewardProcess
 
@@ -43,17 +45,16 @@ class UserTask(Task):
             raise Refusal(f"a reward's time limit must be above 0 seconds, not {timeout_seconds}")
         self._prompts, self.timeout_seconds, self.solved_reward = prompts, timeout_seconds, solved_reward
         self.trainer_state = TrainerState()
+        self._said_unscored = False
         self._reward: RewardFunction | RewardProcess
         if isinstance(reward, str):
             file, self.name = _split(reward)
             self._reward = RewardProcess(file, self.name)
+            self.source_digest = hashlib.sha256(f"{self.name}:".encode() + file.read_bytes()).hexdigest()
         else:
             self.name = getattr(reward, "__name__", type(reward).__name__)
             self._reward = RewardFunction(reward)
-        source = self._reward.file
-        self.source_digest = (
-            hashlib.sha256(source.read_bytes()).hexdigest() if source and source.is_file() else None
-        )
+            self.source_digest = fingerprint(reward)
         self._columns = list(dict.fromkeys(name for prompt in prompts for name in prompt.columns))
         self._sources = self._match_parameters()
 
@@ -72,6 +73,9 @@ class UserTask(Task):
         if isinstance(result, Failure):
             raise self._explain(result, prompt, completions, tokens)
         given = [value for value in result.values if value is not None]
+        if result.values and not given and not self._said_unscored:
+            notice(f"Warning: the reward {self.name} gave only None on {prompt.name}, which teaches nothing.")
+            self._said_unscored = True
         neutral = mean(given) if given else 0.0  # None means "cannot judge": it earns no advantage.
         averages = {f"reward/{name}": fmean(values) for name, values in result.metrics.items()}
         figures = {name: value for name, value in averages.items() if math.isfinite(value)}
