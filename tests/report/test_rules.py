@@ -176,6 +176,14 @@ def test_limits_needs_prompts_or_width_to_add_more_than_bf16(folder, prompts, wi
     folder.arm("wide", shifted(CLIMB, wide))
     found = claim(folder, "limits")
     assert (found.verdict, found.seeds) == (verdict, [0, 1, 2])
+    assert "Neither" not in found.detail
+
+
+def test_limits_says_so_when_it_passes_only_because_bf16_did_worse(folder):
+    for arm, shift in {"nvfp4": 0, "bf16": -90, "prompts": -50, "wide": -20}.items():
+        folder.arm(arm, shifted(CLIMB, [shift] * 3))
+    found = claim(folder, "limits")
+    assert found.verdict == YES and "Neither more prompts nor more width helped" in found.detail
 
 
 def test_limits_gives_no_credit_for_more_rollouts_or_for_other_levels(folder):

@@ -171,11 +171,17 @@ def limits(study: Study) -> Finding:
         v for v in (Verdict.REPRODUCED, Verdict.INCONCLUSIVE, Verdict.NOT_REPRODUCED) if v in verdicts
     )
     means = {arm: number(float(np.mean(list(rise.values()))), "+") for arm, rise in rises.items()}
+    helped = any(sum(rises[arm].values()) > 0 for arm in ("prompts", "wide"))
+    caveat = (
+        ""
+        if helped
+        else " Neither more prompts nor more width helped: the rule only compares them with bf16."
+    )
     return Finding(
         best,
         f"rise beyond that from bf16: more prompts {prompts}, more width {width}",
         f"Over the first {budget:.0f} rollouts on {LEVEL}, mean reward against NVFP4 with one prompt: "
-        f"bf16 {means['bf16']}, more prompts {means['prompts']}, more width {means['wide']}.",
+        f"bf16 {means['bf16']}, more prompts {means['prompts']}, more width {means['wide']}.{caveat}",
         list(bf16),
     )
 
@@ -236,7 +242,7 @@ def _alike(quantity: str, differences: Sequence[float], gains: Iterable[float], 
     return Finding(
         _either(inside) if inside or outside else Verdict.INCONCLUSIVE,
         f"{quantity}, NVFP4 less bf16: {span}; allowed ±{number(margin)}",
-        f"The gain of bf16 is {number(gain)}. "
+        f"The gain of bf16 is {number(gain)}{': training made this figure worse' if gain < 0 else ''}. "
         f"Differences by seed: {', '.join(number(difference, '+') for difference in differences)}.",
         seeds,
     )
