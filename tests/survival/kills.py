@@ -3,6 +3,7 @@
     python tests/survival/kills.py KILLS [RECORD.json]
 
 Each command is forked from this process, so that the moments fall in the work and not in the imports.
+Saves are brief, so every other kill waits from its moment for the next one.
 """
 
 import json
@@ -19,6 +20,7 @@ from pathlib import Path
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
+import psutil
 import torch._dynamo  # noqa: F401
 from transformers import PreTrainedTokenizerFast  # noqa: F401
 
@@ -59,7 +61,13 @@ COMMANDS = {
 }
 
 
-def run(command, kill_after=None):
+def is_saving():
+    return any(
+        [*Path().glob("out/.*.draft*"), *Path().glob("out/state/.*.draft*"), *Path().glob("out.partial")]
+    )
+
+
+def run(command, kill_after=None, await_a_save=False):
     """Returns whether the kill came in time."""
     if not (child := os.fork()):
         for stream in (1, 2):
@@ -72,6 +80,8 @@ def run(command, kill_after=None):
         os._exit(0)
     if kill_after is not None:
         time.sleep(kill_after)
+        while await_a_save and not is_saving() and psutil.Process(child).status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.0002)
         os.kill(child, signal.SIGKILL)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     assert status in (0, -signal.SIGKILL), Path("output.log").read_text()[-3000:]
@@ -106,11 +116,11 @@ def drill(name, kills, moments):
     duration, expected = time.monotonic() - began, outcome()
     while tally["kills"] < kills:
         files.remove(Path("out"))
-        if not run(command, moments.uniform(0, duration)):
+        if not run(command, moments.uniform(0, duration), await_a_save=tally["kills"] % 2):
             duration *= 0.9  # The machine has got less busy.
             continue
         tally["kills"] += 1
-        tally["during_a_save"] += any([*Path().glob("out/**/.*.draft*"), *Path().glob("out.partial")])
+        tally["during_a_save"] += is_saving()
         if not (name == "quantize" and Path("out").exists()):  # That folder appears only when it is whole.
             run(command)
         tally["identical"] += outcome() == expected
