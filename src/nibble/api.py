@@ -24,6 +24,8 @@ def quantize(
     """Writes an NVFP4 copy of a model, and returns its folder."""
     from nibble.checkpoint.convert import quantize_checkpoint
 
+    _require_one_of("format", format, ("modelopt", "compressed-tensors"))
+    _require_one_of("pack", pack, ("experts", "all", None))
     quantize_checkpoint(str(source), Path(target), format, pack)
     return Path(target)
 
@@ -38,7 +40,7 @@ def sft(
     **settings: Any,
 ) -> Path:
     """Fine-tunes a LoRA on the chats in the file `data`, and returns the adapter's folder."""
-    launch_sft(_job(base, out, adapter, fresh), read_chats(Path(data)), SftSettings.parse(settings))
+    launch_sft(_job(base, out, adapter, fresh), read_chats(_data_file(data)), SftSettings.parse(settings))
     return Path(out, "adapter")
 
 
@@ -55,7 +57,7 @@ def rl(
 ) -> Path:
     """Trains a LoRA on a reward (a function, `FILE.py:NAME` or `mario`), and returns the adapter's folder."""
     parsed = RlSettings.parse(settings)
-    task = open_task(reward, Path(data) if data else None, parsed)
+    task = open_task(reward, None if data is None else _data_file(data), parsed)
     launch_rl(_job(base, out, adapter, fresh, sampler), task, parsed)
     return Path(out, "adapter")
 
@@ -94,8 +96,20 @@ def export(base: Place, adapter: Place, out: Place, *, consumer: Literal["peft",
     """Writes an adapter in the form that PEFT or SGLang loads, and returns its folder."""
     from nibble.checkpoint.export import export_adapter
 
+    _require_one_of("consumer", consumer, ("peft", "sglang"))
     export_adapter(str(base), Path(adapter), Path(out), consumer)
     return Path(out)
+
+
+def _require_one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if value not in choices:
+        raise Refusal(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def _data_file(data: Any) -> Path:
+    if not isinstance(data, str | os.PathLike):
+        raise Refusal(f"data must be a file's path, not a {type(data).__name__}; save the rows as JSON Lines")
+    return Path(data)
 
 
 def _job(base: Place, out: Place, adapter: Place | None, fresh: bool, sampler: str | None = None) -> Job:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -92,6 +93,9 @@ class Rig(Settings):
         """What would otherwise fail after a download and a wait in the queue."""
         if self.model and self.base.model_fields_set:
             raise ValueError("give model, or settings for a base to make, and not both")
+        is_path = self.model and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.model)
+        if is_path and not Path(self.model or "").expanduser().is_dir():
+            raise ValueError(f"model: there is no folder {self.model}")
         if not self.model and (self.layers or self.packed is not None):
             raise ValueError("layers and packed describe a model, and the rig names none")
         if unknown := [name for name in self.default_arms if name not in self.study]:

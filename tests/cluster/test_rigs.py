@@ -123,6 +123,7 @@ def test_on_one_node_the_sampler_goes_to_nibble_rl(sampler, flags):
         ({"default_arms": ["wide"]}, "no arm 'wide'"),
         ({"base": {"steps": 1}}, "not both"),
         ({"study": {"wide": {"base": {"steps": 1}}}}, "study/wide: .*not both"),
+        ({"model": "/shared/nope"}, "no folder /shared/nope"),
         ({"model": None, "layers": 2}, "names none"),
     ],
 )

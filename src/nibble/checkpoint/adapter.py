@@ -111,10 +111,16 @@ def save_adapter(folder: str | Path, adapter: Adapter, consumer: Literal["peft",
         write_json(draft / CONFIG, config)
 
 
+def read_adapter_config(folder: Path) -> dict[str, Any]:
+    if not (folder / CONFIG).exists() and (folder / "adapter" / CONFIG).exists():
+        raise Refusal(f"{folder} is a run's folder; its adapter is {folder / 'adapter'}")
+    return read_json(folder / CONFIG)
+
+
 def load_adapter(folder: str | Path) -> Adapter:
     """Reads what `save_adapter` wrote, or a plain LoRA that PEFT wrote."""
     folder = Path(folder)
-    config = read_json(folder / CONFIG)
+    config = read_adapter_config(folder)
     if config.get("peft_type") != "LORA":
         raise Refusal(f"{folder / CONFIG} has peft_type {config.get('peft_type')}; nibble reads LORA")
     file = folder / (SHARED_OUTER_WEIGHTS if (folder / SHARED_OUTER_WEIGHTS).exists() else WEIGHTS)

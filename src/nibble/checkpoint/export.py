@@ -9,17 +9,18 @@ from nibble.checkpoint.convert import choose_packed, open_source
 from nibble.checkpoint.expert_factors import with_every_projection
 from nibble.checkpoint.fingerprint import fingerprint
 from nibble.checkpoint.folder import require_new
-from nibble.checkpoint.layouts import MODELOPT
+from nibble.checkpoint.layouts import COMPRESSED_TENSORS, MODELOPT
 from nibble.checkpoint.reader import Checkpoint
 from nibble.checkpoint.rewrite import Rewrite
 from nibble.errors import Refusal
+from nibble.progress import notice
 
 
 def export_adapter(
     model: str | Path, folder: Path, target: Path, consumer: Literal["peft", "sglang"] = "peft"
 ) -> Adapter:
     """Writes the adapter in `folder` as `consumer` loads it, and returns what was written."""
-    adapter, _ = _open(model, folder, target)
+    adapter, source = _open(model, folder, target)
     adapter = replace(adapter, factors=with_every_projection(adapter.factors))
     # SGLang can share a factor, but only the one on the hidden side, and then in every layer.
     shares = [
@@ -27,6 +28,8 @@ def export_adapter(
         for module, (a, b) in adapter.factors.items()
         if a.ndim == 3
     ]
+    if consumer == "sglang" and shares and source.declaration.method == COMPRESSED_TENSORS.name:
+        notice(f"warning: SGLang has no expert LoRA for {model}; serve a copy made with --format modelopt")
     if consumer == "peft" or not all(shares):
         adapter = adapter.expanded()
     adapter = replace(adapter, base=str(model))

@@ -128,9 +128,7 @@ def export(
             f"{out}: {kept:.1%} of the update survived rounding, which added noise {noise:.2f} times its size"
         )
         if kept < 0.9 or noise > 0.5:
-            notice(
-                "warning: serving the adapter beside its base loses nothing; export without --merge for that"
-            )
+            notice("warning: rounding spoilt this merge; export without --merge, and serve the adapter apart")
         return
     written = export_adapter(model, adapter, out, (consumer or Consumer.PEFT).value)
     print(f"{out}: an adapter of rank {written.rank} for {consumer or Consumer.PEFT}")

@@ -28,7 +28,7 @@ def memory(model: str, settings: RlSettings, ranks: int | None, with_sglang: boo
         )
         return
     peak, room = plan(setup).peak, room_here(setup.device, ranks)
-    detail = f"{peak / GB:.3g} GB planned for each of {ranks} rank(s), with room for {room / GB:.3g}"
+    detail = f"{peak / GB:.4g} GB planned for each of {ranks} rank(s), with room for {room / GB:.4g} GB"
     yield Finding.judge(
         "memory", peak <= room, detail + ("" if peak <= room else f"; {advice(setup, ranks, room)}")
     )
@@ -38,9 +38,11 @@ def disk(out: Path, model: str | None, settings: RlSettings) -> Iterator[Finding
     folder = next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())
     tempfile.TemporaryFile(dir=folder).close()
     free = shutil.disk_usage(folder).free
-    detail = f"{folder} is writable and has {free / GB:.4g} GB free"
+    detail = f"{folder} is writable and has {free / GB:,.1f} GB free"
     needed = run_bytes(model, settings) if model else 0
-    yield Finding.judge("disk", free > needed, detail + (f"; a run needs {needed / GB:.3g}" if model else ""))
+    yield Finding.judge(
+        "disk", free > needed, detail + (f"; a run needs {needed / GB:.4g} GB" if model else "")
+    )
 
 
 def run_bytes(model: str, settings: RlSettings) -> int:

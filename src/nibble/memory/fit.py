@@ -145,10 +145,9 @@ def _spell(layout: ParallelSettings) -> str:
 
 def _with_lora_of(setup: Setup, adapter: Path) -> Setup:
     """From the adapter's config and header. Its tensors may be as large as a card."""
-    from nibble.checkpoint.adapter import CONFIG, SHARED_OUTER_WEIGHTS, WEIGHTS, adapted_modules
-    from nibble.checkpoint.folder import read_json
+    from nibble.checkpoint.adapter import SHARED_OUTER_WEIGHTS, WEIGHTS, adapted_modules, read_adapter_config
 
-    rank, shares = read_json(adapter / CONFIG).get("r"), (adapter / SHARED_OUTER_WEIGHTS).exists()
+    rank, shares = read_adapter_config(adapter).get("r"), (adapter / SHARED_OUTER_WEIGHTS).exists()
     file = adapter / (SHARED_OUTER_WEIGHTS if shares else WEIGHTS)
     if not isinstance(rank, int) or rank < 1 or not file.exists():
         return setup  # Loading it will name what is wrong.

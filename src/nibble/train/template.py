@@ -31,7 +31,9 @@ class Template:
         try:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except (OSError, ValueError) as error:
-            raise Refusal(f"{folder} has no usable tokenizer: {str(error).splitlines()[0]}") from None
+            has_files = any(folder.glob("tokenizer*")) or any(folder.glob("vocab*"))
+            cause = " ".join(str(error).split())[:400] if has_files else "tokenizer.json is missing"
+            raise Refusal(f"{folder} has no usable tokenizer: {cause}") from None
         if not self.tokenizer.chat_template:
             raise Refusal(f"{folder} has no chat template; put one in chat_template.jinja")
         self.options = options
