@@ -8,6 +8,7 @@ from nibble.tasks.mario.engine import Engine, Position
 from nibble.tasks.mario.language import MOST_MOVES, MOVES
 
 MOST_IDLE_MOVES = 2
+MOST_ENTRIES = 10_000  # A dozen groups of the longest plans. RL seldom returns to an older prefix.
 ENTRY_BYTES = 1000  # What Python spends on an entry besides the engine's state, rounded up.
 
 
@@ -28,7 +29,7 @@ class Episodes:
 
     def __init__(self, engine: Engine, cache_bytes: int) -> None:
         self._engine = engine
-        self._capacity = cache_bytes // (engine.state_bytes + ENTRY_BYTES)
+        self._capacity = min(cache_bytes // (engine.state_bytes + ENTRY_BYTES), MOST_ENTRIES)
         self._cache: OrderedDict[tuple[str, ...], Episode] = OrderedDict()
         self.start = Episode((), engine.start, 0)
 
