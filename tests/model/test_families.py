@@ -170,6 +170,9 @@ def test_the_cache_holds_each_shared_head_once(tiny):
         ("qwen3_moe", "shared-outer", ("up_proj",)),
         ("granitemoe", "shared-outer", ("up_proj",)),
         ("granitemoe", "each", ("q_proj", "v_proj")),
+        ("deepseek_v3", "none", None),
+        # PEFT gives the experts a LoRA too, warns that it has no weights, and leaves it at zero.
+        pytest.param("qwen3_moe", "none", None, marks=pytest.mark.filterwarnings("ignore:Found missing")),
     ],
 )
 def test_an_exported_adapter_gives_the_trainers_logits_in_peft(tiny, tmp_path, name, experts, targets):
