@@ -192,8 +192,12 @@ def test_a_failing_reward_never_reaches_the_weights_and_loses_no_step(glm, promp
         api.rl(glm, reward, prompts, tmp_path / "out", **settings)
     assert [state.name for state in (tmp_path / "out/state").iterdir()] == ["step-00000002"]
     broken = False
+    with pytest.raises(Refusal, match="accept_new_reward=true goes on"):
+        api.rl(glm, reward, prompts, tmp_path / "out", **settings)
+    with pytest.raises(Refusal, match="lr was"):
+        api.rl(glm, reward, prompts, tmp_path / "out", accept_new_reward=True, lr=0.5, **settings)
     for name in ("out", "alone"):
-        api.rl(glm, reward, prompts, tmp_path / name, **settings)
+        api.rl(glm, reward, prompts, tmp_path / name, accept_new_reward=True, **settings)
     assert log_of(tmp_path / "out") == log_of(tmp_path / "alone")
 
 

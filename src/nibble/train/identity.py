@@ -19,8 +19,10 @@ MAY_CHANGE = (
     "model.device",
     "trackers",
     "reward_seconds",
+    "accept_new_reward",
     "mario.engine",
 )
+REWARD = "the reward's content"
 SAMPLES_A_FILE = 32
 SAMPLE_BYTES = 2**16
 
@@ -34,10 +36,14 @@ def identity(kind: str, settings: TrainSettings, inputs: Mapping[str, str | None
     return {"command": kind, **fixed, **{f"{name}'s content": value for name, value in inputs.items()}}
 
 
-def differences(saved: Mapping[str, Any], now: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[str]:
+def differences(
+    saved: Mapping[str, Any], now: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> dict[str, str]:
     """A setting that is newer than the saved state counts there as its default."""
     saved = {**defaults, **saved}
-    return [f"{key} was {saved.get(key)!r} and is {now[key]!r}" for key in now if saved.get(key) != now[key]]
+    return {
+        key: f"{key} was {saved.get(key)!r} and is {now[key]!r}" for key in now if saved.get(key) != now[key]
+    }
 
 
 def digest(value: Any) -> str:

@@ -125,8 +125,13 @@ class Run:
             return ""
         folder, record = latest
         defaults = identity.identity(self.kind, type(self.settings)(), {})
-        if changes := identity.differences(record["identity"], self._identity, defaults):
-            raise Refusal(f"{self.job.out} holds another run: {'; '.join(changes)}. --fresh starts over")
+        changes = identity.differences(record["identity"], self._identity, defaults)
+        only_the_reward = list(changes) == [identity.REWARD]
+        if changes and not (only_the_reward and getattr(self.settings, "accept_new_reward", False)):
+            remedy = "--fresh starts over" + (
+                ", and accept_new_reward=true goes on" if only_the_reward else ""
+            )
+            raise Refusal(f"{self.job.out} holds another run: {'; '.join(changes.values())}. {remedy}")
         if record["step"] > self.settings.steps:
             raise Refusal(f"{self.job.out} is already at step {record['step']}; ask for as many, or --fresh")
         state.load_tensors(folder, self.tensors)

@@ -69,6 +69,7 @@ class RlSettings(TrainSettings):
     overlong_tokens: NonNegativeInt = 0
     overlong_penalty: NonNegativeFloat = 1.0
     mask_truncated: bool = False
+    accept_new_reward: bool = False
     reward_seconds: PositiveFloat = 60.0
     solved_reward: float = 1.0
     mario: MarioSettings = MarioSettings()
