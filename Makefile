@@ -21,7 +21,8 @@ test-slow: setup
 check-figures: | $(filter .tools/%,$(UV))
 	UV_PROJECT_ENVIRONMENT=.tools/figures $(UV) sync --frozen --python $(UV_PYTHON) --only-group figures
 	PYTHONPATH="$(CURDIR)/src" .tools/figures/bin/snakemake figures
-	@test -z "$$(git status --porcelain results | tee /dev/stderr)"
+	@git status --short results
+	@test -z "$$(git status --porcelain results)"
 
 lint: setup
 	$(BIN)/ruff check .
