@@ -82,10 +82,8 @@ def run_processor(program: Program, memory: Memory, chips: Chips, stop: int) -> 
         if instruction.pointer:
             high = (base & 0xFF00) | ((base + 1) & 0xFF)  # A pointer never crosses a page.
             base = widen(memory[base]) | widen(memory[high]) << 8
-        address = base
-        if instruction.x_mask | instruction.y_mask:
-            address = (base + (x & instruction.x_mask) + (y & instruction.y_mask)) & instruction.wrap
-            cycle += (base ^ address) >> 8 & instruction.page_cycles
+        address = (base + (x & instruction.x_mask) + (y & instruction.y_mask)) & instruction.wrap
+        cycle += (base ^ address) >> 8 & instruction.page_cycles
         value = widen(memory[address])
         if RAM_SIZE <= address < ROM_START:
             if address < 0x2000:
