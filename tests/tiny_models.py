@@ -6,7 +6,7 @@ from nibble.model.context import TreeContext
 from nibble.model.load import load_model
 from nibble.model.settings import LoraSettings, ModelSettings
 from nibble.model.tree import TokenTree
-from nibble.seeds import derive_seed
+from nibble.system.seeds import derive_seed
 
 
 def adapted(folder, experts="each", lora_dtype="fp32", targets=None, **settings):

@@ -7,8 +7,8 @@ from typing import Any
 
 from nibble.data import Chat, read_prompts
 from nibble.errors import Refusal
-from nibble.files import write_json
-from nibble.progress import notice
+from nibble.system.files import write_json
+from nibble.system.progress import notice
 from nibble.tasks import Task
 from nibble.train.job import Job
 from nibble.train.settings import RlSettings, SftSettings, TrainSettings

@@ -8,8 +8,8 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
 
 from nibble.errors import Refusal
-from nibble.text import MOST_NESTING, TOO_DEEP, read_text
-from nibble.yaml_text import parse_yaml
+from nibble.system.text import MOST_NESTING, TOO_DEEP, read_text
+from nibble.system.yaml_text import parse_yaml
 
 LONGEST_SETTINGS = 250_000  # Characters.
 

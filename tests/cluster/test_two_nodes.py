@@ -58,7 +58,7 @@ def test_each_job_has_a_new_key(supervise, tmp_path, monkeypatch):
 
 def test_a_dead_sampler_ends_even_a_trainer_that_will_not_stop(supervise, tmp_path, monkeypatch):
     monkeypatch.setattr(two_nodes, "GRACE_SECONDS", 0.1)
-    monkeypatch.setattr("nibble.cluster.processes.SECONDS_TO_TIDY_UP", 0.1)
+    monkeypatch.setattr("nibble.system.processes.SECONDS_TO_TIDY_UP", 0.1)
     with pytest.raises(Refusal, match="sampler ended with status 7"):
         supervise(STRAY + BOTH_ARE_UP + "echo no memory >&2; exit 7", "trap '' TERM; " + STRAY + WAIT)
     assert (tmp_path / "sampler.log").read_text() == "no memory\n"

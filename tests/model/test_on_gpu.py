@@ -10,14 +10,14 @@ import torch
 from tiny_models import adapted, random_tokens, relative_error
 
 from nibble.checkpoint import save_weights
-from nibble.files import write_json
 from nibble.model import context
 from nibble.model.architecture import expert_name
 from nibble.model.families import read_architecture
 from nibble.model.random_weights import RandomWeights
-from nibble.provenance import provenance
 from nibble.rollout import Sampling
 from nibble.rollout.embedded import EmbeddedSampler
+from nibble.system.files import write_json
+from nibble.system.provenance import provenance
 from nibble.train.batches import micro_batches
 from nibble.train.template import Example
 

@@ -28,9 +28,9 @@ import nibble.checkpoint.convert
 import nibble.memory
 import nibble.train.base
 import nibble.train.rl  # noqa: F401
-from nibble import files
 from nibble.cli import app
-from nibble.provenance import provenance
+from nibble.system import files
+from nibble.system.provenance import provenance
 
 SHAPE = (
     "{num_hidden_layers: 2, first_k_dense_replace: 1, hidden_size: 64, intermediate_size: 64, index_topk: 4}"

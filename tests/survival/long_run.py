@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from nibble.files import write_json
-from nibble.provenance import provenance
+from nibble.system.files import write_json
+from nibble.system.provenance import provenance
 
 STEPS, EVERY = 2000, 200
 NIBBLE = [sys.executable, "-m", "nibble"]

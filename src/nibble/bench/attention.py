@@ -17,7 +17,7 @@ from nibble.memory.allocator import metered
 from nibble.model.architecture import LatentAttention
 from nibble.model.context import TreeContext
 from nibble.model.tree import TokenTree
-from nibble.provenance import provenance
+from nibble.system.provenance import provenance
 
 FORMAT_VERSION = 1
 

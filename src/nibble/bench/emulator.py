@@ -8,8 +8,8 @@ from collections import Counter
 from random import Random
 from typing import Any
 
-from nibble.progress import progress
-from nibble.provenance import provenance
+from nibble.system.progress import progress
+from nibble.system.provenance import provenance
 from nibble.tasks.mario.engine import BUTTONS, LEVELS, Engine, Inputs, open_engine
 from nibble.tasks.mario.language import MOVES
 from nibble.tasks.mario.plans import Plan

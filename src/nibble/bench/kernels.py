@@ -15,8 +15,8 @@ from nibble.errors import Refusal
 from nibble.nvfp4 import dequantize, quantize
 from nibble.nvfp4.grouped import capability, grouped_matmul
 from nibble.nvfp4.layers import PackedLayer, packed_layer, resolve_backend
-from nibble.progress import progress
-from nibble.provenance import provenance
+from nibble.system.progress import progress
+from nibble.system.provenance import provenance
 
 ROUTINGS = ("even", "skewed")
 LORA_RANK = 64

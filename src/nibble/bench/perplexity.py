@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from nibble.checkpoint import Checkpoint, locate
 from nibble.checkpoint.convert import dequantize_checkpoint, quantize_checkpoint
 from nibble.checkpoint.inspection import describe
-from nibble.progress import progress
-from nibble.provenance import provenance
+from nibble.system.progress import progress
+from nibble.system.provenance import provenance
 
 WINDOW = 1024
 

@@ -17,9 +17,9 @@ from nibble.checkpoint import save_weights
 from nibble.checkpoint.convert import quantize_checkpoint
 from nibble.checkpoint.folder import CONFIG, WEIGHTS, require_space
 from nibble.errors import Refusal
-from nibble.files import write_json
 from nibble.nvfp4 import dequantize, quantize
-from nibble.provenance import provenance
+from nibble.system.files import write_json
+from nibble.system.provenance import provenance
 
 EXPERT_SHAPE = (2048, 6144)  # One projection of a GLM-5.2 expert.
 EXPERTS = (2, 20)

@@ -16,7 +16,7 @@ from nibble.checkpoint.folder import read_json, require_space
 from nibble.checkpoint.names import EXPERT, natural_order
 from nibble.checkpoint.tensor_file import Stored, read_header, require_finite, write_file
 from nibble.errors import Refusal
-from nibble.files import atomic_path, write_json
+from nibble.system.files import atomic_path, write_json
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"

@@ -10,7 +10,7 @@ from nibble.checkpoint.reader import Checkpoint
 from nibble.checkpoint.rewrite import Rewrite
 from nibble.errors import Refusal
 from nibble.nvfp4 import BLOCK
-from nibble.progress import notice
+from nibble.system.progress import notice
 
 
 def quantize_checkpoint(

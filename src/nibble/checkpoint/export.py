@@ -13,7 +13,7 @@ from nibble.checkpoint.layouts import COMPRESSED_TENSORS, MODELOPT
 from nibble.checkpoint.reader import Checkpoint
 from nibble.checkpoint.rewrite import Rewrite
 from nibble.errors import Refusal
-from nibble.progress import notice
+from nibble.system.progress import notice
 
 
 def export_adapter(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nibble.checkpoint.tensor_file import Stored, read_header, write_file
 from nibble.errors import Refusal
-from nibble.files import atomic_path
+from nibble.system.files import atomic_path
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"

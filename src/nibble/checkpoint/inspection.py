@@ -14,7 +14,7 @@ from nibble.checkpoint.tensor_file import DTYPE_NAMES, require_finite
 from nibble.checkpoint.weights import Weight
 from nibble.errors import Refusal
 from nibble.nvfp4 import Packed
-from nibble.progress import progress
+from nibble.system.progress import progress
 
 _BAND = 1 << 22
 

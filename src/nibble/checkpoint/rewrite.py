@@ -19,9 +19,9 @@ from nibble.checkpoint.rounding import Rounding, summarize
 from nibble.checkpoint.tensor_file import Spec, Stored, require_finite
 from nibble.checkpoint.weights import Place
 from nibble.checkpoint.writer import drafting
-from nibble.files import write_json
 from nibble.nvfp4 import BLOCK, Packed, dequantize, quantize
-from nibble.progress import notice, progress
+from nibble.system.files import write_json
+from nibble.system.progress import notice, progress
 
 CPU_BAND = 1 << 19  # Values in memory at a time.
 GPU_BAND = 1 << 24

@@ -14,8 +14,8 @@ from typing import Any, BinaryIO
 from nibble.checkpoint.folder import INDEX, WEIGHTS, require_space
 from nibble.checkpoint.tensor_file import Spec, Stored, lay_out
 from nibble.errors import Refusal
-from nibble.files import remove, write_json
-from nibble.progress import notice
+from nibble.system.files import remove, write_json
+from nibble.system.progress import notice
 
 FORMAT_VERSION = 1
 JOURNAL = "journal.jsonl"

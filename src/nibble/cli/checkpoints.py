@@ -9,8 +9,8 @@ import typer
 
 from nibble.cli.bench import bench
 from nibble.errors import Refusal
-from nibble.files import write_json
-from nibble.progress import notice
+from nibble.system.files import write_json
+from nibble.system.progress import notice
 
 commands = typer.Typer()
 

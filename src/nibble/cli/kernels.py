@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from nibble.cli.bench import bench
-from nibble.files import write_json
+from nibble.system.files import write_json
 
 
 @bench.command()

@@ -9,7 +9,7 @@ import typer
 
 from nibble.cli.bench import bench
 from nibble.errors import Refusal
-from nibble.files import write_json, write_text
+from nibble.system.files import write_json, write_text
 
 commands = typer.Typer()
 

@@ -9,7 +9,7 @@ import typer
 
 from nibble.cli.bench import bench
 from nibble.errors import Refusal
-from nibble.files import write_json
+from nibble.system.files import write_json
 
 commands = typer.Typer()
 

@@ -20,8 +20,8 @@ from nibble.checkpoint.layouts import LAYOUTS, read_declaration
 from nibble.checkpoint.names import layer_of
 from nibble.checkpoint.tensor_file import Spec, Stored, lay_out, read_header
 from nibble.errors import Refusal
-from nibble.files import atomic_path, write_json
-from nibble.progress import progress
+from nibble.system.files import atomic_path, write_json
+from nibble.system.progress import progress
 
 LISTS_BY_LAYER = ("indexer_types", "index_topk_pattern", "mlp_layer_types", "layer_types")
 

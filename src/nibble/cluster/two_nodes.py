@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from nibble.cluster.processes import ProcessTree
 from nibble.cluster.slurm import Allocation
 from nibble.errors import Refusal
-from nibble.progress import notice
+from nibble.system.processes import ProcessTree
+from nibble.system.progress import notice
 
 KEY_VARIABLE = "NIBBLE_SGLANG_KEY"
 SAMPLER_LOG = "sampler.log"

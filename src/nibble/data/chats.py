@@ -9,7 +9,7 @@ from nibble.data.formats import read_rows
 from nibble.data.messages import Message, as_text, read_conversation, read_list, read_turns, with_system
 from nibble.data.row import Row
 from nibble.errors import Refusal
-from nibble.text import fold
+from nibble.system.text import fold
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 from nibble.data.row import LONGEST_ROW, Row
 from nibble.data.table import read_table
 from nibble.errors import Refusal
-from nibble.text import parse_json, read_lines, read_text, scan_json
+from nibble.system.text import parse_json, read_lines, read_text, scan_json
 
 LONGEST_JSON = 2_000_000_000  # Characters. Unlike the other formats, it is decoded whole.
 

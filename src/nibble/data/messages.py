@@ -8,7 +8,7 @@ from typing import Any
 
 from nibble.data.row import Row
 from nibble.errors import Refusal
-from nibble.text import fold, look_up, parse_json
+from nibble.system.text import fold, look_up, parse_json
 
 Message = dict[str, Any]
 

@@ -9,8 +9,8 @@ from nibble.data.formats import read_rows
 from nibble.data.messages import holds_conversation, read_conversation, read_turns
 from nibble.data.row import Row
 from nibble.errors import Refusal
+from nibble.system.text import fold
 from nibble.tasks import Prompt
-from nibble.text import fold
 
 # No leading zeros: 007 is a code, not a number.
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")

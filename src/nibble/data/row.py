@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nibble.errors import Refusal
-from nibble.text import look_up
+from nibble.system.text import look_up
 
 LONGEST_ROW = 16_000_000  # Characters. A context of a million tokens is about a quarter of this.
 

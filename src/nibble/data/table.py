@@ -9,7 +9,7 @@ from typing import Any
 
 from nibble.data.row import LONGEST_ROW, Row
 from nibble.errors import Refusal
-from nibble.text import fold, read_lines
+from nibble.system.text import fold, read_lines
 
 LAST_HEADER_LINE = 50
 DELIMITERS = ",;\t|"

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from nibble import files
 from nibble.doctor import Finding, guarded
 from nibble.doctor.kernels import usable_backends
 from nibble.doctor.machine import judge_sglang
@@ -24,6 +23,7 @@ from nibble.rollout import Rollout, Sampling
 from nibble.rollout.sglang.probe import distance, stand_in_weights, trainer_logprobs
 from nibble.rollout.sglang.session import open_sglang
 from nibble.rollout.sglang.settings import OWN_SERVER
+from nibble.system import files
 from nibble.train.settings import RlSettings
 
 TOLERANCE = {"torch": 0.05, "triton": 0.05, "te": 0.3}

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from nibble import files
 from nibble.checkpoint import save_weights
 from nibble.checkpoint.convert import quantize_checkpoint
 from nibble.model.architecture import expert_name
 from nibble.model.families import read_architecture
 from nibble.model.random_weights import RandomWeights
+from nibble.system import files
 from nibble.train.base import glm_config
 from nibble.train.settings import BaseShape
 from nibble.train.tokenizer import write_tokenizer

@@ -7,8 +7,8 @@ from typing import Any
 from nibble.memory.fit import MOST_RANKS, cards_that_hold, leanest_layout
 from nibble.memory.planner import GB, plan
 from nibble.memory.setup import Setup, is_full_size
-from nibble.progress import progress
-from nibble.provenance import provenance
+from nibble.system.progress import progress
+from nibble.system.provenance import provenance
 
 FORMAT_VERSION = 1
 

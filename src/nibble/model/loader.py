@@ -13,7 +13,7 @@ from nibble.model.projection import DenseLayer, Lora, Projection
 from nibble.model.settings import LoraSettings, ModelSettings
 from nibble.nvfp4 import Packed, dequantize
 from nibble.nvfp4.layers import packed_layer, resolve_backend
-from nibble.seeds import derive_seed
+from nibble.system.seeds import derive_seed
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 

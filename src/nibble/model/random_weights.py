@@ -9,7 +9,7 @@ from torch import Tensor
 from nibble.checkpoint import packs
 from nibble.model.architecture import HEAD, Architecture
 from nibble.nvfp4 import Packed, quantize
-from nibble.seeds import derive_seed
+from nibble.system.seeds import derive_seed
 
 STANDARD_DEVIATION = 0.02
 

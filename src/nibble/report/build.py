@@ -4,13 +4,13 @@ from dataclasses import asdict
 from pathlib import Path
 
 from nibble.errors import Refusal
-from nibble.files import write_json, write_text
-from nibble.progress import notice
 from nibble.report import pages
 from nibble.report.claims import judge
 from nibble.report.figures import draw_figures
 from nibble.report.pages import Report
 from nibble.report.rig import Rig, is_rig
+from nibble.system.files import write_json, write_text
+from nibble.system.progress import notice
 
 HTML = "report.html"
 

@@ -3,8 +3,8 @@
 import shutil
 from pathlib import Path
 
-from nibble import files
 from nibble.report.rig import QUANTIZER_REPORT, Rig
+from nibble.system import files
 
 RECORDS = (
     "memory.json",

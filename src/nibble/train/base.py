@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from nibble import files
 from nibble.checkpoint import save_weights
 from nibble.data import Chat
 from nibble.errors import Refusal
@@ -15,8 +14,9 @@ from nibble.model.architecture import expert_name
 from nibble.model.families import read_architecture
 from nibble.model.language_model import LanguageModel
 from nibble.model.random_weights import RandomWeights
-from nibble.progress import progress
-from nibble.provenance import provenance
+from nibble.system import files
+from nibble.system.progress import progress
+from nibble.system.provenance import provenance
 from nibble.train.optimizer import Optimizer
 from nibble.train.run import FORMAT_VERSION
 from nibble.train.settings import BaseSettings, BaseShape

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from nibble.seeds import derive_seed
+from nibble.system.seeds import derive_seed
 from nibble.tasks import Prompt
 from nibble.train.groups import Group, Player, outcome_figures
 from nibble.train.order import take

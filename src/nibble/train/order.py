@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from nibble.seeds import derive_seed
+from nibble.system.seeds import derive_seed
 
 MOST_HELD_OUT = 256
 

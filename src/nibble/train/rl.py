@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from nibble import files
 from nibble.checkpoint import locate
 from nibble.model.load import load_model
-from nibble.progress import notice
+from nibble.system import files
+from nibble.system.progress import notice
 from nibble.tasks import Task
 from nibble.train.collapse import Detector, diagnose
 from nibble.train.evaluation import evaluate

@@ -13,14 +13,14 @@ from typing import Any, Self
 import torch
 from filelock import FileLock, Timeout
 
-from nibble import files
 from nibble.checkpoint import locate
 from nibble.checkpoint.adapter import save_adapter
 from nibble.errors import Refusal
 from nibble.model.adapters import extract_adapter
 from nibble.model.language_model import LanguageModel
-from nibble.progress import notice, progress
-from nibble.provenance import provenance
+from nibble.system import files
+from nibble.system.progress import notice, progress
+from nibble.system.provenance import provenance
 from nibble.train import identity, state
 from nibble.train.job import Job
 from nibble.train.optimizer import Optimizer

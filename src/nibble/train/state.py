@@ -19,10 +19,10 @@ from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from nibble import files
 from nibble.errors import Refusal
 from nibble.model.parallel import Ranks, Shard
-from nibble.progress import notice
+from nibble.system import files
+from nibble.system.progress import notice
 
 FORMAT_VERSION = 1
 STATES_KEPT = 2

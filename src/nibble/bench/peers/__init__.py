@@ -16,8 +16,8 @@ from typing import Any
 import psutil
 
 from nibble.errors import Refusal
-from nibble.progress import notice
-from nibble.provenance import provenance
+from nibble.system.progress import notice
+from nibble.system.provenance import provenance
 
 SMALL_MOE = "small-moe"
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", SMALL_MOE)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import matplotlib.style
 
-from nibble.files import atomic_path
 from nibble.report.figures import collapse, comparisons, memory, style, training
 from nibble.report.rig import Rig
+from nibble.system.files import atomic_path
 
 FIGURES: dict[str, Callable[[Rig], style.Drawing | None]] = {
     "reward": training.reward,

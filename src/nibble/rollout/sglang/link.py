@@ -7,13 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nibble import files
 from nibble.checkpoint.adapter import Adapter, save_adapter
 from nibble.errors import Refusal
 from nibble.model.settings import LoraSettings
-from nibble.progress import notice
 from nibble.rollout.sglang.client import BRIEF_SECONDS, Client, Lost
 from nibble.rollout.sglang.server import Server
+from nibble.system import files
+from nibble.system.progress import notice
 
 POLL_SECONDS = 0.25
 SECONDS_BETWEEN_NOTICES = 60

@@ -16,7 +16,7 @@ from nibble.model.context import TreeContext
 from nibble.model.language_model import LanguageModel
 from nibble.model.tree import TokenTree
 from nibble.rollout import Rollout
-from nibble.seeds import derive_seed
+from nibble.system.seeds import derive_seed
 
 LEAST_NOISE = 0.005
 CLEARLY = 3

@@ -17,7 +17,7 @@ from nibble.rollout.sglang.first_rank import FirstRank
 from nibble.rollout.sglang.link import Link
 from nibble.rollout.sglang.probe import Probe
 from nibble.rollout.sglang.settings import SglangSettings
-from nibble.seeds import derive_seed
+from nibble.system.seeds import derive_seed
 
 PROBE_TOKENS = 96
 PROBE_PROMPT_TOKENS = 32

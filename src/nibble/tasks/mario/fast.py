@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nibble.progress import notice
+from nibble.system.progress import notice
 from nibble.tasks.mario import core
 from nibble.tasks.mario.decode import decode
 from nibble.tasks.mario.engine import BUTTONS, LONGEST_SCENE, Inputs, Outcome, Position

@@ -8,7 +8,7 @@ from importlib import resources
 from pathlib import Path
 
 from nibble.errors import Refusal
-from nibble.files import atomic_path, write_json
+from nibble.system.files import atomic_path, write_json
 from nibble.tasks.mario import referee
 from nibble.tasks.mario.engine import check_level
 

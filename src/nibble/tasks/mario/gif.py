@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nibble.files import atomic_path
+from nibble.system.files import atomic_path
 from nibble.tasks.mario.engine import Outcome, needs_extra
 from nibble.tasks.mario.plans import Plan
 from nibble.tasks.mario.referee import Referee

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from nibble.errors import Refusal
+from nibble.system.text import fold, look_up, parse_json, read_text
 from nibble.tasks.mario.engine import BUTTONS, Inputs, check_level
-from nibble.text import fold, look_up, parse_json, read_text
 
 MOST_FRAMES = 20_000  # The game's clock runs out in less than half of this.
 LONGEST_FILE = 10_000_000  # Characters.

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from nibble.progress import notice
+from nibble.system.progress import notice
 from nibble.tasks.mario import referee
 from nibble.tasks.mario.engine import EngineName, Outcome, open_engine
 from nibble.tasks.mario.gif import film

@@ -9,7 +9,7 @@ from statistics import fmean, mean
 from typing import Any
 
 from nibble.errors import Refusal
-from nibble.progress import notice
+from nibble.system.progress import notice
 from nibble.tasks import Prompt, Score, Task
 from nibble.tasks.user.fingerprint import fingerprint
 from nibble.tasks.user.function import Failure, RewardFunction, Rewards

@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from nibble.errors import Refusal
-from nibble.text import MOST_NESTING, TOO_DEEP
+from nibble.system.text import MOST_NESTING, TOO_DEEP
 
 MOST_VALUES = 20_000
 """With every alias written out, since a few lines of them can stand for billions."""

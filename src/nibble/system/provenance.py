@@ -26,7 +26,7 @@ def _commit() -> str | None:
     """The checkout's commit, with `-dirty` if the code differs. NIBBLE_COMMIT names it for a bare copy."""
     if named := os.environ.get("NIBBLE_COMMIT"):
         return named
-    root = Path(__file__).parents[2]
+    root = Path(__file__).parents[3]
     if not (root / ".git").exists():
         return None
 
