@@ -79,8 +79,8 @@ def generate(
         )
     from nibble.checkpoint import locate
     from nibble.model.load import load_model
-    from nibble.rollout import Sampling
-    from nibble.rollout.embedded import EmbeddedSampler
+    from nibble.sampling import Sampling
+    from nibble.sampling.engine.sampler import EmbeddedSampler
     from nibble.train.template import Template
 
     template = Template(locate(base_name := str(base)), TrainSettings().template_options)

@@ -36,7 +36,7 @@ SHORTENED = {
         "max_tokens": 6,
         "evaluation_samples": 0,
         "mario": {"prompt": "Play '{level}' for $HOME."},
-        "sglang": {"python": str(CHECKOUT / "tests/rollout/sglang/cpu/python")},
+        "sglang": {"python": str(CHECKOUT / "tests/sampling/sglang/cpu/python")},
     },
 }
 # Every Python in the cluster runs this at its start.

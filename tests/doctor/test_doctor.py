@@ -13,7 +13,7 @@ from nibble.doctor import machine, room, round_trip
 from nibble.doctor.small_model import write_small_model
 from nibble.errors import Refusal
 from nibble.nvfp4.layers import PackedLayer
-from nibble.rollout.sglang import server
+from nibble.sampling.sglang import server
 from nibble.train.settings import RlSettings
 
 

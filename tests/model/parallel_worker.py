@@ -14,8 +14,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from tiny_models import adapted, random_tokens
 
-from nibble.rollout import Sampling
-from nibble.rollout.embedded import EmbeddedSampler
+from nibble.sampling import Sampling
+from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.tasks import Prompt, Score
 from nibble.train.groups import Group
 from nibble.train.optimizer import Optimizer

@@ -28,9 +28,9 @@ from nibble.model.families import read_architecture, supported
 from nibble.model.load import load_model
 from nibble.model.settings import LoraSettings, ModelSettings, ParallelSettings
 from nibble.model.tree import TokenTree
-from nibble.rollout import Sampling
-from nibble.rollout.cache import Prefill
-from nibble.rollout.embedded import EmbeddedSampler
+from nibble.sampling import Sampling
+from nibble.sampling.engine.cache import Prefill
+from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.train.optimizer import Optimizer
 from nibble.train.settings import TrainSettings
 from nibble.train.sft import mean_loss

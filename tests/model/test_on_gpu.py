@@ -14,8 +14,8 @@ from nibble.model import context
 from nibble.model.architecture import expert_name
 from nibble.model.families import read_architecture
 from nibble.model.random_weights import RandomWeights
-from nibble.rollout import Sampling
-from nibble.rollout.embedded import EmbeddedSampler
+from nibble.sampling import Sampling
+from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.system.files import write_json
 from nibble.system.provenance import provenance
 from nibble.train.batches import micro_batches

@@ -12,8 +12,8 @@ import nibble as api
 from nibble.checkpoint.adapter import save_adapter
 from nibble.errors import Refusal
 from nibble.model.adapters import extract_adapter
-from nibble.rollout import Rollout, Sampling
-from nibble.rollout.embedded import EmbeddedSampler
+from nibble.sampling import Rollout, Sampling
+from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.tasks import Prompt, Score, Task
 from nibble.train.groups import Group
 from nibble.train.job import Job

@@ -24,14 +24,14 @@ def serve(
     ] = None,
 ) -> None:
     """Run SGLang for `nibble rl --sampler URL`. Both take the admin key from NIBBLE_SGLANG_KEY."""
-    from nibble.rollout.sglang.server import Server, find_python, free_port, given_key
-    from nibble.rollout.sglang.settings import ServeSettings
+    from nibble.sampling.sglang.server import Server, find_python, free_port, given_key
+    from nibble.sampling.sglang.settings import ServeSettings
 
     settings, key = ServeSettings.load(None, overrides or ()), given_key()
     find_python(settings.sglang)
     free_port(host, port)
     from nibble.checkpoint import locate
-    from nibble.rollout.sglang.flags import server_flags
+    from nibble.sampling.sglang.flags import server_flags
 
     flags = server_flags(locate(model), settings.lora, settings.sglang)
     server = Server(flags, settings.sglang, host, port, key, sys.stderr)

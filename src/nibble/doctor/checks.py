@@ -9,8 +9,8 @@ from nibble.doctor import Finding, guarded, machine, room
 from nibble.doctor.kernels import kernels
 from nibble.errors import Refusal
 from nibble.memory.fit import choose_device
-from nibble.rollout.sglang.server import find_python
-from nibble.rollout.sglang.settings import OWN_SERVER
+from nibble.sampling.sglang.server import find_python
+from nibble.sampling.sglang.settings import OWN_SERVER
 from nibble.train.settings import RlSettings
 
 

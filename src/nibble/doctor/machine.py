@@ -9,9 +9,9 @@ import torch
 from nibble.doctor import Finding
 from nibble.errors import Refusal
 from nibble.memory.planner import GB
-from nibble.rollout.sglang.flags import VERSION
-from nibble.rollout.sglang.server import find_python
-from nibble.rollout.sglang.settings import SglangSettings
+from nibble.sampling.sglang.flags import VERSION
+from nibble.sampling.sglang.server import find_python
+from nibble.sampling.sglang.settings import SglangSettings
 from nibble.system.provenance import provenance
 
 LEAST_DRIVER = {12: 525, 13: 580}

@@ -19,10 +19,10 @@ from nibble.model.load import load_model
 from nibble.model.parallel import choose_device
 from nibble.model.settings import ParallelSettings
 from nibble.nvfp4.layers import Backend
-from nibble.rollout import Rollout, Sampling
-from nibble.rollout.sglang.probe import distance, stand_in_weights, trainer_logprobs
-from nibble.rollout.sglang.session import open_sglang
-from nibble.rollout.sglang.settings import OWN_SERVER
+from nibble.sampling import Rollout, Sampling
+from nibble.sampling.sglang.probe import distance, stand_in_weights, trainer_logprobs
+from nibble.sampling.sglang.session import open_sglang
+from nibble.sampling.sglang.settings import OWN_SERVER
 from nibble.system import files
 from nibble.train.settings import RlSettings
 

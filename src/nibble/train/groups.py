@@ -10,7 +10,7 @@ import torch
 
 from nibble.errors import Refusal
 from nibble.model.language_model import LanguageModel
-from nibble.rollout import Rollout, Sampler, Sampling
+from nibble.sampling import Rollout, Sampler, Sampling
 from nibble.system.seeds import derive_seed
 from nibble.tasks import Prompt, Score, Task
 from nibble.train.objective import is_uniform

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nibble.model.language_model import LanguageModel
-from nibble.rollout import Sampler
-from nibble.rollout.embedded import EmbeddedSampler
-from nibble.rollout.sglang.session import check_sglang, open_sglang
+from nibble.sampling import Sampler
+from nibble.sampling.engine.sampler import EmbeddedSampler
+from nibble.sampling.sglang.session import check_sglang, open_sglang
 from nibble.train.job import Job
 from nibble.train.optimizer import Optimizer
 from nibble.train.settings import RlSettings

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nibble.model.settings import LoraSettings, ModelSettings
-from nibble.rollout.sglang.settings import SglangSettings
+from nibble.sampling.sglang.settings import SglangSettings
 from nibble.settings import Settings
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]

@@ -9,7 +9,7 @@ from nibble.checkpoint import locate
 from nibble.data import Chat
 from nibble.model.language_model import LanguageModel
 from nibble.model.load import load_model
-from nibble.rollout.embedded import EmbeddedSampler
+from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.tasks import Prompt
 from nibble.tasks.user import UserTask
 from nibble.train.groups import Player

@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from nibble.errors import Refusal
-from nibble.rollout.sglang.client import Lost
+from nibble.sampling.sglang.client import Lost
 
 
 class FirstRank:

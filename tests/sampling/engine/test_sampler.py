@@ -5,8 +5,8 @@ from transformers import AutoModelForCausalLM
 
 from nibble.model.load import load_model
 from nibble.model.settings import ModelSettings
-from nibble.rollout import Sampling
-from nibble.rollout.embedded import EmbeddedSampler
+from nibble.sampling import Sampling
+from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.train.batches import micro_batches
 from nibble.train.template import Example
 

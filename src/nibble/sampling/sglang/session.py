@@ -10,13 +10,13 @@ from typing import Any
 from nibble.checkpoint import locate
 from nibble.model.language_model import LanguageModel
 from nibble.model.settings import LoraSettings
-from nibble.rollout.sglang.client import Client, check_url
-from nibble.rollout.sglang.first_rank import FirstRank
-from nibble.rollout.sglang.flags import check_targets, server_flags
-from nibble.rollout.sglang.link import Link
-from nibble.rollout.sglang.sampler import SglangSampler
-from nibble.rollout.sglang.server import LOOPBACK, Server, find_python, free_port, given_key, new_key
-from nibble.rollout.sglang.settings import OWN_SERVER, SglangSettings
+from nibble.sampling.sglang.client import Client, check_url
+from nibble.sampling.sglang.first_rank import FirstRank
+from nibble.sampling.sglang.flags import check_targets, server_flags
+from nibble.sampling.sglang.link import Link
+from nibble.sampling.sglang.sampler import SglangSampler
+from nibble.sampling.sglang.server import LOOPBACK, Server, find_python, free_port, given_key, new_key
+from nibble.sampling.sglang.settings import OWN_SERVER, SglangSettings
 
 SHARE_BESIDE_A_TRAINER = 0.5
 

@@ -13,9 +13,9 @@ import httpx
 import numpy as np
 
 from nibble.errors import Refusal
-from nibble.rollout import Rollout, Sampling
-from nibble.rollout.sglang.server import KEY_VARIABLE
-from nibble.rollout.sglang.settings import SglangSettings
+from nibble.sampling import Rollout, Sampling
+from nibble.sampling.sglang.server import KEY_VARIABLE
+from nibble.sampling.sglang.settings import SglangSettings
 
 CONNECT_SECONDS = 10.0
 BRIEF_SECONDS = 30.0  # SGLang's health check gives up after 20.

@@ -10,7 +10,7 @@ from nibble.checkpoint.folder import CONFIG, read_json
 from nibble.checkpoint.layouts import COMPRESSED_TENSORS, MODELOPT, read_declaration
 from nibble.errors import Refusal
 from nibble.model.settings import LoraSettings
-from nibble.rollout.sglang.settings import SglangSettings
+from nibble.sampling.sglang.settings import SglangSettings
 
 VERSION = "1.0.1"
 """The one that environments/sglang locks, and that the tests run."""

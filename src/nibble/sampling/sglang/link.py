@@ -10,8 +10,8 @@ from pathlib import Path
 from nibble.checkpoint.adapter import Adapter, save_adapter
 from nibble.errors import Refusal
 from nibble.model.settings import LoraSettings
-from nibble.rollout.sglang.client import BRIEF_SECONDS, Client, Lost
-from nibble.rollout.sglang.server import Server
+from nibble.sampling.sglang.client import BRIEF_SECONDS, Client, Lost
+from nibble.sampling.sglang.server import Server
 from nibble.system import files
 from nibble.system.progress import notice
 

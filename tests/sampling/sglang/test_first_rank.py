@@ -6,8 +6,8 @@ WORKER = """
 import sys
 import torch.distributed as dist
 from nibble.errors import Refusal
-from nibble.rollout.sglang.client import Lost
-from nibble.rollout.sglang.first_rank import FirstRank
+from nibble.sampling.sglang.client import Lost
+from nibble.sampling.sglang.first_rank import FirstRank
 
 def fail(error):
     raise error

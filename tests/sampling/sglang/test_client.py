@@ -1,7 +1,7 @@
 import pytest
 
 from nibble.errors import Refusal
-from nibble.rollout.sglang.client import check_url
+from nibble.sampling.sglang.client import check_url
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,12 @@ import torch
 from nibble.errors import Refusal
 from nibble.model.adapters import extract_adapter
 from nibble.model.language_model import LanguageModel
-from nibble.rollout import IsOver, Rollout, Sampling
-from nibble.rollout.sglang.client import Lost
-from nibble.rollout.sglang.first_rank import FirstRank
-from nibble.rollout.sglang.link import Link
-from nibble.rollout.sglang.probe import Probe
-from nibble.rollout.sglang.settings import SglangSettings
+from nibble.sampling import IsOver, Rollout, Sampling
+from nibble.sampling.sglang.client import Lost
+from nibble.sampling.sglang.first_rank import FirstRank
+from nibble.sampling.sglang.link import Link
+from nibble.sampling.sglang.probe import Probe
+from nibble.sampling.sglang.settings import SglangSettings
 from nibble.system.seeds import derive_seed
 
 PROBE_TOKENS = 96

@@ -15,7 +15,7 @@ from nibble.errors import Refusal
 from nibble.model.context import TreeContext
 from nibble.model.language_model import LanguageModel
 from nibble.model.tree import TokenTree
-from nibble.rollout import Rollout
+from nibble.sampling import Rollout
 from nibble.system.seeds import derive_seed
 
 LEAST_NOISE = 0.005

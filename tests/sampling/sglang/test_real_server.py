@@ -19,11 +19,11 @@ from nibble.errors import Refusal
 from nibble.memory.setup import SHAPES
 from nibble.model.language_model import LanguageModel
 from nibble.model.settings import LoraSettings
-from nibble.rollout.sglang import link
-from nibble.rollout.sglang.client import Client
-from nibble.rollout.sglang.flags import VERSION, server_flags
-from nibble.rollout.sglang.server import Server
-from nibble.rollout.sglang.settings import SglangSettings
+from nibble.sampling.sglang import link
+from nibble.sampling.sglang.client import Client
+from nibble.sampling.sglang.flags import VERSION, server_flags
+from nibble.sampling.sglang.server import Server
+from nibble.sampling.sglang.settings import SglangSettings
 
 pytestmark = pytest.mark.slow
 
@@ -42,7 +42,7 @@ def unavailable(reason):
 def only_loopback():
     """SGLang's search for free ports binds every interface. This thread, and all it starts, have one."""
     if not PYTHON.exists():
-        unavailable("SGLang is not installed: run tests/rollout/sglang/cpu/install")
+        unavailable("SGLang is not installed: run tests/sampling/sglang/cpu/install")
     with Path("/proc/thread-self/ns/net").open() as outside:
         try:
             os.unshare(os.CLONE_NEWNET)

@@ -4,8 +4,8 @@ import pytest
 
 from nibble.errors import Refusal
 from nibble.model.settings import LoraSettings
-from nibble.rollout.sglang.flags import server_flags
-from nibble.rollout.sglang.settings import SglangSettings
+from nibble.sampling.sglang.flags import server_flags
+from nibble.sampling.sglang.settings import SglangSettings
 
 
 def flags_of(model, **lora):

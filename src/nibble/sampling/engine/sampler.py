@@ -8,8 +8,8 @@ from torch import Tensor
 from nibble.errors import Refusal
 from nibble.model.language_model import LanguageModel
 from nibble.model.tree import TokenTree
-from nibble.rollout import IsOver, Rollout, Sampling
-from nibble.rollout.cache import Prefill
+from nibble.sampling import IsOver, Rollout, Sampling
+from nibble.sampling.engine.cache import Prefill
 
 LIVE_SHARE_WORTH_KEEPING = 0.5
 

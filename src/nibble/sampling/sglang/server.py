@@ -18,7 +18,7 @@ from typing import TextIO
 import psutil
 
 from nibble.errors import Refusal
-from nibble.rollout.sglang.settings import SglangSettings
+from nibble.sampling.sglang.settings import SglangSettings
 
 KEY_VARIABLE = "NIBBLE_SGLANG_KEY"
 PYTHON_VARIABLE = "NIBBLE_SGLANG_PYTHON"

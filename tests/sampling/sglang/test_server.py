@@ -12,10 +12,10 @@ import psutil
 import pytest
 
 from nibble.errors import Refusal
-from nibble.rollout.sglang.client import Client
-from nibble.rollout.sglang.link import Link
-from nibble.rollout.sglang.server import Server, free_port, new_key
-from nibble.rollout.sglang.settings import SglangSettings
+from nibble.sampling.sglang.client import Client
+from nibble.sampling.sglang.link import Link
+from nibble.sampling.sglang.server import Server, free_port, new_key
+from nibble.sampling.sglang.settings import SglangSettings
 
 KEY = "a-key-of-some-length"
 FAMILY = """

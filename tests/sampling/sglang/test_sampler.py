@@ -13,10 +13,10 @@ from rollout.sglang.mock_server import KEY
 from nibble.errors import Refusal
 from nibble.model.load import load_model
 from nibble.model.settings import LoraSettings, ModelSettings
-from nibble.rollout import Sampling
-from nibble.rollout.sglang.probe import trainer_logprobs
-from nibble.rollout.sglang.session import open_sglang
-from nibble.rollout.sglang.settings import SglangSettings
+from nibble.sampling import Sampling
+from nibble.sampling.sglang.probe import trainer_logprobs
+from nibble.sampling.sglang.session import open_sglang
+from nibble.sampling.sglang.settings import SglangSettings
 
 PROMPT = [5, 6, 7]
 SHORT = Sampling(3, frozenset({0}))
