@@ -23,8 +23,8 @@ from nibble.checkpoint.export import export_adapter, merge_adapter
 from nibble.errors import Refusal
 from nibble.model import context
 from nibble.model.adapters import extract_adapter
-from nibble.model.attention import frequencies
 from nibble.model.families import read_architecture, supported
+from nibble.model.layers.attention import frequencies
 from nibble.model.load import load_model
 from nibble.model.settings import LoraSettings, ModelSettings, ParallelSettings
 from nibble.model.tree import TokenTree

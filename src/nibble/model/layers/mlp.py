@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from nibble.model.layers.router import Router
 from nibble.model.loader import Loader
 from nibble.model.megatron import MoELayer, MoESubmodules
-from nibble.model.router import Router
 
 
 class GatedMlp(nn.Module):

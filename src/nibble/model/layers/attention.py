@@ -12,8 +12,8 @@ from torch.nn import functional
 
 from nibble.model import architecture
 from nibble.model.context import Context
+from nibble.model.layers.norm import RmsNorm
 from nibble.model.loader import Loader
-from nibble.model.norm import RmsNorm
 from nibble.model.rotary import Rotary
 
 LATENT_EPSILON = 1e-6  # These norms do not follow the config's rms_norm_eps.

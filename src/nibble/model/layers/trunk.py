@@ -9,7 +9,9 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from nibble.model import architecture as shapes
-from nibble.model.attention import GroupedQueryAttention, LatentAttention
+from nibble.model.layers.attention import GroupedQueryAttention, LatentAttention
+from nibble.model.layers.mlp import DenseMlp, mixture_of_experts
+from nibble.model.layers.norm import RmsNorm
 from nibble.model.loader import Loader
 from nibble.model.megatron import (
     ModuleSpec,
@@ -19,8 +21,6 @@ from nibble.model.megatron import (
     TransformerLayer,
     TransformerLayerSubmodules,
 )
-from nibble.model.mlp import DenseMlp, mixture_of_experts
-from nibble.model.norm import RmsNorm
 
 ATTENTION = {shapes.GroupedQueryAttention: GroupedQueryAttention, shapes.LatentAttention: LatentAttention}
 
