@@ -6,9 +6,9 @@ import shlex
 import sys
 from pathlib import Path
 
-from nibble.cluster.needs import describe_needs
+from nibble.experiment.cluster.needs import describe_needs
 from nibble.errors import Refusal
-from nibble.rigs import Runs
+from nibble.experiment.rigs import Runs
 
 try:
     runs = Runs(Path(workflow.basedir, "workflow", "rigs"), config)

@@ -43,7 +43,7 @@ def glm(tmp_path_factory):
     import torch
     from transformers import GlmMoeDsaConfig, GlmMoeDsaForCausalLM
 
-    from nibble.train.tokenizer import write_tokenizer
+    from nibble.experiment.base.tokenizer import write_tokenizer
 
     torch.manual_seed(0)
     model = GlmMoeDsaForCausalLM(GlmMoeDsaConfig(**TINY_GLM))

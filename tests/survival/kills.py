@@ -25,8 +25,8 @@ import torch._dynamo  # noqa: F401
 from transformers import PreTrainedTokenizerFast  # noqa: F401
 
 import nibble.checkpoint.convert
+import nibble.experiment.base.pretraining
 import nibble.memory
-import nibble.train.base
 import nibble.train.rl  # noqa: F401
 from nibble.cli import app
 from nibble.system import files

@@ -22,7 +22,7 @@ def fetch(
     ] = None,
 ) -> None:
     """Download a model, and link its files into a folder that a node with no internet can read."""
-    from nibble.cluster.fetch import fetch_model
+    from nibble.experiment.cluster.fetch import fetch_model
 
     fetch_model(model, target, layers, packed)
     print(f"Wrote {target}")
@@ -47,8 +47,8 @@ def slurm_rl(
 
     Further arguments go to `nibble rl`.
     """
-    from nibble.cluster.two_nodes import run_on_two_nodes
-    from nibble.rigs import as_overrides
+    from nibble.experiment.cluster.two_nodes import run_on_two_nodes
+    from nibble.experiment.rigs import as_overrides
     from nibble.train.settings import RlSettings
 
     if any(argument.partition("=")[0] == "--sampler" for argument in context.args):

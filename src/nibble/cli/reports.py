@@ -20,8 +20,8 @@ def report(
     ] = False,
 ) -> None:
     """Draw the figures and judge the published claims, from logs alone."""
-    from nibble.report.build import HTML, report_reference, report_rig
-    from nibble.report.tables import refereed
+    from nibble.experiment.study.build import HTML, report_reference, report_rig
+    from nibble.experiment.study.tables import refereed
 
     if reference:
         print(f"Results:      {report_reference(folder, html)}")
@@ -50,6 +50,6 @@ def record(
     out: Annotated[Path, typer.Argument(help="Where its record is kept.")],
 ) -> None:
     """Copy the logs of a rig's finished runs, without checkpoints, for committing."""
-    from nibble.report.record import record
+    from nibble.experiment.study.record import record
 
     print(f"Copied {record(folder, out)} files to {out}")

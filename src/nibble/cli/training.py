@@ -48,7 +48,7 @@ def base(
 
         rows = pretraining_chats(MarioTask(**dict(settings.mario)), settings.examples, settings.seed)
         chats = [Chat(row["messages"], "a random plan") for row in rows]
-    from nibble.train.base import make_base
+    from nibble.experiment.base.pretraining import make_base
 
     make_base(out, chats, settings)
     print(f"Wrote {out}")

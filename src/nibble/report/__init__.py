@@ -1,1 +1,1 @@
-"""Verdicts, figures and pages, as functions of the files that runs leave behind."""
+"""Reading the log of any run, measuring its curves and drawing them. It reads files only."""

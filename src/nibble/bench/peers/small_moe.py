@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 from transformers.utils.logging import disable_progress_bar
 
 from nibble.bench.peers.workload import WORDS
-from nibble.train.tokenizer import write_tokenizer
+from nibble.experiment.base.tokenizer import write_tokenizer
 
 SHAPE = {
     "num_hidden_layers": 4,

@@ -11,7 +11,7 @@ import pytest
 
 pytestmark = pytest.mark.slow
 
-CHECKOUT = Path(__file__).parents[2]
+CHECKOUT = Path(__file__).parents[3]
 NIXPKGS = """{
   outputs = { self }: rec {
     lib.genAttrs = names: f: builtins.listToAttrs (map (name: { inherit name; value = f name; }) names);

@@ -2,11 +2,11 @@
 
 from matplotlib.axes import Axes
 
-from nibble.report.figures import style
-from nibble.report.figures.style import Drawing
+from nibble.experiment.study.rules import PUBLISHED_GB
+from nibble.report import style
 from nibble.report.measures import number
 from nibble.report.records import Memory
-from nibble.report.rules import PUBLISHED_GB
+from nibble.report.style import Drawing
 
 NAMES = {"bf16": "bf16", "two-layouts": "NVFP4, two layouts", "one-layout": "NVFP4, one layout"}
 BAR = 0.36

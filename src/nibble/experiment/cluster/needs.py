@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from nibble.rigs import Runs
+from nibble.experiment.rigs import Runs
 
 
 def describe_needs(runs: Runs) -> list[str]:

@@ -2,8 +2,8 @@
 
 import pytest
 
-from nibble.report.claims import judge
-from nibble.report.rig import Rig
+from nibble.experiment.study.claims import judge
+from nibble.experiment.study.rig import Rig
 
 YES, NO, UNSURE, NOT_RUN = "reproduced", "not reproduced", "inconclusive", "not run"
 

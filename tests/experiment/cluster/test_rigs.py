@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from nibble.cluster.needs import describe_needs
 from nibble.errors import Refusal
-from nibble.rigs import Runs
+from nibble.experiment.cluster.needs import describe_needs
+from nibble.experiment.rigs import Runs
 from nibble.tasks.mario.language import MOST_MOVES, MOVES, parse, spell
 from nibble.train.settings import RlSettings, SftSettings
 
-RIGS = Path(__file__).parents[2] / "workflow/rigs"
+RIGS = Path(__file__).parents[3] / "workflow/rigs"
 NVIDIA = "nvidia/GLM-5.2-NVFP4"
 GLM_RIGS = ("glm52", "glm52-5layer")
 

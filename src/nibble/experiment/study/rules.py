@@ -6,11 +6,11 @@ from enum import StrEnum
 
 import numpy as np
 
+from nibble.experiment.study.rig import Seeds, Study
 from nibble.report import measures
 from nibble.report.logs import LEVEL, Run
 from nibble.report.measures import Interval, interval, number
 from nibble.report.records import Memory
-from nibble.report.rig import Seeds, Study
 
 PUBLISHED_GB = {"two-layouts": 110.0, "one-layout": 56.0}
 TOLERANCE = 0.1

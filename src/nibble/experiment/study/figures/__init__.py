@@ -6,8 +6,9 @@ from pathlib import Path
 
 import matplotlib.style
 
-from nibble.report.figures import collapse, comparisons, memory, style, training
-from nibble.report.rig import Rig
+from nibble.experiment.study.figures import collapse, comparisons, memory, training
+from nibble.experiment.study.rig import Rig
+from nibble.report import style
 from nibble.system.files import atomic_path
 
 FIGURES: dict[str, Callable[[Rig], style.Drawing | None]] = {

@@ -5,12 +5,11 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import StrMethodFormatter, SymmetricalLogLocator
 
-from nibble.report import measures
-from nibble.report.figures import style
-from nibble.report.figures.style import Drawing
+from nibble.experiment.study.rig import Rig
+from nibble.report import measures, style
 from nibble.report.logs import Run, is_number
 from nibble.report.measures import number
-from nibble.report.rig import Rig
+from nibble.report.style import Drawing
 
 ARMS = ("grpo-entropy", "grpo", "dapo-entropy", "dapo")
 DISTINCT = {"samples": (style.BLUE, "-"), "plans": (style.ORANGE, "--"), "rewards": (style.INK, ":")}

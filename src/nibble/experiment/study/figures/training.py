@@ -6,10 +6,10 @@ import numpy as np
 from matplotlib.colors import PowerNorm
 from matplotlib.ticker import PercentFormatter
 
-from nibble.report.figures import style
-from nibble.report.figures.style import Drawing
+from nibble.experiment.study.rig import Rig
+from nibble.report import style
 from nibble.report.logs import is_number
-from nibble.report.rig import Rig
+from nibble.report.style import Drawing
 
 X_BINS, STEP_BINS = 50, 50
 

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from nibble.cli import app
 from nibble.errors import Refusal
-from nibble.report.figures import FIGURES
+from nibble.experiment.study.figures import FIGURES
 
 WIN = [500 + 100 * step for step in range(10)] + [3161] * 20
 FALL = WIN[:10] + [170] * 20

@@ -4,11 +4,11 @@ from dataclasses import asdict
 from pathlib import Path
 
 from nibble.errors import Refusal
-from nibble.report import pages
-from nibble.report.claims import judge
-from nibble.report.figures import draw_figures
-from nibble.report.pages import Report
-from nibble.report.rig import Rig, is_rig
+from nibble.experiment.study import pages
+from nibble.experiment.study.claims import judge
+from nibble.experiment.study.figures import draw_figures
+from nibble.experiment.study.pages import Report
+from nibble.experiment.study.rig import Rig, is_rig
 from nibble.system.files import write_json, write_text
 from nibble.system.progress import notice
 

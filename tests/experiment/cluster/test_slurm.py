@@ -16,7 +16,7 @@ from nibble.settings import merge, read_yaml
 
 pytestmark = pytest.mark.slow
 
-CHECKOUT = Path(__file__).parents[2]
+CHECKOUT = Path(__file__).parents[3]
 PATIENCE = 1200
 SHORTENED = {
     "layers": 2,

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from nibble.cluster.slurm import Allocation
 from nibble.errors import Refusal
+from nibble.experiment.cluster.slurm import Allocation
 from nibble.system.processes import ProcessTree
 from nibble.system.progress import notice
 

@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from nibble.cluster.jobs import Job
 from nibble.errors import Refusal
+from nibble.experiment.cluster.jobs import Job
 from nibble.settings import Settings, flatten, merge, read_yaml
 from nibble.train.settings import BaseSettings, RlSettings, SftSettings
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nibble.report import measures, rules
-from nibble.report.figures import style
-from nibble.report.figures.style import Curve, Drawing
+from nibble.experiment.study import rules
+from nibble.experiment.study.rig import Rig
+from nibble.report import measures, style
 from nibble.report.logs import LEVEL, Run
-from nibble.report.rig import Rig
+from nibble.report.style import Curve, Drawing
 
 
 def precision_sft(rig: Rig) -> Drawing | None:

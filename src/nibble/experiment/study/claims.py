@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from nibble.report import rules
-from nibble.report.rig import Rig
-from nibble.report.rules import Finding, Verdict
+from nibble.experiment.study import rules
+from nibble.experiment.study.rig import Rig
+from nibble.experiment.study.rules import Finding, Verdict
 
 CLAIMS: dict[str, tuple[str, Callable[[Rig], Finding]]] = {
     "memory": (

@@ -10,6 +10,7 @@ import torch
 from nibble.checkpoint import save_weights
 from nibble.data import Chat
 from nibble.errors import Refusal
+from nibble.experiment.base.tokenizer import END, SPECIAL_TOKENS, write_tokenizer
 from nibble.model.architecture import expert_name
 from nibble.model.families import read_architecture
 from nibble.model.language_model import LanguageModel
@@ -22,7 +23,6 @@ from nibble.train.run import FORMAT_VERSION
 from nibble.train.settings import BaseSettings, BaseShape
 from nibble.train.sft import SftData, sft_step
 from nibble.train.template import Template
-from nibble.train.tokenizer import END, SPECIAL_TOKENS, write_tokenizer
 
 RECORD = "pretraining.json"
 

@@ -8,11 +8,11 @@ from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
-from nibble.report import tables
-from nibble.report.claims import CLAIMS, Claim
-from nibble.report.figures import Picture
-from nibble.report.rig import Rig
-from nibble.report.rules import Verdict
+from nibble.experiment.study import tables
+from nibble.experiment.study.claims import CLAIMS, Claim
+from nibble.experiment.study.figures import Picture
+from nibble.experiment.study.rig import Rig
+from nibble.experiment.study.rules import Verdict
 
 GENERATED = "<!-- Written by `nibble report --reference`. Edits here are lost. -->"
 
@@ -53,7 +53,7 @@ def summary_page(reports: list[Report], folder: Path) -> str:
 
 def _render(template: str, **values: object) -> str:
     environment = Environment(
-        loader=PackageLoader("nibble.report"),
+        loader=PackageLoader("nibble.experiment.study"),
         autoescape=select_autoescape(["html"]),
         undefined=StrictUndefined,
         trim_blocks=True,

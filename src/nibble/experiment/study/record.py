@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from nibble.report.rig import QUANTIZER_REPORT, Rig
+from nibble.experiment.study.rig import QUANTIZER_REPORT, Rig
 from nibble.system import files
 
 RECORDS = (

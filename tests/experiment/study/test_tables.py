@@ -1,5 +1,5 @@
-from nibble.report.rig import Rig
-from nibble.report.tables import tables
+from nibble.experiment.study.rig import Rig
+from nibble.experiment.study.tables import tables
 
 
 def table(folder, title):

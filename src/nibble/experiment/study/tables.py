@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nibble.experiment.study.rig import Rig
 from nibble.report import measures
 from nibble.report.logs import Run
 from nibble.report.measures import number
 from nibble.report.records import Evaluation, Referee, Sampled
-from nibble.report.rig import Rig
 
 BLANK = "-"
 SAMPLES_SHOWN = 6

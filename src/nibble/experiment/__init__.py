@@ -1,0 +1,1 @@
+"""All that knows of rigs or of the published run. Importing it needs no torch."""

@@ -1,0 +1,1 @@
+"""Verdicts, figures and pages, as functions of the files that a rig's runs leave behind."""

@@ -1,0 +1,1 @@
+from written_logs import folder, gpu_folder  # noqa: F401
