@@ -8,7 +8,7 @@ from typing import Any, Literal
 from nibble.data import read_chats
 from nibble.errors import Refusal
 from nibble.launch import Reward, launch_rl, launch_sft, open_task
-from nibble.train.job import Job
+from nibble.train.run.job import Job
 from nibble.train.settings import RlSettings, SftSettings, TrainSettings
 
 Place = str | os.PathLike[str]
@@ -78,10 +78,10 @@ def generate(
             "generate needs a list of prompts, samples and max_tokens above 0, and temperature from 0"
         )
     from nibble.checkpoint import locate
+    from nibble.data.template import Template
     from nibble.model.load import load_model
     from nibble.sampling import Sampling
     from nibble.sampling.engine.sampler import EmbeddedSampler
-    from nibble.train.template import Template
 
     template = Template(locate(base_name := str(base)), TrainSettings().template_options)
     encoded = [

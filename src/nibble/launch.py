@@ -10,7 +10,7 @@ from nibble.errors import Refusal
 from nibble.system.files import write_json
 from nibble.system.progress import notice
 from nibble.tasks import Task
-from nibble.train.job import Job
+from nibble.train.run.job import Job
 from nibble.train.settings import RlSettings, SftSettings, TrainSettings
 
 Reward = str | Callable[..., Any]
@@ -18,7 +18,7 @@ Reward = str | Callable[..., Any]
 
 def launch_sft(job: Job, chats: Sequence[Chat], settings: SftSettings) -> None:
     _check(job, settings)
-    from nibble.train.sft import train_sft
+    from nibble.train.sft.loop import train_sft
 
     train_sft(job, chats, settings)
 
@@ -42,8 +42,8 @@ def open_task(reward: Reward, data: Path | None, settings: RlSettings) -> Task:
 def launch_rl(job: Job, task: Task, settings: RlSettings, plan: Path | None = None) -> dict[str, Any]:
     """Mario's greedy plan is written to `plan`, and nes-py has the last word on a win."""
     _check(job, settings)
-    from nibble.train.rl import train_rl
-    from nibble.train.sampling import check_sampler
+    from nibble.train.rl.loop import train_rl
+    from nibble.train.rl.sampling import check_sampler
 
     check_sampler(job, settings)
     evaluation = train_rl(job, task, settings)

@@ -73,7 +73,7 @@ sys.exit(any(name.startswith(("megatron", "transformers")) for name in sys.modul
 
 def test_the_constants_that_the_planner_repeats_are_the_trainers():
     from nibble.model.language_model import LOGITS_A_CHUNK
-    from nibble.train.evaluation import ROWS_A_BATCH
+    from nibble.train.rl.evaluation import ROWS_A_BATCH
 
     assert activations.LOGITS_A_CHUNK == LOGITS_A_CHUNK
     assert planner.EVALUATION_ROWS == ROWS_A_BATCH

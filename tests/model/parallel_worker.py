@@ -14,15 +14,15 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from tiny_models import adapted, random_tokens
 
+from nibble.data.template import Example
 from nibble.sampling import Sampling
 from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.tasks import Prompt, Score
-from nibble.train.groups import Group
 from nibble.train.optimizer import Optimizer
-from nibble.train.policy import Policy
+from nibble.train.rl.groups import Group
+from nibble.train.rl.update import Policy
 from nibble.train.settings import RlSettings
-from nibble.train.sft import mean_loss
-from nibble.train.template import Example
+from nibble.train.sft.loop import mean_loss
 
 
 def work(rank, base, folder, job):

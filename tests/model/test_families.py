@@ -20,6 +20,7 @@ from nibble.checkpoint import Checkpoint
 from nibble.checkpoint.adapter import WEIGHTS, adapted_modules, load_adapter, save_adapter
 from nibble.checkpoint.convert import dequantize_checkpoint, quantize_checkpoint
 from nibble.checkpoint.export import export_adapter, merge_adapter
+from nibble.data.template import Example
 from nibble.errors import Refusal
 from nibble.model import context
 from nibble.model.adapters import extract_adapter
@@ -33,8 +34,7 @@ from nibble.sampling.engine.cache import Prefill
 from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.train.optimizer import Optimizer
 from nibble.train.settings import TrainSettings
-from nibble.train.sft import mean_loss
-from nibble.train.template import Example
+from nibble.train.sft.loop import mean_loss
 
 CPU = ModelSettings(device="cpu")
 

@@ -10,6 +10,7 @@ import torch
 from tiny_models import adapted, random_tokens, relative_error
 
 from nibble.checkpoint import save_weights
+from nibble.data.template import Example
 from nibble.model import context
 from nibble.model.architecture import expert_name
 from nibble.model.families import read_architecture
@@ -19,7 +20,6 @@ from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.system.files import write_json
 from nibble.system.provenance import provenance
 from nibble.train.batches import micro_batches
-from nibble.train.template import Example
 
 pytestmark = pytest.mark.gpu
 CARD = "cuda"

@@ -27,7 +27,7 @@ from transformers import PreTrainedTokenizerFast  # noqa: F401
 import nibble.checkpoint.convert
 import nibble.experiment.base.pretraining
 import nibble.memory
-import nibble.train.rl  # noqa: F401
+import nibble.train.rl.loop  # noqa: F401
 from nibble.cli import app
 from nibble.system import files
 from nibble.system.provenance import provenance

@@ -75,14 +75,14 @@ def sft(
     """Fine-tune a LoRA on chats."""
     from nibble.data import read_chats
     from nibble.launch import is_first_rank, launch_sft
-    from nibble.train.job import Job
+    from nibble.train.run.job import Job
     from nibble.train.settings import SftSettings
 
     settings = SftSettings.load(config, overrides or (), steps=steps, seed=seed)
     chats = read_chats(data)
     if show:
         from nibble.checkpoint import locate
-        from nibble.train.template import Template
+        from nibble.data.template import Template
 
         template = Template(locate(model, weights=False), settings.template_options)
         print("\n\n".join(map(template.show, chats[:show])))
@@ -118,7 +118,7 @@ def rl(
 ) -> None:
     """Train a LoRA by reinforcement learning: DAPO unless the settings say otherwise."""
     from nibble.launch import is_first_rank, launch_rl, open_task
-    from nibble.train.job import Job
+    from nibble.train.run.job import Job
     from nibble.train.settings import RlSettings
 
     settings = RlSettings.load(config, overrides or (), steps=steps, seed=seed)

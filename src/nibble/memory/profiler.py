@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 import torch
 
+from nibble.data.template import Example
 from nibble.memory.allocator import Meter, Reading, metered
 from nibble.memory.fit import room_here
 from nibble.memory.lone_rank import StandIn, absent_peers, steered
@@ -14,8 +15,7 @@ from nibble.memory.planner import plan
 from nibble.memory.setup import Load, Setup
 from nibble.model.language_model import LanguageModel
 from nibble.train.optimizer import Optimizer
-from nibble.train.sft import mean_loss
-from nibble.train.template import Example
+from nibble.train.sft.loop import mean_loss
 
 MICRO_BATCHES = 2  # Only from the second on are all gradients there while the activations are.
 

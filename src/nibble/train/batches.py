@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nibble.data.template import Example
 from nibble.model.context import TreeContext
 from nibble.model.language_model import LanguageModel
 from nibble.model.tree import TokenTree
-from nibble.train.template import Example
 
 
 class MicroBatch:

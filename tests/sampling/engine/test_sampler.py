@@ -3,12 +3,12 @@ import torch
 from tiny_models import adapted, logits_of, random_tokens
 from transformers import AutoModelForCausalLM
 
+from nibble.data.template import Example
 from nibble.model.load import load_model
 from nibble.model.settings import ModelSettings
 from nibble.sampling import Sampling
 from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.train.batches import micro_batches
-from nibble.train.template import Example
 
 STOPS = frozenset(range(0, 320, 16))
 

@@ -1,8 +1,8 @@
 import pytest
 
 from nibble.errors import Refusal
-from nibble.train.job import Job
-from nibble.train.sampling import check_sampler
+from nibble.train.rl.sampling import check_sampler
+from nibble.train.run.job import Job
 from nibble.train.settings import RlSettings
 
 

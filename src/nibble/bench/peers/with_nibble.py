@@ -7,17 +7,17 @@ from typing import Any
 from nibble.bench.peers.workload import LR, TARGETS, Stopwatch, Workload, reward
 from nibble.checkpoint import locate
 from nibble.data import Chat
+from nibble.data.template import Template
 from nibble.model.language_model import LanguageModel
 from nibble.model.load import load_model
 from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.tasks import Prompt
 from nibble.tasks.user import UserTask
-from nibble.train.groups import Player
 from nibble.train.optimizer import Optimizer
-from nibble.train.policy import Policy
+from nibble.train.rl.groups import Player
+from nibble.train.rl.update import Policy
 from nibble.train.settings import RlSettings, SftSettings, TrainSettings
-from nibble.train.sft import SftData, sft_step
-from nibble.train.template import Template
+from nibble.train.sft.loop import SftData, sft_step
 
 
 def grpo(work: Workload) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import torch
 
 from nibble.checkpoint import save_weights
 from nibble.data import Chat
+from nibble.data.template import Template
 from nibble.errors import Refusal
 from nibble.experiment.base.tokenizer import END, SPECIAL_TOKENS, write_tokenizer
 from nibble.model.architecture import expert_name
@@ -19,10 +20,9 @@ from nibble.system import files
 from nibble.system.progress import progress
 from nibble.system.provenance import provenance
 from nibble.train.optimizer import Optimizer
-from nibble.train.run import FORMAT_VERSION
+from nibble.train.run.folder import FORMAT_VERSION
 from nibble.train.settings import BaseSettings, BaseShape
-from nibble.train.sft import SftData, sft_step
-from nibble.train.template import Template
+from nibble.train.sft.loop import SftData, sft_step
 
 RECORD = "pretraining.json"
 

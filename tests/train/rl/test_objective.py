@@ -7,7 +7,7 @@ import torch
 from torch import tensor
 from torch.testing import assert_close
 
-from nibble.train import objective
+from nibble.train.rl import objective
 
 
 def test_advantages_are_rewards_standardised_within_the_group():

@@ -11,9 +11,9 @@ from filelock import FileLock
 import nibble as api
 from nibble.data import read_chats
 from nibble.errors import Refusal
-from nibble.train import sft
-from nibble.train.job import Job
+from nibble.train.run.job import Job
 from nibble.train.settings import SftSettings
+from nibble.train.sft import loop as sft
 
 SETTINGS = {"lr": 1e-2, "batch_size": 4, "held_out": 0, "lora": {"rank": 4}, "save_seconds": 0, "steps": 5}
 

@@ -7,16 +7,16 @@ import torch
 
 from nibble.checkpoint import locate
 from nibble.data import Chat
+from nibble.data.template import Example, Template
 from nibble.errors import Refusal
 from nibble.model.language_model import LanguageModel
 from nibble.model.load import load_model
 from nibble.train.batches import micro_batches
-from nibble.train.job import Job
 from nibble.train.optimizer import Optimizer
 from nibble.train.order import hold_out, take
-from nibble.train.run import Run
+from nibble.train.run.folder import Run
+from nibble.train.run.job import Job
 from nibble.train.settings import SftSettings
-from nibble.train.template import Example, Template
 
 
 def train_sft(job: Job, chats: Sequence[Chat], settings: SftSettings) -> None:

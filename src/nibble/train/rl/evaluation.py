@@ -5,8 +5,8 @@ from typing import Any
 
 from nibble.system.seeds import derive_seed
 from nibble.tasks import Prompt
-from nibble.train.groups import Group, Player, outcome_figures
 from nibble.train.order import take
+from nibble.train.rl.groups import Group, Player, outcome_figures
 
 ROWS_A_BATCH = 64
 

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from nibble.data.template import Example
 from nibble.model.language_model import LanguageModel
-from nibble.train import objective
 from nibble.train.batches import micro_batches
-from nibble.train.groups import Group
 from nibble.train.optimizer import Optimizer
+from nibble.train.rl import objective
+from nibble.train.rl.groups import Group
 from nibble.train.settings import RlSettings
-from nibble.train.template import Example
 
 
 class Policy:

@@ -5,19 +5,19 @@ from statistics import fmean
 from typing import Any
 
 from nibble.checkpoint import locate
+from nibble.data.template import Template
 from nibble.model.load import load_model
 from nibble.system import files
 from nibble.system.progress import notice
 from nibble.tasks import Task
-from nibble.train.collapse import Detector, diagnose
-from nibble.train.evaluation import evaluate
-from nibble.train.groups import Group, Player, outcome_figures, variety_figures
-from nibble.train.job import Job
-from nibble.train.policy import Policy
-from nibble.train.run import FORMAT_VERSION, Run
-from nibble.train.sampling import open_sampler
+from nibble.train.rl.diagnosis import Detector, diagnose
+from nibble.train.rl.evaluation import evaluate
+from nibble.train.rl.groups import Group, Player, outcome_figures, variety_figures
+from nibble.train.rl.sampling import open_sampler
+from nibble.train.rl.update import Policy
+from nibble.train.run.folder import FORMAT_VERSION, Run
+from nibble.train.run.job import Job
 from nibble.train.settings import RlSettings
-from nibble.train.template import Template
 
 MOST_PROMPTS_LOGGED_APART = 32
 STEPS_BETWEEN_SAMPLES = 10

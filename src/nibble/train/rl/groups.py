@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
+from nibble.data.template import Template
 from nibble.errors import Refusal
 from nibble.model.language_model import LanguageModel
 from nibble.sampling import Rollout, Sampler, Sampling
 from nibble.system.seeds import derive_seed
 from nibble.tasks import Prompt, Score, Task
-from nibble.train.objective import is_uniform
 from nibble.train.order import hold_out, take
+from nibble.train.rl.objective import is_uniform
 from nibble.train.settings import RlSettings
-from nibble.train.template import Template
 
 
 @dataclass(frozen=True)

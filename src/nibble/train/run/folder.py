@@ -21,11 +21,11 @@ from nibble.model.language_model import LanguageModel
 from nibble.system import files
 from nibble.system.progress import notice, progress
 from nibble.system.provenance import provenance
-from nibble.train import identity, state
-from nibble.train.job import Job
 from nibble.train.optimizer import Optimizer
+from nibble.train.run import identity, state
+from nibble.train.run.job import Job
+from nibble.train.run.trackers import Tracker, numbers, open_trackers
 from nibble.train.settings import TrainSettings
-from nibble.train.trackers import Tracker, numbers, open_trackers
 
 FORMAT_VERSION = 1
 MOST_SKIPS_IN_A_ROW = 5

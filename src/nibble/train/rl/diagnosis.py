@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from nibble.train.groups import Group
+from nibble.train.rl.groups import Group
 
 State = Literal["learning", "solved", "identical", "one-score"]
 STEPS_BEFORE_SPEAKING = 5

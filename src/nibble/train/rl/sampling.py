@@ -7,8 +7,8 @@ from nibble.model.language_model import LanguageModel
 from nibble.sampling import Sampler
 from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.sampling.sglang.session import check_sglang, open_sglang
-from nibble.train.job import Job
 from nibble.train.optimizer import Optimizer
+from nibble.train.run.job import Job
 from nibble.train.settings import RlSettings
 
 

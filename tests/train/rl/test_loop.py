@@ -15,11 +15,11 @@ from nibble.model.adapters import extract_adapter
 from nibble.sampling import Rollout, Sampling
 from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.tasks import Prompt, Score, Task
-from nibble.train.groups import Group
-from nibble.train.job import Job
 from nibble.train.optimizer import Optimizer
-from nibble.train.policy import Policy
-from nibble.train.rl import train_rl
+from nibble.train.rl.groups import Group
+from nibble.train.rl.loop import train_rl
+from nibble.train.rl.update import Policy
+from nibble.train.run.job import Job
 from nibble.train.settings import RlSettings
 
 QUICK = {"max_tokens": 3, "evaluation_samples": 0, "lora": {"rank": 8}, "model": {"device": "cpu"}}

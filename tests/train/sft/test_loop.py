@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import nibble as api
 from nibble.data import Chat
+from nibble.data.template import Template
 from nibble.errors import Refusal
-from nibble.train.template import Template
 
 TURNS = [
     {"role": "system", "content": "be brief"},

@@ -1,0 +1,1 @@
+"""Reinforcement learning. Read `loop` first, and `objective` for the loss."""

@@ -1,0 +1,1 @@
+"""A training folder: its state, its identity and its logs."""
