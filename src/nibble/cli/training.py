@@ -73,8 +73,8 @@ def sft(
     ] = None,
 ) -> None:
     """Fine-tune a LoRA on chats."""
+    from nibble.api.launch import is_first_rank, launch_sft
     from nibble.data import read_chats
-    from nibble.launch import is_first_rank, launch_sft
     from nibble.train.run.job import Job
     from nibble.train.settings import SftSettings
 
@@ -117,7 +117,7 @@ def rl(
     ] = None,
 ) -> None:
     """Train a LoRA by reinforcement learning: DAPO unless the settings say otherwise."""
-    from nibble.launch import is_first_rank, launch_rl, open_task
+    from nibble.api.launch import is_first_rank, launch_rl, open_task
     from nibble.train.run.job import Job
     from nibble.train.settings import RlSettings
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from nibble.api.launch import Reward, launch_rl, launch_sft, open_task
 from nibble.data import read_chats
 from nibble.errors import Refusal
-from nibble.launch import Reward, launch_rl, launch_sft, open_task
 from nibble.train.run.job import Job
 from nibble.train.settings import RlSettings, SftSettings, TrainSettings
 
