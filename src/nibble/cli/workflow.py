@@ -21,7 +21,7 @@ def run(context: typer.Context) -> None:
     if not importlib.util.find_spec("snakemake"):
         raise Refusal("this needs Snakemake: install nibble with the extras `workflow` and `mario`")
     package = Path(__file__).parents[1]
-    checkout, wheel = package.parents[1] / "Snakefile", package / "dag" / "Snakefile"
+    checkout, wheel = package.parents[1] / "workflow/Snakefile", package / "dag/workflow/Snakefile"
     snakefile = wheel if wheel.is_file() else checkout
     os.execv(
         sys.executable, [sys.executable, "-m", "snakemake", "--snakefile", str(snakefile), *context.args]

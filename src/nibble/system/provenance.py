@@ -34,7 +34,7 @@ def _commit() -> str | None:
         return subprocess.check_output(["git", "-C", root, *arguments], text=True).strip()
 
     try:
-        changed = git("status", "--porcelain", "--", "src", "workflow", "Snakefile")
+        changed = git("status", "--porcelain", "--", "src", "workflow")
         return git("rev-parse", "--short=12", "HEAD") + ("-dirty" if changed else "")
     except (OSError, subprocess.CalledProcessError):
         return None

@@ -28,7 +28,7 @@ def dry_run(tmp_path):
     """What Snakemake prints under the Slurm profile, in an empty folder and with the Hub turned off."""
 
     def run(*arguments):
-        command = [sys.executable, "-m", "snakemake", "--snakefile", CHECKOUT / "Snakefile", "-np"]
+        command = [sys.executable, "-m", "snakemake", "--snakefile", CHECKOUT / "workflow/Snakefile", "-np"]
         command += ["--profile", CHECKOUT / "workflow/profiles/slurm", *arguments]
         env = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
         env["SLURM_CONF"] = os.devnull  # Or an installed Slurm would look for its controller in DNS.

@@ -40,9 +40,8 @@ def nix(require, tmp_path):
     """Runs Nix in a copy of the checkout. `calls` gets a line for each installer that the shell runs."""
     require("nix")
     copy, tools, calls = tmp_path / "checkout", tmp_path / "tools", tmp_path / "calls"
-    for folder in ("workflow", "profiles"):
-        shutil.copytree(CHECKOUT / folder, copy / folder)
-    for file in ("flake.nix", "flake.lock", "Snakefile", "uv.lock"):
+    shutil.copytree(CHECKOUT / "workflow", copy / "workflow")
+    for file in ("flake.nix", "flake.lock", "uv.lock"):
         shutil.copy(CHECKOUT / file, copy)
     installer = "environments/sglang/gpu/install"
     write_script(copy / installer, f"echo sglang >> {calls}")

@@ -106,7 +106,7 @@ class Workflow:
             IMPATIENT_SNAKEMAKE,
             *arguments,
             "--snakefile",
-            CHECKOUT / "Snakefile",
+            CHECKOUT / "workflow/Snakefile",
         ]
         command += ["--profile", CHECKOUT / "workflow/profiles/slurm"]
         command += ["--slurm-init-seconds-before-status-checks=1"]
