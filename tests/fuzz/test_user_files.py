@@ -8,10 +8,10 @@ import pytest
 from hypothesis import strategies as st
 
 from nibble.data import read_chats, read_prompts
+from nibble.experiment.settings import RlCommandSettings
 from nibble.settings import read_yaml
 from nibble.tasks.mario import language
 from nibble.tasks.mario.plans import MOST_FRAMES, Plan, read_plan
-from nibble.train.settings import RlSettings
 
 CHAT = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "partial": True}]
 ROWS = [
@@ -95,13 +95,13 @@ def test_more_plan_text_never_takes_a_move_back(fuzz):
 
 
 def test_changed_settings_are_refused_or_survive_being_saved_again(fuzz, tmp_path):
-    values = RlSettings().model_dump(mode="json")
+    values = RlCommandSettings().model_dump(mode="json")
 
     @fuzz.check(fuzz.changed(values), ENCODINGS)
     def _(changed, encoding):
         (tmp_path / "a.yaml").write_text(json.dumps(changed), encoding=encoding)
-        if settings := fuzz.read_or_refuse(RlSettings.load, tmp_path / "a.yaml"):
-            assert RlSettings.parse(settings.model_dump()) == settings
+        if settings := fuzz.read_or_refuse(RlCommandSettings.load, tmp_path / "a.yaml"):
+            assert RlCommandSettings.parse(settings.model_dump()) == settings
 
 
 def test_damaged_yaml_is_refused_or_holds_only_what_json_can(fuzz, tmp_path):
@@ -110,4 +110,4 @@ def test_damaged_yaml_is_refused_or_holds_only_what_json_can(fuzz, tmp_path):
         (tmp_path / "a.yaml").write_bytes(content)
         values = fuzz.read_or_refuse(read_yaml, tmp_path / "a.yaml")
         assert json.loads(json.dumps(values)) == values
-        fuzz.read_or_refuse(RlSettings.load, None, ["lora.rank=" + content.decode(errors="replace")])
+        fuzz.read_or_refuse(RlCommandSettings.load, None, ["lora.rank=" + content.decode(errors="replace")])

@@ -8,8 +8,9 @@ from typing import Any, Literal
 from nibble.api.launch import Reward, launch_rl, launch_sft, open_task
 from nibble.data import read_chats
 from nibble.errors import Refusal
+from nibble.experiment.settings import RlCommandSettings
 from nibble.train.run.job import Job
-from nibble.train.settings import RlSettings, SftSettings, TrainSettings
+from nibble.train.settings import SftSettings, TrainSettings
 
 Place = str | os.PathLike[str]
 
@@ -56,7 +57,7 @@ def rl(
     **settings: Any,
 ) -> Path:
     """Trains a LoRA on a reward (a function, `FILE.py:NAME` or `mario`), and returns the adapter's folder."""
-    parsed = RlSettings.parse(settings)
+    parsed = RlCommandSettings.parse(settings)
     task = open_task(reward, None if data is None else _data_file(data), parsed)
     launch_rl(_job(base, out, adapter, fresh, sampler), task, parsed)
     return Path(out, "adapter")

@@ -7,11 +7,12 @@ from typing import Any
 
 from nibble.data import Chat, read_prompts
 from nibble.errors import Refusal
+from nibble.experiment.settings import RlCommandSettings
 from nibble.system.files import write_json
 from nibble.system.progress import notice
 from nibble.tasks import Task
 from nibble.train.run.job import Job
-from nibble.train.settings import RlSettings, SftSettings, TrainSettings
+from nibble.train.settings import SftSettings, TrainSettings
 
 Reward = str | Callable[..., Any]
 
@@ -23,7 +24,7 @@ def launch_sft(job: Job, chats: Sequence[Chat], settings: SftSettings) -> None:
     train_sft(job, chats, settings)
 
 
-def open_task(reward: Reward, data: Path | None, settings: RlSettings) -> Task:
+def open_task(reward: Reward, data: Path | None, settings: RlCommandSettings) -> Task:
     if reward == "mario":
         from nibble.tasks.mario import MarioTask
 
@@ -39,7 +40,7 @@ def open_task(reward: Reward, data: Path | None, settings: RlSettings) -> Task:
     return UserTask(reward, read_prompts(data), settings.reward_seconds, settings.solved_reward)
 
 
-def launch_rl(job: Job, task: Task, settings: RlSettings, plan: Path | None = None) -> dict[str, Any]:
+def launch_rl(job: Job, task: Task, settings: RlCommandSettings, plan: Path | None = None) -> dict[str, Any]:
     """Mario's greedy plan is written to `plan`, and nes-py has the last word on a win."""
     _check(job, settings)
     from nibble.train.rl.loop import train_rl

@@ -10,7 +10,8 @@ from typing import Any
 
 from nibble.system.progress import progress
 from nibble.system.provenance import provenance
-from nibble.tasks.mario.engine import BUTTONS, LEVELS, Engine, Inputs, open_engine
+from nibble.tasks.mario.emulators import open_engine
+from nibble.tasks.mario.engine import BUTTONS, LEVELS, Engine, Inputs
 from nibble.tasks.mario.language import MOVES
 from nibble.tasks.mario.plans import Plan
 from nibble.tasks.mario.referee import Referee

@@ -49,11 +49,11 @@ def slurm_rl(
     """
     from nibble.experiment.cluster.two_nodes import run_on_two_nodes
     from nibble.experiment.rigs import as_overrides
-    from nibble.train.settings import RlSettings
+    from nibble.experiment.settings import RlCommandSettings
 
     if any(argument.partition("=")[0] == "--sampler" for argument in context.args):
         raise Refusal("this starts a sampler of its own; `nibble rl --sampler` uses one that is running")
-    settings = RlSettings.load(config, overrides or ())
+    settings = RlCommandSettings.load(config, overrides or ())
     served = settings.model_dump(mode="json", exclude_unset=True, include={"lora", "sglang"})
     serve = [f"--model={model}", *as_overrides(served)]
     rl = [f"--model={model}", f"--out={out}", f"--gpus={gpus}", *context.args]

@@ -33,10 +33,10 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Check cards, driver, versions, disk, memory, kernels and SGLang before a long run."""
+    from nibble.experiment.settings import RlCommandSettings
     from nibble.sampling.sglang.settings import OWN_SERVER
-    from nibble.train.settings import RlSettings
 
-    settings = RlSettings.load(config, overrides or ())
+    settings = RlCommandSettings.load(config, overrides or ())
     if sampler and sampler != OWN_SERVER:
         from nibble.sampling.sglang.client import check_url
 

@@ -47,11 +47,12 @@ def memory(
     out: Out = None,
 ) -> None:
     """Plan the memory of one rank in training, or measure it."""
-    from nibble.train.settings import RlSettings, TrainSettings
+    from nibble.experiment.settings import RlCommandSettings
+    from nibble.train.settings import TrainSettings
 
     flags = {"parallel.tp": tp, "parallel.ep": ep, "parallel.etp": etp, "layouts": layouts}
     given = [f"model.{key}={value}" for key, value in flags.items() if value is not None]
-    settings = (RlSettings if rl else TrainSettings).load(
+    settings = (RlCommandSettings if rl else TrainSettings).load(
         None, [*(overrides or ()), *given], micro_batch_tokens=tokens
     )
     if rl and measure:

@@ -37,7 +37,7 @@ def base(
 ) -> None:
     """Make a small model of GLM-5.2's architecture, and pre-train it."""
     from nibble.data import Chat, read_chats
-    from nibble.train.settings import BaseSettings
+    from nibble.experiment.settings import BaseSettings
 
     settings = BaseSettings.load(config, overrides or (), steps=steps, seed=seed)
     if data:
@@ -118,10 +118,10 @@ def rl(
 ) -> None:
     """Train a LoRA by reinforcement learning: DAPO unless the settings say otherwise."""
     from nibble.api.launch import is_first_rank, launch_rl, open_task
+    from nibble.experiment.settings import RlCommandSettings
     from nibble.train.run.job import Job
-    from nibble.train.settings import RlSettings
 
-    settings = RlSettings.load(config, overrides or (), steps=steps, seed=seed)
+    settings = RlCommandSettings.load(config, overrides or (), steps=steps, seed=seed)
     opened = open_task(task, data, settings)
     _start_ranks(gpus)
     evaluation = launch_rl(Job(model, out, adapter, fresh, states, sampler), opened, settings, plan)

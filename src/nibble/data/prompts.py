@@ -2,18 +2,27 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from nibble.data.formats import read_rows
 from nibble.data.messages import holds_conversation, read_conversation, read_turns
 from nibble.data.row import Row
 from nibble.errors import Refusal
 from nibble.system.text import fold
-from nibble.tasks import Prompt
 
 # No leading zeros: 007 is a code, not a number.
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    name: str
+    messages: Sequence[Mapping[str, str]]
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """The rest of its row in a data file."""
 
 
 def read_prompts(file: Path) -> list[Prompt]:

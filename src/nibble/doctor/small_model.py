@@ -6,11 +6,11 @@ from nibble.checkpoint import save_weights
 from nibble.checkpoint.convert import quantize_checkpoint
 from nibble.experiment.base.pretraining import glm_config
 from nibble.experiment.base.tokenizer import write_tokenizer
+from nibble.experiment.settings import BaseShape
 from nibble.model.architecture import expert_name
 from nibble.model.families import read_architecture
 from nibble.model.random_weights import RandomWeights
 from nibble.system import files
-from nibble.train.settings import BaseShape
 
 DEPTH = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "index_topk": 2048}
 # A server's GPU kernels exist only for some widths, so there they are the release's. Experts are fewer.

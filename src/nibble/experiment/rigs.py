@@ -12,9 +12,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from nibble.errors import Refusal
-from nibble.experiment.cluster.jobs import Job
+from nibble.experiment.jobs import Job
+from nibble.experiment.settings import BaseSettings, RlCommandSettings
 from nibble.settings import Settings, flatten, merge, read_yaml
-from nibble.train.settings import BaseSettings, RlSettings, SftSettings
+from nibble.train.settings import SftSettings
 
 Name = Annotated[str, Field(pattern=r"^[\w.-]+$")]
 Changes = dict[str, Any]
@@ -75,7 +76,7 @@ class Rig(Settings):
     training: Changes = Field(default_factory=dict)
     base: BaseSettings = BaseSettings()
     sft: SftSettings = SftSettings()
-    rl: RlSettings = RlSettings()
+    rl: RlCommandSettings = RlCommandSettings()
     study: dict[Name, Arm] = Field(default_factory=dict)
     default_arms: tuple[Name, ...] = ()
     reuse_main_run: bool = False

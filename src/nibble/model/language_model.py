@@ -11,11 +11,11 @@ from torch.utils.checkpoint import checkpoint
 from nibble.model.architecture import EMBEDDING, Architecture
 from nibble.model.context import Context
 from nibble.model.layers.attention import frequencies, rotations
-from nibble.model.layers.projection import DenseLayer, Projection
 from nibble.model.layers.router import Router
 from nibble.model.layers.trunk import build_trunk, megatron_config
 from nibble.model.loader import Held, Loader, Source
 from nibble.model.megatron import tensor_parallel
+from nibble.model.projection import DenseLayer, Projection
 from nibble.model.settings import LoraSettings, ModelSettings
 
 LOGITS_A_CHUNK = 2**25

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from nibble.errors import Refusal
 from nibble.model.architecture import EMBEDDING, HEAD, Architecture, Weight, expert_name
-from nibble.model.layers.projection import DenseLayer, Lora, Projection
 from nibble.model.parallel import Ranks, Shard
+from nibble.model.projection import DenseLayer, Lora, Projection
 from nibble.model.settings import LoraSettings, ModelSettings
 from nibble.nvfp4 import Packed, dequantize
 from nibble.nvfp4.layers import packed_layer, resolve_backend

@@ -2,15 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
+from nibble.data.prompts import Prompt
 
-@dataclass(frozen=True)
-class Prompt:
-    name: str
-    messages: Sequence[Mapping[str, str]]
-    columns: Mapping[str, Any] = field(default_factory=dict)
-    """The rest of its row in a data file."""
+__all__ = ["Prompt", "Score", "Task"]
 
 
 @dataclass(frozen=True)

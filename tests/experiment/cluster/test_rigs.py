@@ -9,8 +9,9 @@ import pytest
 from nibble.errors import Refusal
 from nibble.experiment.cluster.needs import describe_needs
 from nibble.experiment.rigs import Runs
+from nibble.experiment.settings import RlCommandSettings
 from nibble.tasks.mario.language import MOST_MOVES, MOVES, parse, spell
-from nibble.train.settings import RlSettings, SftSettings
+from nibble.train.settings import SftSettings
 
 RIGS = Path(__file__).parents[3] / "workflow/rigs"
 NVIDIA = "nvidia/GLM-5.2-NVFP4"
@@ -38,7 +39,7 @@ def overrides(arguments):
 def test_every_run_of_a_shipped_rig_reaches_its_commands_unchanged(name):
     runs = rig(name)
     for run in (runs.main, *runs.variants.values()):
-        for stage, kind in (("sft", SftSettings), ("rl", RlSettings)):
+        for stage, kind in (("sft", SftSettings), ("rl", RlCommandSettings)):
             expected = getattr(run.rig, stage).model_copy(update={"seed": run.seed})
             assert kind.load(None, overrides(run.arguments(stage))) == expected
 
@@ -50,7 +51,7 @@ def test_the_profile_alone_plans_the_whole_model_on_two_nodes(dry_run):
     assert found["quantize"][0][-2:] == ["--pack", "experts"]
     assert "base" not in found and "rl" not in found and len(found["sft"]) == 1
     grpo, dapo = sorted(
-        (RlSettings.load(None, overrides(arguments)) for arguments in found["slurm-rl"]),
+        (RlCommandSettings.load(None, overrides(arguments)) for arguments in found["slurm-rl"]),
         key=lambda settings: settings.dynamic_sampling,
     )
     assert (grpo.dynamic_sampling, grpo.entropy_bonus) == (False, 0.1)

@@ -12,6 +12,7 @@ from nibble.data import Chat
 from nibble.data.template import Template
 from nibble.errors import Refusal
 from nibble.experiment.base.tokenizer import END, SPECIAL_TOKENS, write_tokenizer
+from nibble.experiment.settings import BaseSettings, BaseShape
 from nibble.model.architecture import expert_name
 from nibble.model.families import read_architecture
 from nibble.model.language_model import LanguageModel
@@ -21,7 +22,6 @@ from nibble.system.progress import progress
 from nibble.system.provenance import provenance
 from nibble.train.optimizer import Optimizer
 from nibble.train.run.folder import FORMAT_VERSION
-from nibble.train.settings import BaseSettings, BaseShape
 from nibble.train.sft.loop import SftData, sft_step
 
 RECORD = "pretraining.json"

@@ -1,4 +1,4 @@
-"""What the two emulators have in common, and how to open either."""
+"""What the two emulators have in common."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -48,19 +48,6 @@ def check_level(level: object) -> str:
     if not isinstance(level, str) or level not in LEVELS:
         raise Refusal(f"unknown level {level!r:.40}: levels run from 1-1 to 8-4")
     return level
-
-
-def open_engine(name: EngineName, level: str) -> Engine:
-    check_level(level)
-    if name == "fast":
-        with needs_extra("the fast engine"):
-            from nibble.tasks.mario.fast import FastEngine
-        return FastEngine(level)
-    if name == "nes-py":
-        from nibble.tasks.mario.referee import Referee
-
-        return Referee(level)
-    raise Refusal(f"unknown engine {name!r}: choose fast or nes-py")
 
 
 @contextmanager

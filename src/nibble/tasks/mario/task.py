@@ -9,7 +9,8 @@ from typing import Any
 
 from nibble.errors import Refusal
 from nibble.tasks import Prompt, Score, Task
-from nibble.tasks.mario.engine import EngineName, Inputs, Position, check_level, open_engine
+from nibble.tasks.mario.emulators import open_engine
+from nibble.tasks.mario.engine import EngineName, Inputs, Position, check_level
 from nibble.tasks.mario.episodes import Episode, Episodes
 from nibble.tasks.mario.language import MOVES, parse, spell
 from nibble.tasks.mario.plans import Plan

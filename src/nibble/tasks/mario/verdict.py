@@ -5,7 +5,8 @@ from typing import Any
 
 from nibble.system.progress import notice
 from nibble.tasks.mario import referee
-from nibble.tasks.mario.engine import EngineName, Outcome, open_engine
+from nibble.tasks.mario.emulators import open_engine
+from nibble.tasks.mario.engine import EngineName, Outcome
 from nibble.tasks.mario.gif import film
 from nibble.tasks.mario.plans import Plan
 

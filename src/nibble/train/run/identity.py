@@ -20,7 +20,6 @@ MAY_CHANGE = (
     "trackers",
     "reward_seconds",
     "accept_new_reward",
-    "mario.engine",
 )
 REWARD = "the reward's content"
 SAMPLES_A_FILE = 32
@@ -31,7 +30,7 @@ def identity(kind: str, settings: TrainSettings, inputs: Mapping[str, str | None
     fixed = {
         key: value
         for key, value in flatten(settings.model_dump(mode="json"))
-        if key not in MAY_CHANGE and not key.startswith(("model.parallel.", "sglang."))
+        if key not in MAY_CHANGE + settings.may_change and not key.startswith(("model.parallel.", "sglang."))
     }
     return {"command": kind, **fixed, **{f"{name}'s content": value for name, value in inputs.items()}}
 
