@@ -6,7 +6,7 @@ PYENV_PYTHON := $(wildcard $(shell pyenv prefix 3.13 2>/dev/null)/bin/python3.13
 UV_PYTHON ?= $(or $(PYENV_PYTHON),3.13)
 BIN := .venv/bin
 
-.PHONY: run test test-slow check-figures lint setup
+.PHONY: run test test-slow test-te te check-figures lint setup
 
 run: setup
 	@$(BIN)/nibble run $(ARGS)
@@ -16,6 +16,13 @@ test: lint
 
 test-slow: setup
 	$(BIN)/pytest -m slow $(ARGS)
+
+# Compiles Transformer Engine as the Nix shell does, but into an environment of its own. Needs no card.
+te: | $(filter .tools/%,$(UV))
+	environments/te/install .tools/te --extra mario --extra workflow --extra peers
+
+test-te: te
+	NIBBLE_TEST_TE=1 .tools/te/bin/pytest -m "not slow" $(ARGS)
 
 # Rebuilds the recorded figures and verdicts in an environment with no torch, and fails if any differs.
 check-figures: | $(filter .tools/%,$(UV))
