@@ -136,7 +136,7 @@ def cluster(require, tmp_path_factory):
     require(CHECKOUT / "environments/sglang/cpu/.venv/bin/python", lack=os.geteuid() and "needs root")
     folder = tmp_path_factory.mktemp("slurm")
     (folder / "sitecustomize.py").write_text(WITNESS)
-    command = [CHECKOUT / "tests/cluster/slurm.sh", folder, "sh", "-c", "echo up; read _"]
+    command = [CHECKOUT / "tests/experiment/cluster/slurm.sh", folder, "sh", "-c", "echo up; read _"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout.readline() == "up\n", f"Slurm did not start; see {folder}"
         yield Cluster(process, folder)  # Closing stdin ends the namespace, and all that is in it.
