@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from rollout.sglang.mock_server import KEY, MockServer
+from sampling.sglang.mock_server import KEY, MockServer
 from typer.testing import CliRunner
 
 from nibble.cli import app

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from rollout.sglang.mock_server import KEY, MockServer
+from sampling.sglang.mock_server import KEY, MockServer
 
 REWARD = """
 def vowels(prompts, completions, **columns):

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 import torch
-from rollout.sglang.mock_server import KEY
+from sampling.sglang.mock_server import KEY
 
 from nibble.errors import Refusal
 from nibble.model.load import load_model
