@@ -163,3 +163,57 @@ def test_a_long_row_is_read_whole_and_one_past_the_limit_is_refused(tmp_path, su
     )
     with pytest.raises(Refusal, match="limit of 16,000,000 characters"):
         read_chats(save(file, [{"prompt": "a" * 16_000_000, "completion": "b"}]))
+
+
+@pytest.mark.parametrize(
+    ("flag", "trains"),
+    [
+        *(
+            ({name: no}, False)
+            for name in ("loss", "Train", "step_loss_mask", "WEIGHT")
+            for no in (False, 0, "0")
+        ),
+        ({"masked": True}, False),
+        ({"loss_mask": "False", "train": True}, False),
+        ({"weight": 1.0, "masked": False, "training": "Yes"}, True),
+    ],
+)
+def test_the_usual_flags_leave_a_turn_out(tmp_path, flag, trains):
+    [read] = messages(save(tmp_path / "a.jsonl", [{"messages": [user("a"), assistant("b", **flag), *CHAT]}]))
+    assert bool(read[1].get("train", True)) is trains
+
+
+@pytest.mark.parametrize("flag", [{"weight": 0.5}, {"Loss": "maybe"}, {"train": []}, {"mask": True}])
+def test_a_flag_of_unknown_meaning_is_refused(tmp_path, flag):
+    with pytest.raises(Refusal, match=f"line 1: message 2 .*{next(iter(flag))}"):
+        read_chats(save(tmp_path / "a.jsonl", [{"messages": [user("a"), assistant("b", **flag)]}]))
+
+
+def test_joined_tables_follow_each_of_their_headers(tmp_path):
+    (file := tmp_path / "a.csv").write_text(
+        "prompt,completion\na,b\nPROMPT,Completion\nc,d\ncompletion,prompt\nf,e\n"
+    )
+    assert messages(file) == [[user(q), assistant(a)] for q, a in ("ab", "cd", "ef")]
+    file.write_text("prompt,completion,id\na,b,1\nsource,prompt,completion\nweb,c,d\n")
+    with pytest.raises(Refusal, match="line 3: this looks like a header"):
+        read_chats(file)
+
+
+def test_a_stray_quote_that_swallows_rows_is_named(tmp_path, capsys):
+    text = 'prompt\tcompletion\nSay it\t"Hi\nScreen?\t27"\n'
+    (tmp_path / "a.tsv").write_text(text)
+    with pytest.raises(Refusal, match='line 2: a " opens a cell of 2 lines'):
+        read_chats(tmp_path / "a.tsv")
+    (tmp_path / "a.csv").write_text(text.replace("\t", ","))
+    assert len(read_chats(tmp_path / "a.csv")) == 1
+    assert 'line 2: a " opens a cell of 2 lines' in capsys.readouterr().err
+    code = {"prompt": "Code?", "completion": "def f():\n\treturn 1"}
+    assert messages(save(tmp_path / "a.tsv", [code])) == [[user("Code?"), assistant(code["completion"])]]
+
+
+def test_sharegpts_text_and_calls_in_a_row_are_one_turn(tmp_path):
+    calls = [{"name": name, "arguments": {}} for name in "fg"]
+    turns = [("human", "a"), ("gpt", "b"), *(("function_call", json.dumps(call)) for call in calls)]
+    row = {"conversations": [{"from": role, "value": value} for role, value in turns]}
+    expected = assistant("b", tool_calls=[{"type": "function", "function": call} for call in calls])
+    assert messages(save(tmp_path / "a.jsonl", [row])) == [[user("a"), expected]]

@@ -56,3 +56,24 @@ def test_a_single_column_needs_no_quotes(read):
 def test_a_row_with_nothing_to_answer_is_refused(read, text, cause):
     with pytest.raises(Refusal, match=cause):
         read("a.jsonl", text)
+
+
+@pytest.mark.parametrize("typed", ["2.50", "7e3", "-0", "0.12345678901234567890"])
+def test_a_column_stays_text_if_one_cell_would_change_as_a_number(read, typed):
+    assert [p.columns["answer"] for p in read("a.csv", f"prompt,answer\na,{typed}\nb,2.5\n")] == [
+        typed,
+        "2.5",
+    ]
+
+
+def test_a_column_is_one_whatever_its_case_unless_a_row_has_both(read):
+    rows = [{"prompt": "a", "Answer": 1, "x": 1, "X": 2}, {"PROMPT": "b", "answer": 2, "X": 3}]
+    assert [prompt.columns for prompt in read("a.jsonl", "\n".join(map(json.dumps, rows)))] == [
+        {"prompt": "a", "answer": 1, "x": 1, "X": 2},
+        {"prompt": "b", "answer": 2, "X": 3},
+    ]
+
+
+def test_a_tools_column_of_mere_names_is_for_the_reward_alone(read):
+    [prompt] = read("a.csv", "prompt,tools\na,hammer\n")
+    assert (prompt.tools, prompt.columns["tools"]) == (None, "hammer")

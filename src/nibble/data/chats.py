@@ -1,12 +1,20 @@
 """Chats for SFT, from `messages`, prompt and completion, ShareGPT or Alpaca rows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from nibble.data.formats import read_rows
-from nibble.data.messages import Message, as_text, read_conversation, read_list, read_turns, with_system
+from nibble.data.messages import (
+    Message,
+    as_text,
+    read_conversation,
+    read_list,
+    read_tools,
+    read_turns,
+    with_system,
+)
 from nibble.data.row import Row
 from nibble.errors import Refusal
 from nibble.system.text import fold
@@ -20,6 +28,8 @@ class Chat:
     """Where it came from, for messages: `data.jsonl, line 7`."""
     tools: list[Any] | None = None
     """The schemas of the row's `tools` column, for the chat template."""
+    mended: bool = field(default=False, compare=False, repr=False)
+    """As in `Row`."""
 
 
 def read_chats(file: Path) -> list[Chat]:
@@ -42,7 +52,7 @@ def _chat(row: Row) -> Chat:
         raise row.refuse("the answer's cell is empty; fill it or remove the row")  # It may be a footer.
     if messages[0]["role"] == "assistant":
         raise row.refuse("the assistant speaks first, with no prompt")
-    return Chat(messages, row.origin, (read_list(row, "tools") or None) if "tools" in present else None)
+    return Chat(messages, row.origin, read_tools(row) if "tools" in present else None, row.mended)
 
 
 def _teaches(message: Message) -> bool:

@@ -1,10 +1,11 @@
-"""Rows from JSON Lines, JSON and Parquet, and the choice among those and CSV."""
+"""Rows from JSON Lines and JSON, and the choice among those, Parquet and CSV."""
 
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from nibble.data.parquet import read_parquet
 from nibble.data.row import LONGEST_ROW, Row
 from nibble.data.table import read_table
 from nibble.errors import Refusal
@@ -30,7 +31,7 @@ def read_rows(file: Path, headers: Sequence[set[str]]) -> Iterator[Row]:
             raise Refusal(f"{file} is {kind}; unpack or save it as JSON Lines, JSON, CSV or Parquet")
     suffix = file.suffix.lower()
     if magic == b"PAR1" or suffix == ".parquet":
-        return _read_parquet(file)
+        return read_parquet(file)
     if suffix == ".json":
         return _read_json(file)
     if suffix in (".csv", ".tsv"):
@@ -75,22 +76,6 @@ def _read_json(file: Path) -> Iterator[Row]:
         line += text.count("\n", counted, place)
         cause = "more follows the list of rows" if text[place:] else "the list never ends; is the file cut?"
         raise Refusal(f"{file}, line {line}: not valid JSON: {cause}")
-
-
-def _read_parquet(file: Path) -> Iterator[Row]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with file.open("rb") as raw, pyarrow.parquet.ParquetFile(raw) as parquet:
-            names = parquet.schema_arrow.names
-            if len(set(names)) < len(names):
-                raise Refusal(f"{file}: the column {max(names, key=names.count)!r:.40} is given twice")
-            batches = parquet.iter_batches(batch_size=1024, use_threads=False)
-            for number, values in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield Row(values, f"{file}, row {number}")
-    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        raise Refusal(f"{file} is not valid Parquet: {' '.join(str(error).split()):.200}") from None
 
 
 def _row(value: Any, origin: str) -> Row:

@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from nibble.data.formats import read_rows
-from nibble.data.messages import holds_conversation, read_conversation, read_turns
+from nibble.data.messages import holds_conversation, read_conversation, read_tools, read_turns, with_system
 from nibble.data.row import Row
 from nibble.errors import Refusal
 from nibble.system.text import fold
@@ -23,6 +24,10 @@ class Prompt:
     messages: Sequence[Mapping[str, str]]
     columns: Mapping[str, Any] = field(default_factory=dict)
     """The rest of its row in a data file."""
+    tools: list[Any] | None = None
+    """The schemas of the row's `tools` column, for the chat template."""
+    mended: bool = field(default=False, compare=False, repr=False)
+    """As in `Row`."""
 
 
 def read_prompts(file: Path) -> list[Prompt]:
@@ -30,13 +35,14 @@ def read_prompts(file: Path) -> list[Prompt]:
     rows = list(read_rows(Path(file), [{"prompt"}, {"messages"}]))
     if not rows:
         raise Refusal(f"{file} has no prompts")
-    if rows[0].from_table:
-        _restore_numbers(rows)
-    return [_prompt(row) for row in rows]
+    _spell_columns_alike(rows)
+    numbers = _columns_of_numbers(rows) if rows[0].from_table else set()
+    return [_prompt(row, numbers) for row in rows]
 
 
-def _prompt(row: Row) -> Prompt:
+def _prompt(row: Row, numbers: Collection[str]) -> Prompt:
     columns = {name: value for name, value in row.values.items() if fold(name) != "prompt"}
+    columns |= {name: json.loads(columns[name].strip() or "null") for name in numbers}
     if row.get("prompt") is not None:
         messages = read_turns(row, "prompt", "user")
         columns["prompt"] = messages if holds_conversation(row, "prompt") else messages[0]["content"]
@@ -50,13 +56,43 @@ def _prompt(row: Row) -> Prompt:
         raise row.refuse("the prompt is empty")
     if messages[-1]["role"] == "assistant":
         raise row.refuse("the prompt ends with the assistant's turn, so there is nothing to answer")
-    return Prompt(row.origin, messages, columns)
+    tools = read_tools(row) if _holds_schemas(row.get("tools")) else None
+    seen = with_system(row, messages) if isinstance(row.get("system"), str | int) else messages
+    return Prompt(row.origin, seen, columns, tools, row.mended or seen is not messages)
 
 
-def _restore_numbers(rows: Sequence[Row]) -> None:
-    """A column of nothing but numbers reaches the reward as numbers, as it does through `datasets`."""
+def _holds_schemas(value: Any) -> bool:
+    """A `tools` column of mere names is for the reward alone."""
+    return "{" in str(value)
+
+
+def _spell_columns_alike(rows: Sequence[Row]) -> None:
+    """`answer` in one row and `Answer` in another are one column. Side by side in a row, they are two."""
+    spellings: dict[str, str] = {}
+    apart = set()
+    for row in rows:
+        counts = Counter(fold(name) for name, value in row.values.items() if value is not None)
+        apart |= {name for name, count in counts.items() if count > 1}
+        for name in row.values:
+            if name == fold(name) or fold(name) not in spellings:
+                spellings[fold(name)] = name
+    for row in rows:
+        for name in [
+            name for name in row.values if name != spellings[fold(name)] and fold(name) not in apart
+        ]:
+            value, row.mended = row.values.pop(name), True
+            if row.values.get(spellings[fold(name)]) is None:
+                row.values[spellings[fold(name)]] = value
+
+
+def _columns_of_numbers(rows: Sequence[Row]) -> set[str]:
+    """Those whose every cell is a number that prints as it was typed. 3.10 is a version, and 12e4 a part."""
+    found = set()
     for name in [name for name in rows[0].values if fold(name) not in ("prompt", "messages")]:
-        cells = [row.values[name].strip() for row in rows]
-        if any(cells) and all(_NUMBER.fullmatch(cell) for cell in cells if cell):
-            for row, cell in zip(rows, cells, strict=True):
-                row.values[name] = json.loads(cell) if cell else None
+        cells = [cell for row in rows if (cell := row.values[name].strip())]
+        if cells and all(map(_NUMBER.fullmatch, cells)):
+            if all(str(json.loads(cell)) == cell for cell in cells):
+                found.add(name)
+            else:
+                rows[0].mended = True
+    return found

@@ -9,12 +9,14 @@ from nibble.system.text import look_up
 LONGEST_ROW = 16_000_000  # Characters. A context of a million tokens is about a quarter of this.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Row:
     values: dict[str, Any]
     origin: str
     from_table: bool = False
     """CSV stores every value as text, numbers and lists too."""
+    mended: bool = False
+    """Read otherwise than release 0.1 did, whose saved runs then hold another digest of the same file."""
 
     def get(self, name: str) -> Any:
         return look_up(self.values, name, self.origin)

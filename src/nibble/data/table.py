@@ -9,6 +9,7 @@ from typing import Any
 
 from nibble.data.row import LONGEST_ROW, Row
 from nibble.errors import Refusal
+from nibble.system.progress import notice
 from nibble.system.text import fold, read_lines
 
 LAST_HEADER_LINE = 50
@@ -25,9 +26,19 @@ def read_table(file: Path, headers: Sequence[set[str]]) -> Iterator[Row]:
     for name, count in Counter(filter(None, names)).items():
         if count > 1:
             raise Refusal(f"{file}, line {header_line}: the column {name!r:.40} is given twice")
-    reader = csv.reader(chain(top[header_line:], lines), strict=True, **dialect)
+    spellings = {fold(name): name for name in names if name}
+    first_names, mended, warned = names, False, False
+    record: list[str] = []  # The lines of the present row.
+
+    def recorded() -> Iterator[str]:
+        for line in chain(top[header_line:], lines):
+            record.append(line)
+            yield line
+
+    reader = csv.reader(recorded(), strict=True, **dialect)
     while True:
         origin = f"{file}, line {header_line + reader.line_num + 1}"
+        record.clear()
         try:
             cells = next(reader, None)
         except csv.Error as error:
@@ -39,12 +50,36 @@ def read_table(file: Path, headers: Sequence[set[str]]) -> Iterator[Row]:
         stripped = _trim(cells)
         if not stripped or stripped == names:  # Files that were joined have a header each.
             continue
+        folded = [fold(cell) for cell in stripped if cell]
+        if sorted(folded) == sorted(spellings):
+            names = [spellings.get(fold(cell), "") for cell in stripped]
+            mended |= stripped != first_names
+            continue
+        if any(header <= set(folded) and len(header | spellings.keys() & folded) > 1 for header in headers):
+            raise Refusal(f"{origin}: this looks like a header, with other columns than line {header_line}")
+        if _could_be_rows(record, dialect["delimiter"], len(names)):
+            cause = f'{origin}: a " opens a cell of {len(record)} lines, each of which looks like a row'
+            if dialect["delimiter"] == "\t":  # Much TSV has no quoting, and little text has tabs.
+                raise Refusal(f'{cause}; put the cell in quotes and write its own " as "", or use JSON Lines')
+            if not warned:
+                notice(f"Warning: {cause}. They are read as one.")
+            warned = True
         if len(cells) < len(names) or len(stripped) > len(names):
             raise Refusal(
                 f"{origin}: {len(cells)} cells, but the header has {len(names)}; fill every cell, and put "
                 f"quotes around one that holds {dialect['delimiter']!r} or a line break"
             )
-        yield Row({name: cell for name, cell in zip(names, cells, strict=False) if name}, origin, True)
+        values = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+        yield Row(values, origin, from_table=True, mended=mended)
+
+
+def _could_be_rows(record: Sequence[str], delimiter: str, columns: int) -> bool:
+    if len(record) == 1 or columns == 1:
+        return False
+    lines = [line.split(delimiter) for line in record if line.strip()]
+    # Indented code starts with an empty cell, and prose has a space after each comma.
+    is_prose = delimiter != "\t" and all(f"{delimiter} " in line for line in record[1:] if line.strip())
+    return not is_prose and all(len(cells) == columns and cells[0].strip() for cells in lines)
 
 
 def _find_header(

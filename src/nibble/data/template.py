@@ -1,20 +1,25 @@
 """A model's tokenizer and chat template: chats to the tokens that are trained on, and tokens back to text."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-from jinja2 import TemplateError
-from transformers import AutoTokenizer
 
 from nibble.data import Chat
+from nibble.data.dialect import Dialect
+from nibble.data.omissions import Omissions
+from nibble.data.settings import TemplateSettings
+from nibble.data.turns import Messages, Turns
+from nibble.data.vocabulary import Vocabulary
 from nibble.errors import Refusal
+from nibble.system.progress import notice
+from nibble.system.text import read_text
 
-SPELLED_BY_THE_TEMPLATE = ("tool_calls", "reasoning_content", "thinking")
+LONGEST_TEMPLATE = 1_000_000  # Characters.
 
 
 @dataclass(frozen=True)
@@ -27,40 +32,71 @@ class Example:
 
 
 class Template:
-    def __init__(self, folder: Path, options: Mapping[str, Any]) -> None:
-        try:
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            has_files = any(folder.glob("tokenizer*")) or any(folder.glob("vocab*"))
-            cause = " ".join(str(error).split())[:400] if has_files else "tokenizer.json is missing"
-            raise Refusal(f"{folder} has no usable tokenizer: {cause}") from None
-        if not self.tokenizer.chat_template:
-            raise Refusal(f"{folder} has no chat template; put one in chat_template.jinja")
-        self.options = options
-        self._backend = self.tokenizer.backend_tokenizer
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        stops = _stop_tokens(folder, self.tokenizer.eos_token_id)
-        self.stop_tokens = frozenset(stops)
-        self.end_of_turn = self._end_of_turn(stops)
+    def __init__(
+        self,
+        folder: Path,
+        options: Mapping[str, Any],
+        source: str | None = None,
+        allow_control_tokens: bool = False,
+    ) -> None:
+        """`source` is a template's text, to use in place of the model's own."""
+        self._vocabulary = Vocabulary(folder)
+        self.tokenizer, self._backend = self._vocabulary.tokenizer, self._vocabulary.backend
+        if not (source or self.tokenizer.chat_template):
+            raise Refusal(
+                f"{folder} has no chat template; put one in chat_template.jinja, or set chat_template=FILE"
+            )
+        self.options, self.source, self.allow_control_tokens = options, source, allow_control_tokens
+        self._dialect = Dialect(self._vocabulary, source, options, allow_control_tokens)
+        self._turns = Turns(self._vocabulary, self._dialect)
+        self._omissions = Omissions(self._dialect, self._turns)
+        self.stop_tokens, self.end_of_turn = frozenset(self._turns.stops), self._turns.end_of_turn
+        self._said: set[str] = set()
+        for name in options.keys() - {"enable_thinking", "chat_template"}:
+            if name not in self.text:
+                self._warn(f"the chat template never reads template_options.{name}")
+
+    @classmethod
+    def from_settings(cls, folder: Path, settings: TemplateSettings) -> Self:
+        source = read_template(settings.chat_template) if settings.chat_template else None
+        return cls(folder, settings.template_options, source, settings.allow_control_tokens)
+
+    @property
+    def text(self) -> str:
+        return str(self.source or self.options.get("chat_template") or self.tokenizer.chat_template)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Those that make this template again, given the model's folder. An adapter stores them."""
+        allowed = self.allow_control_tokens
+        return {"options": dict(self.options), "source": self.source, "allow_control_tokens": allowed}
+
+    def tokenizer_digest(self) -> str:
+        """Of what the tokenizer does, however its files are laid out."""
+        described = json.loads(self._backend.to_str())
+        described.pop("post_processor")  # It is never applied.
+        named = {key: str(token) for key, token in self.tokenizer.special_tokens_map.items()}
+        parts = [described, named, sorted(self._vocabulary.stops)]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def encode(self, text: str) -> list[int]:
-        return self._backend.encode(text, add_special_tokens=False).ids
+        return self._vocabulary.encode(text)
 
     def decode(self, tokens: Sequence[int], special_tokens: bool = False) -> str:
         """Always without the stop token."""
         ended = bool(tokens) and tokens[-1] in self.stop_tokens
         return self._backend.decode(tokens[:-1] if ended else tokens, skip_special_tokens=not special_tokens)
 
-    def prompt(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        return self.encode(self._render(messages))
+    def prompt(self, messages: Messages, tools: Any = None) -> list[int]:
+        self._check(messages, None, tools)
+        return self.encode(self._dialect.write(messages, tools, open_a_turn=True))
 
     def examples(self, chat: Chat) -> Iterator[Example]:
-        """One for each assistant turn, whose prompt is exactly what a server would build for that turn."""
+        """One for each assistant turn, whose prompt is what a server would build for that turn."""
         for turn, message in enumerate(chat.messages):
             if message["role"] == "assistant" and message.get("train", True):
                 try:
-                    example = self._example(chat.messages[:turn], message, chat.tools)
+                    example = self._example(chat, turn)
                 except (Refusal, TypeError, UnicodeError) as error:
                     raise Refusal(f"{chat.origin}: {error}") from None
                 if example.completion:
@@ -74,48 +110,36 @@ class Template:
             lines.append(self._backend.decode(example.prompt, False) + trained)
         return "\n".join(lines)
 
-    def _example(
-        self, before: Sequence[Mapping[str, Any]], message: Mapping[str, Any], tools: Any
-    ) -> Example:
-        prompt = self._render(before, tools)
-        if any(message.get(key) for key in SPELLED_BY_THE_TEMPLATE):
-            whole = self._render([*before, message], tools, open_a_turn=False)
-            if not whole.startswith(prompt):
-                raise Refusal(
-                    "the chat template writes this turn after another prompt than it is asked with; "
-                    "for reasoning, try template_options.enable_thinking=true"
-                )
-            answer = list(takewhile(lambda t: t not in self.stop_tokens, self.encode(whole[len(prompt) :])))
-        else:
-            answer = self.encode(message["content"])
-        return Example(self.encode(prompt), answer if message.get("partial") else [*answer, self.end_of_turn])
-
-    def _render(
-        self, messages: Sequence[Mapping[str, Any]], tools: Any = None, open_a_turn: bool = True
-    ) -> str:
-        try:
-            return self.tokenizer.apply_chat_template(
-                [dict(message) for message in messages],
-                tokenize=False,
-                tools=tools,
-                add_generation_prompt=open_a_turn,
-                **self.options,
+    def _example(self, chat: Chat, number: int) -> Example:
+        before, message = chat.messages[:number], chat.messages[number]
+        self._check(before, message, chat.tools)
+        turn = self._turns.write(before, message, chat.tools, is_last=number + 1 == len(chat.messages))
+        if not turn.as_served:
+            self._warn(
+                f"{chat.origin} has a turn with no reasoning, which the chat template writes without the "
+                "think block that its prompt opens; such turns are trained as it writes them",
+                kind="no reasoning",
             )
-        except TemplateError as error:
-            raise Refusal(f"the model's chat template refuses it: {error}") from None
+        prompt, answer = self._vocabulary.encode_apart(turn.prompt, turn.answer)
+        return Example(prompt, answer if turn.stop is None else [*answer, turn.stop])
 
-    def _end_of_turn(self, stops: Sequence[int]) -> int:
-        """The stop token that follows an answer. GLM's template closes no turn: there it opens the user's."""
-        turns = (("user", "?"), ("assistant", "THE-ANSWER"), ("user", "?"))
-        text = self._render([{"role": role, "content": content} for role, content in turns])
-        return next((t for t in self.encode(text.partition("THE-ANSWER")[2]) if t in stops), stops[0])
+    def _check(self, before: Messages, message: Mapping[str, Any] | None, tools: Any) -> None:
+        self._omissions.refuse(before, message, tools)
+        if tools and not self._dialect.lists_tools:
+            self._warn(
+                "the chat template writes tool calls but no list of tools; put that in the system text"
+            )
+
+    def _warn(self, text: str, kind: str | None = None) -> None:
+        if (kind or text) not in self._said:
+            self._said.add(kind or text)
+            notice(f"Warning: {text}.")
 
 
-def _stop_tokens(folder: Path, tokenizer_stop: int | None) -> list[int]:
-    stops = [] if tokenizer_stop is None else [tokenizer_stop]
-    for file in (folder / "generation_config.json", folder / "config.json"):
-        if file.is_file() and (listed := json.loads(file.read_bytes()).get("eos_token_id")) is not None:
-            stops += listed if isinstance(listed, list) else [listed]
-    if not stops:
-        raise Refusal(f"{folder} names no stop token; set eos_token_id in its generation_config.json")
-    return stops
+def read_template(file: str | Path) -> str:
+    path = Path(file).expanduser()
+    if len(str(file)) > 1000 or not path.is_file():
+        raise Refusal(f"chat_template names a Jinja file, and there is no file {str(file)!r:.200}")
+    if not (source := read_text(path, LONGEST_TEMPLATE)).strip():
+        raise Refusal(f"the chat template {path} is empty")
+    return source

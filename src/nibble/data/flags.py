@@ -1,0 +1,37 @@
+"""The flags by which other trainers' data leaves a turn out of the loss, or leaves it unfinished."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from nibble.data.row import Row
+from nibble.system.text import fold
+
+TRAINS = ("train", "training", "trainable", "weight", "loss", "loss_mask", "loss_weight", "step_loss_mask")
+SKIPS = ("masked",)
+
+_WORDS = {
+    **dict.fromkeys(("true", "yes", "1", "1.0"), True),
+    **dict.fromkeys(("false", "no", "0", "0.0"), False),
+}
+
+
+def read_flags(row: Row, message: Mapping[str, Any], what: str) -> dict[str, bool]:
+    """`train` and `partial`, where the message says anything of them. One flag that leaves it out decides."""
+    flags: dict[str, bool] = {}
+    for key, given in message.items():
+        name = fold(key)
+        if name == "mask":
+            raise row.refuse(f"{what} has {key}, which trainers read in opposite ways; use train instead")
+        if name not in (*TRAINS, *SKIPS, "partial"):
+            continue
+        if (value := _WORDS.get(fold(str(given)))) is None:
+            raise row.refuse(f"{what} must have true or false, or 1 or 0, as {key}, not {given!r:.40}")
+        if name == "partial":
+            flags["partial"] = value
+        elif value == (name in SKIPS):
+            flags["train"] = False
+    row.mended |= flags.get("train") is False and not (
+        message.get("weight") == 0 or message.get("train") == 0
+    )
+    row.mended |= "partial" in flags and message.get("partial") is not flags["partial"]
+    return flags

@@ -1,0 +1,39 @@
+"""How chats become tokens. docs/templates.md says what each setting does."""
+
+import json
+from typing import Annotated, Any
+
+from pydantic import Field, field_validator
+
+from nibble.settings import Settings
+
+# transformers would take these for arguments of its own, and the template would never see them.
+_RESERVED = {
+    *("self", "conversation", "conversations", "messages", "tools", "tokenize"),
+    *("add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask"),
+}
+
+
+class TemplateSettings(Settings):
+    template_options: dict[str, Any] = Field(default_factory=lambda: {"enable_thinking": False})
+    chat_template: Annotated[str, Field(min_length=1)] | None = None
+    """A Jinja file to use in place of the model's own template."""
+    allow_control_tokens: bool = False
+
+    @field_validator("chat_template", mode="before")
+    @classmethod
+    def _take_paths(cls, value: Any) -> Any:
+        return value.__fspath__() if hasattr(value, "__fspath__") else value
+
+    @field_validator("template_options")
+    @classmethod
+    def _are_for_the_template(cls, options: dict[str, Any]) -> dict[str, Any]:
+        if reserved := sorted(_RESERVED & options.keys()):
+            raise ValueError(f"{reserved[0]} is set by nibble, and is no option of a chat template")
+        if isinstance(options.get("enable_thinking"), str):
+            raise ValueError("enable_thinking needs true or false; a template takes any text for true")
+        try:
+            json.dumps(options, allow_nan=False)
+        except (TypeError, ValueError):
+            raise ValueError("takes only what JSON can hold, since it is stored with the adapter") from None
+        return options

@@ -1,0 +1,107 @@
+"""A model's tokenizer, which tells a control token that a template wrote from its spelling in a text."""
+
+import json
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
+
+from nibble.errors import Refusal
+
+# A mark breaks up a spelling on its way through the template. Letters survive any quoting there.
+AS_TEXT, AS_TOKEN = "NIBBLEqTEXTqMARK", "NIBBLEqTOKENqMARK"
+_WRITTEN = "NIBBLEqWRITTENqMARK"
+_BARRED = re.compile("<[|\uff5c].+[|\uff5c]>")  # DeepSeek does not declare its role tokens special.
+
+
+class Vocabulary:
+    def __init__(self, folder: Path) -> None:
+        try:
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            has_files = any(folder.glob("tokenizer*")) or any(folder.glob("vocab*"))
+            cause = " ".join(str(error).split())[:400] if has_files else "tokenizer.json is missing"
+            raise Refusal(f"{folder} has no usable tokenizer: {cause}") from None
+        self.backend = self.tokenizer.backend_tokenizer
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.stops = _stop_tokens(folder, self.tokenizer.eos_token_id)
+        self.controls: dict[str, int] = {
+            token.content: number
+            for number, token in self.backend.get_added_tokens_decoder().items()
+            if len(token.content) > 1
+            and (token.special or number in self.stops or _BARRED.fullmatch(token.content))
+        }
+        self.control = any_of(self.controls)
+
+    def encode(self, text: str) -> list[int]:
+        text = text.replace(AS_TOKEN, "") if AS_TOKEN in text else text
+        if AS_TEXT not in text:
+            return self.backend.encode(text, add_special_tokens=False).ids
+        text = self.control.sub(lambda found: _WRITTEN + found[0], text).replace(AS_TEXT, "")
+        return self._renamed.encode(text, add_special_tokens=False).ids
+
+    def encode_apart(self, prompt: str, answer: str) -> tuple[list[int], list[int]]:
+        """No token spans the two, since a server encodes the prompt before there is an answer."""
+        first, second = self.encode(prompt), self.encode(answer)
+        if self._adds_a_space:
+            whole = self.encode(prompt + answer)
+            second = whole[len(first) :] if whole[: len(first)] == first else second
+        return first, second
+
+    @cached_property
+    def _adds_a_space(self) -> bool:
+        """As SentencePiece does, before any text that it is given."""
+        return self.backend.decode(self.encode("a") * 2) != "aa"
+
+    @cached_property
+    def _renamed(self) -> Tokenizer:
+        """The same tokenizer, but its control tokens have names that no text holds."""
+
+        def rename(token: str) -> str:
+            return _WRITTEN + token if token in self.controls else token
+
+        described = json.loads(self.backend.to_str())
+        for token in described["added_tokens"]:
+            token["content"] = rename(token["content"])
+        model = described["model"]
+        if isinstance(model["vocab"], dict):
+            model["vocab"] = {rename(token): number for token, number in model["vocab"].items()}
+        else:
+            model["vocab"] = [[rename(token), score] for token, score in model["vocab"]]
+        if model.get("unk_token"):
+            model["unk_token"] = rename(model["unk_token"])
+        if "merges" in model:
+            model["merges"] = [
+                pair for pair in model["merges"] if self.controls.keys().isdisjoint([*pair, "".join(pair)])
+            ]
+        return Tokenizer.from_str(json.dumps(described))
+
+
+def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
+
+
+def marked(value: Any, spellings: re.Pattern[str], mark: str) -> Any:
+    """`value` with `mark` inside each of `spellings`, in every text that it holds."""
+    if isinstance(value, str):
+        return spellings.sub(lambda found: found[0][0] + mark + found[0][1:], value)
+    if isinstance(value, dict):
+        return {marked(key, spellings, mark): marked(item, spellings, mark) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [marked(item, spellings, mark) for item in value]
+    return value
+
+
+def _stop_tokens(folder: Path, tokenizer_stop: int | None) -> list[int]:
+    stops = [] if tokenizer_stop is None else [tokenizer_stop]
+    for file in (folder / "generation_config.json", folder / "config.json"):
+        if file.is_file() and (listed := json.loads(file.read_bytes()).get("eos_token_id")) is not None:
+            stops += listed if isinstance(listed, list) else [listed]
+    if not stops:
+        raise Refusal(f"{folder} names no stop token; set eos_token_id in its generation_config.json")
+    return stops
