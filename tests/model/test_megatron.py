@@ -2,6 +2,9 @@
 
 import importlib
 import inspect
+import os
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -49,3 +52,38 @@ def test_no_other_module_asks_for_the_current_card_in_a_step_on_the_cpu(glm):
         model = adapted(glm)
         logits_of(model, [[5, 6, 7]]).sum().backward()
     assert all(held.parameter.grad is not None for held in model.trainable.values())
+
+
+def test_the_router_would_take_transformer_engines_product_and_has_not():
+    moe_utils = importlib.import_module("megatron.core.transformer.moe.moe_utils")
+    assert "if te_general_gemm is not None" in inspect.getsource(moe_utils.RouterGatingLinearFunction)
+    assert moe_utils.te_general_gemm is None and not moe_utils.HAVE_TE
+
+
+A_STEP_BESIDE_A_BROKEN_ENGINE = """
+import sys, torch
+from nibble.errors import Refusal
+from nibble.model.load import load_model
+from nibble.model.context import TreeContext
+from nibble.model.settings import LoraSettings, ModelSettings
+from nibble.model.tree import TokenTree
+from nibble.nvfp4 import blackwell
+
+model = load_model(sys.argv[1], None, ModelSettings(device="cpu", recompute=True), LoraSettings())
+tree = TokenTree([[5, 6, 7]])
+model(torch.from_numpy(tree.tokens), TreeContext(tree, model.ranks.device)).sum().backward()
+blackwell.cublas = lambda: "13.4.1"
+try:
+    blackwell.load()
+except Refusal as refusal:
+    print(refusal)
+"""
+
+
+def test_a_transformer_engine_that_cannot_load_stops_only_its_own_back_end(packed_glm, tmp_path):
+    (tmp_path / "transformer_engine.py").write_text("raise OSError('undefined symbol: cublasLtGrouped')")
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    command = [sys.executable, "-c", A_STEP_BESIDE_A_BROKEN_ENGINE, packed_glm]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "(undefined symbol: cublasLtGrouped); run environments/te/install" in done.stdout

@@ -1,4 +1,8 @@
-"""The `te` back end. All but the first test need Transformer Engine, and the products a Blackwell card."""
+"""The `te` back end. Most tests need Transformer Engine (`make test-te`), and some a Blackwell card."""
+
+import inspect
+import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -28,8 +32,17 @@ def test_scales_are_padded_with_zeros_to_whole_tiles_and_codes_are_shared():
 
 
 @pytest.fixture
-def reference():
-    return pytest.importorskip("transformer_engine.pytorch.custom_recipes.reference_nvfp4")
+def engine():
+    if not find_spec("transformer_engine") and not os.environ.get("NIBBLE_TEST_TE"):
+        pytest.skip("needs Transformer Engine")
+    return blackwell.load().pytorch
+
+
+@pytest.fixture
+def reference(engine):
+    from transformer_engine.pytorch.custom_recipes import reference_nvfp4
+
+    return reference_nvfp4
 
 
 @pytest.fixture
@@ -51,6 +64,73 @@ def test_the_fields_are_those_of_transformer_engines_reference(reference, shape)
     assert torch.equal(scales[: shape[0], : shape[1] // 16], theirs.scale.view(torch.uint8))
     assert torch.equal(codes, theirs.data)
     torch.testing.assert_close(amax, theirs.global_amax_row)
+
+
+@pytest.fixture
+def cpu_engine(engine, reference, monkeypatch):
+    """Its own classes take every argument. Only the two calls that launch kernels are done in torch."""
+
+    def quantize(quantizer, x):
+        def fields(matrix):
+            made = reference.NVFP4QuantizerRef(reference.reference_utils.Fp4Formats.E2M1).quantize(
+                matrix.float()
+            )
+            scales = torch.zeros(quantizer.get_scale_shape(matrix.shape, False), dtype=torch.uint8)
+            scales[: len(matrix), : matrix.shape[1] // 16] = made.scale.view(torch.uint8)
+            return made.data, scales, made.global_amax_row
+
+        rowwise, columnwise = (
+            fields(x),
+            fields(x.T.contiguous()) if quantizer.columnwise_usage else [None] * 3,
+        )
+        return engine.NVFP4TensorStorage(
+            *rowwise[:2],
+            *columnwise[:2],
+            rowwise[2],
+            columnwise[2],
+            quantizer.dtype,
+            quantizer.scale_dtype,
+            quantizer,
+            False,
+        )
+
+    def values(stored):
+        nibbles = torch.stack((stored._rowwise_data & 15, stored._rowwise_data >> 4), -1).flatten(1).long()
+        signed = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[nibbles & 7] * (1 - 2 * (nibbles >> 3))
+        scales = stored._rowwise_scale_inv.view(torch.float8_e4m3fn).float().repeat_interleave(16, 1)
+        return signed * scales[: len(signed), : signed.shape[1]] * stored._amax_rowwise / (6 * 448)
+
+    def product(weights, transposed, inputs, inputs_transposed, out, dtype, splits, *others):
+        assert transposed and not inputs_transposed and others[2] is True  # One output for all groups.
+        for weight, rows, part in zip(weights, inputs, out[0].split(splits), strict=True):
+            part.copy_(values(rows) @ values(weight).T)
+
+    gemm = inspect.getmodule(engine.cpp_extensions.general_grouped_gemm)
+    monkeypatch.setattr(engine.NVFP4Quantizer, "quantize_impl", quantize)
+    monkeypatch.setattr(gemm.tex, "te_general_grouped_gemm", product)
+    monkeypatch.setattr(gemm, "get_sm_count", lambda: 148)
+    monkeypatch.setattr(gemm, "get_cublas_workspace", lambda *_: [torch.empty(1)])
+    monkeypatch.setattr(gemm, "_empty_tensor", lambda: torch.empty(0))
+
+
+@pytest.mark.parametrize("stochastic", [False, True])
+def test_the_product_passes_through_transformer_engines_own_python(cpu_engine, stochastic):
+    packed, x = quantize_reference(weights((4, 160, 96))), torch.randn(sum(COUNTS), 96)
+    y = blackwell.multiply(x, packed, torch.tensor(COUNTS).cumsum(0), stochastic)
+    matrices = dequantize_reference(packed, torch.float32)
+    exact = torch.cat(
+        [rounded(rows) @ matrix.T for rows, matrix in zip(x.split(COUNTS), matrices, strict=True)]
+    )
+    assert error(y, exact) < 1e-3
+
+
+def test_both_stock_layouts_are_read_from_the_fields_of_its_own_storage(cpu_engine):
+    packed = quantize_reference(weights((2, 160, 96)))
+    rowwise, columnwise = (
+        dequantize_reference(one, torch.float32) for one in blackwell.stock_layouts(packed)
+    )
+    exact = dequantize_reference(packed, torch.float32)
+    assert error(rowwise, exact) < 0.01 and error(columnwise.mT, exact) < 0.15
 
 
 def error(ours, exact):

@@ -1,13 +1,15 @@
 """Megatron-Core, bent to run on a CPU and without Transformer Engine. All of it is imported from here.
 
-Three things are changed, none of them outside Megatron. tests/model/test_megatron.py fails when one moves.
+Four things are changed, none of them outside Megatron. tests/model/test_megatron.py fails when one moves.
 """
 
 import importlib
 import logging
+import sys
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
@@ -18,13 +20,31 @@ def _uncompiled(function: Callable[..., Any] | None = None, **_: Any) -> Any:
     return function or _uncompiled
 
 
+@contextmanager
+def _hidden(package: str) -> Iterator[None]:
+    """Within, importing any part of the package fails as if it were not installed."""
+    loaded = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == package}
+    sys.modules[package] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules[package]
+        sys.modules.update(loaded)
+
+
 # 1. Megatron wraps small functions in torch.compile as it is imported. That costs seconds at every start,
 #    and compiles again for each new number of tokens. It also warns of each optional library that is absent.
-with mock.patch.object(torch, "compile", _uncompiled), warnings.catch_warnings():
+# 2. Where it can import Transformer Engine, it routes with that product on any device and back end, and
+#    where that import breaks, so does Megatron's. Only nvfp4/blackwell.py is to use Transformer Engine.
+with (
+    mock.patch.object(torch, "compile", _uncompiled),
+    _hidden("transformer_engine"),
+    warnings.catch_warnings(),
+):
     warnings.simplefilter("ignore")
     for logger in ("megatron", "torch.utils.cpp_extension"):
         logging.getLogger(logger).setLevel(logging.ERROR)
-    from megatron.core import parallel_state, tensor_parallel
+    from megatron.core import parallel_state, tensor_parallel, utils
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
     from megatron.core.transformer.moe.moe_utils import topk_routing_with_score_function
@@ -33,6 +53,11 @@ with mock.patch.object(torch, "compile", _uncompiled), warnings.catch_warnings()
     from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
     from megatron.core.transformer.transformer_config import TransformerConfig
     from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+
+    # TransformerConfig would import this later.
+    importlib.import_module("megatron.core.models.gpt.experimental_attention_variant_module_specs")
+    _no_version = utils.get_te_version()
+    utils.get_te_version = lambda: _no_version  # It would import the package again at every call.
 
 __all__ = [
     "MoELayer",
@@ -51,10 +76,10 @@ __all__ = [
     "use_device",
 ]
 
-# 2. Sequence parallelism forks a CUDA random generator for dropout. There is none, so the fork does nothing.
+# 3. Sequence parallelism forks a CUDA random generator for dropout. There is none, so the fork does nothing.
 tensor_parallel.random.initialize_rng_tracker(inference_rng_tracker=True)
 
-# 3. These modules allocate on `torch.cuda.current_device()`.
+# 4. These modules allocate on `torch.cuda.current_device()`.
 ALLOCATING_MODULES = (
     "megatron.core.tensor_parallel.layers",
     "megatron.core.tensor_parallel.mappings",

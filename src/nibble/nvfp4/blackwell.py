@@ -4,13 +4,17 @@ It follows the source of Transformer Engine 2.21. The product is W4A4, so x is q
 Engine takes the groups as a list, so unlike the Triton back end this one reads `ends` on the host.
 """
 
+import ctypes
+from functools import cache
 from itertools import pairwise
+from types import ModuleType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nibble.errors import Refusal
 from nibble.nvfp4.format import BLOCK, LARGEST_BLOCK_SCALE, LARGEST_CODE, Packed, dequantize
 
 # Transformer Engine keeps a tensor's largest magnitude, where a checkpoint keeps that divided by this.
@@ -19,6 +23,35 @@ AMAX_OVER_SCALE = LARGEST_CODE * LARGEST_BLOCK_SCALE
 TILE_ROWS, TILE_BLOCKS = 128, 4
 # cuBLAS wants rows of codes in multiples of 16 bytes.
 WIDTH_MULTIPLE = 32
+
+
+@cache
+def load() -> ModuleType:
+    """The package, or a refusal that says why it cannot be used. This needs no card."""
+    cure = "run environments/te/install, with no other CUDA on LD_LIBRARY_PATH, or set model.backend=triton"
+    if (version := cublas()) and (fault := cublas_fault(version)):
+        raise Refusal(f"the te back end cannot use cuBLAS {version}, which {fault}; {cure}")
+    try:
+        import transformer_engine.pytorch
+    except Exception as error:  # A library that does not fit raises OSError, RuntimeError or AssertionError.
+        raise Refusal(f"Transformer Engine does not load ({error}); {cure}") from None
+    return transformer_engine
+
+
+def cublas() -> str | None:
+    """The version that torch has loaded, which is the host's if LD_LIBRARY_PATH says so."""
+    try:
+        number = ctypes.CDLL("libcublasLt.so.13").cublasLtGetVersion()
+    except OSError:
+        return None
+    return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
+
+
+def cublas_fault(version: str) -> str | None:
+    release = tuple(map(int, version.split(".")[:3]))
+    if release < (13, 2):
+        return "lacks a symbol that came with 13.2"
+    return "can ignore an NVFP4 tensor's scale" if release == (13, 4, 0) else None
 
 
 def rowwise_fields(packed: Packed) -> tuple[Tensor, Tensor, Tensor]:

@@ -34,6 +34,8 @@ def resolve_backend(backend: Backend, device: torch.device | str) -> Backend:
     elif backend == "te" and not find_spec("transformer_engine"):
         lack = "the transformer-engine package (the extra `te`)"
     else:
+        if backend == "te":
+            blackwell.load()
         return backend
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"the {device.type.upper()}"
     raise Refusal(f"the {backend} back end needs {lack}; on {name}, use the {usable} back end")
