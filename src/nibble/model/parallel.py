@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from datetime import timedelta
 from typing import Any, Self
 
 import torch
@@ -15,6 +16,10 @@ from nibble.errors import Refusal
 from nibble.model.architecture import Weight
 from nibble.model.megatron import ProcessGroupCollection, parallel_state, tensor_parallel, use_device
 from nibble.model.settings import ModelSettings, ParallelSettings
+
+PATIENCE = timedelta(hours=4)
+"""How long ranks wait for one that is saving, loading or scoring. NCCL's own ten minutes are too few for a
+state of 120 GB. A rank that has died is not waited for, since torchrun then ends the others."""
 
 
 @dataclass(frozen=True)
@@ -63,13 +68,14 @@ class Ranks:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         if not dist.is_initialized():
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
         parallel_state.destroy_model_parallel()
         parallel_state.initialize_model_parallel(
             tensor_model_parallel_size=layout.tp,
             expert_model_parallel_size=layout.ep,
             expert_tensor_parallel_size=layout.etp,
             create_gloo_process_groups=False,
+            distributed_timeout_minutes=PATIENCE // timedelta(minutes=1),
         )
         return cls(device, ProcessGroupCollection.use_mpu_process_groups())
 
