@@ -22,23 +22,17 @@
           unset TMPDIR TMP TEMP TEMPDIR PYTHONPATH
 
           nibble_setup() {
-            local root=$PWD extras="--extra mario --extra workflow"
+            local root=$PWD
             until [ -f "$root/workflow/Snakefile" ] && [ -f "$root/uv.lock" ]; do
               [ -n "$root" ] || { echo "nibble: enter this shell from inside the checkout" >&2; return 1; }
               root=''${root%/*}
             done
             export UV_PYTHON_INSTALL_DIR=$root/.tools/python
 
-            if command -v nvcc > /dev/null; then
-              extras="$extras --extra te"
-              "$root/environments/sglang/gpu/install" >&2 || return 1
-            else
-              echo "nibble: no nvcc on PATH, so Transformer Engine and SGLang are not installed" >&2
-            fi
-            uv sync --frozen --inexact --project "$root" $extras || return 1
+            "$root/environments/install" || return 1
             export PATH=$root/.venv/bin:$PATH
 
-            # Snakemake looks for a profile's name under snakemake/ in the first of these folders.
+            # Away from the checkout's link `slurm`, Snakemake looks under snakemake/ in the first of these.
             mkdir -p "$root/.tools/xdg" && ln -sfn ../../workflow/profiles "$root/.tools/xdg/snakemake"
             export XDG_CONFIG_DIRS=$root/.tools/xdg:''${XDG_CONFIG_DIRS:-/etc/xdg}
           }

@@ -1,6 +1,11 @@
+import io
 import json
 import os
+import platform
 import shutil
+import sys
+import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,11 +14,13 @@ from sampling.sglang.mock_server import KEY, MockServer
 from typer.testing import CliRunner
 
 from nibble.cli import app
-from nibble.doctor import machine, room, round_trip
+from nibble.doctor import machine, room, round_trip, site
 from nibble.doctor.small_model import write_small_model
 from nibble.errors import Refusal
+from nibble.nvfp4 import blackwell
 from nibble.nvfp4.layers import PackedLayer
 from nibble.sampling.sglang import server
+from nibble.sampling.sglang.settings import SglangSettings
 from nibble.train.settings import RlSettings
 
 
@@ -117,3 +124,95 @@ def test_a_running_server_needs_its_model_named(nibble, mock):
 
 def test_the_small_model_passes_inspection(nibble, tmp_path):
     assert "modelopt" in nibble("inspect", write_small_model(tmp_path, "cpu"))
+
+
+def test_a_login_node_is_not_asked_for_cards(doctor):
+    found = doctor("--login-node", "--gpus", 8)
+    assert list(found) == ["versions", "profile", "te", "disk", "saving"]
+
+
+@pytest.mark.parametrize(
+    ("cublas", "cause"), [("13.1.0", "lacks a symbol"), ("13.4.0", "can ignore"), ("13.4.1", "no nccl")]
+)
+def test_a_transformer_engine_that_cannot_work_fails_with_the_cure(
+    doctor, monkeypatch, tmp_path, cublas, cause
+):
+    (tmp_path / "transformer_engine.py").write_text("raise OSError('no nccl')")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in [name for name in sys.modules if name.partition(".")[0] == "transformer_engine"]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setattr(blackwell, "cublas", lambda: cublas)
+    blackwell.load.cache_clear()
+    found = doctor("--login-node")["te"]
+    assert found.startswith("failed") and cause in found and "environments/te/install" in found
+
+
+def test_a_missing_transformer_engine_fails_only_if_it_is_asked_for(doctor, monkeypatch):
+    monkeypatch.setattr(site, "find_spec", lambda _: None)
+    monkeypatch.setenv("CXX", "absent")
+    assert doctor("--login-node")["te"].startswith("skipped")
+    assert (
+        "failed: Transformer Engine is not installed; put a C++"
+        in doctor("--login-node", "--set=model.backend=te")["te"]
+    )
+
+
+@pytest.mark.parametrize(("version", "verdict"), [("2.28", "failed"), ("2.34", "ok"), ("2.4", "failed")])
+def test_sglang_needs_a_recent_c_library(monkeypatch, version, verdict):
+    monkeypatch.setattr(platform, "libc_ver", lambda: ("glibc", version))
+    assert next(site.glibc()).verdict == verdict
+
+
+def test_cubins_must_be_on_the_disk_and_of_the_installed_flashinfer(tmp_path, monkeypatch):
+    (record := tmp_path / "lib/python3.13/site-packages/flashinfer_python-0.7.7.dist-info").mkdir(
+        parents=True
+    )
+    (record / "METADATA").write_text("Name: flashinfer-python\nVersion: 0.7.7\n")
+    (tmp_path / "bin").mkdir()
+    settings = SglangSettings(python=str(program(tmp_path / "bin", "python", "echo $FLASHINFER_CUBIN_DIR")))
+    monkeypatch.delenv(server.CUBIN_VARIABLE, raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+
+    def verdicts():
+        return [finding.verdict for finding in site.flashinfer(settings)]
+
+    assert verdicts() == ["failed", "failed"]
+    program(tmp_path / "bin", "nvcc", "")
+    (tmp_path / "cubins").mkdir()
+    for fetched_for, verdict in (("0.7.6", "failed"), ("0.7.7", "ok")):
+        (tmp_path / "cubins.version").write_text(fetched_for)
+        assert verdicts() == ["ok", verdict]
+
+    started = server.Server([], settings, server.LOOPBACK, 1, KEY, io.StringIO())
+    started.start()
+    while not (ending := started.ending()):
+        time.sleep(0.01)
+    started.stop()
+    assert ending.endswith(f"after: {tmp_path / 'cubins'}")
+
+    monkeypatch.setenv(server.CUBIN_VARIABLE, str(tmp_path / "empty"))
+    assert verdicts() == ["ok", "failed"]
+
+
+@pytest.mark.parametrize(
+    ("megabytes", "ending"),
+    [(1000, "2.6 minutes"), (100, "raise jobs.rl.save_minutes"), (10, "ranks wait 240")],
+)
+def test_a_disk_too_slow_for_a_save_fails(doctor, monkeypatch, megabytes, ending):
+    monkeypatch.setattr(room, "_write_speed", lambda *_: megabytes * 1e6)
+    found = doctor("--login-node", "--model=glm52", "--set=lora.experts=shared-outer", "--save-minutes=20")
+    assert ending in found["saving"] and found["saving"].startswith("ok" if megabytes == 1000 else "failed")
+
+
+def test_a_profile_that_hides_nibbles_fails(doctor, tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).parents[2] / "workflow/profiles", tmp_path / "workflow/profiles")
+    (theirs := tmp_path / "config/snakemake/slurm").mkdir(parents=True)
+    (theirs / "config.yaml").write_text("default-resources: [slurm_account=lab]")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.chdir(tmp_path)
+    assert doctor("--login-node")["profile"].startswith(f"failed: --profile slurm finds {theirs}")
+    Path("slurm").symlink_to("workflow/profiles/slurm")
+    assert doctor("--login-node")["profile"].startswith(
+        "ok: --profile slurm is nibble's, with slurm_account=lab"
+    )

@@ -31,6 +31,10 @@ def doctor(
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    login_node: Annotated[
+        bool, typer.Option("--login-node", help="Make only the checks that need no card.")
+    ] = False,
+    save_minutes: Annotated[int | None, typer.Option(min=1, help="A save must take less than this.")] = None,
 ) -> None:
     """Check cards, driver, versions, disk, memory, kernels and SGLang before a long run."""
     from nibble.experiment.settings import RlCommandSettings
@@ -46,10 +50,14 @@ def doctor(
         if "start_seconds" not in settings.sglang.model_fields_set:
             brief = settings.sglang.model_copy(update={"start_seconds": SECONDS_FOR_A_RUNNING_SERVER})
             settings = settings.model_copy(update={"sglang": brief})
-    from nibble.doctor.checks import examine
+    from nibble.doctor.checks import examine, examine_site
 
+    if login_node:
+        checks = examine_site(model, settings, sampler, out, save_minutes)
+    else:
+        checks = examine(model, settings, gpus, sampler, out, save_minutes)
     findings = []
-    for finding in examine(model, settings, gpus, sampler, out):
+    for finding in checks:
         findings.append(finding)
         if not as_json:
             print(f"{finding.verdict:<9}{finding.check:<17}{finding.detail}", flush=True)

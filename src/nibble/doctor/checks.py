@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from nibble.doctor import Finding, guarded, machine, room
+from nibble.doctor import Finding, guarded, machine, room, site
 from nibble.doctor.kernels import kernels
 from nibble.errors import Refusal
 from nibble.memory.fit import choose_device
@@ -14,16 +14,38 @@ from nibble.sampling.sglang.settings import OWN_SERVER
 from nibble.train.settings import RlSettings
 
 
+def examine_site(
+    model: str | None, settings: RlSettings, sampler: str | None, out: Path, save_minutes: int | None
+) -> Iterator[Finding]:
+    """The checks that need no card."""
+    yield from guarded("versions", machine.versions)
+    yield from guarded("profile", site.slurm_profile)
+    yield from guarded("te", lambda: site.transformer_engine(settings.model.backend == "te"))
+    yield from guarded("disk", lambda: room.disk(out, model, settings))
+    if model:
+        yield from guarded("saving", lambda: room.saving(out, model, settings, save_minutes))
+    else:
+        yield Finding("saving", "skipped", "give --model")
+    if sampler == OWN_SERVER:
+        yield from guarded("glibc", site.glibc)
+        yield from guarded("SGLang", lambda: machine.sglang_version(settings.sglang))
+        yield from guarded("cubins", lambda: site.flashinfer(settings.sglang))
+
+
 def examine(
-    model: str | None, settings: RlSettings, gpus: int | None, sampler: str | None, out: Path
+    model: str | None,
+    settings: RlSettings,
+    gpus: int | None,
+    sampler: str | None,
+    out: Path,
+    save_minutes: int | None,
 ) -> Iterator[Finding]:
     """With no `sampler`, SGLang is tried if it is installed."""
     sampler = sampler or (OWN_SERVER if _has_sglang(settings) else None)
     needed = gpus or (1 if settings.model.device == "cuda" else None)
     yield from guarded("cards", lambda: machine.cards(None if settings.model.device == "cpu" else needed))
     yield from guarded("driver", lambda: machine.driver(sampler == OWN_SERVER))
-    yield from guarded("versions", machine.versions)
-    yield from guarded("disk", lambda: room.disk(out, model, settings))
+    yield from examine_site(model, settings, sampler, out, save_minutes)
     if model:
         yield from guarded("memory", lambda: room.memory(model, settings, gpus, sampler is not None))
     else:
@@ -34,8 +56,6 @@ def examine(
     if not sampler:
         yield Finding("round trip", "skipped", "SGLang is not installed; see docs/sglang.md")
         return
-    if sampler == OWN_SERVER:
-        yield from guarded("SGLang", lambda: machine.sglang_version(settings.sglang))
 
     def through_sglang() -> Iterator[Finding]:
         from nibble.doctor.round_trip import round_trip  # It needs Megatron, which may be what is broken.

@@ -1,8 +1,10 @@
 """Whether an RL run fits the memory and the disk. No weight is read."""
 
 import math
+import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +19,7 @@ from nibble.train.settings import RlSettings
 # is written before the old one goes. The last, the best and the server's adapter are written the same way.
 STATE_BYTES = 2 * 4 * 4
 ADAPTER_COPIES = 4
+TRIAL_BYTES = 2**27
 
 
 def memory(model: str, settings: RlSettings, ranks: int | None, with_sglang: bool) -> Iterator[Finding]:
@@ -35,7 +38,7 @@ def memory(model: str, settings: RlSettings, ranks: int | None, with_sglang: boo
 
 
 def disk(out: Path, model: str | None, settings: RlSettings) -> Iterator[Finding]:
-    folder = next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())
+    folder = _nearest_folder(out)
     tempfile.TemporaryFile(dir=folder).close()
     free = shutil.disk_usage(folder).free
     detail = f"{folder} is writable and has {free / GB:,.1f} GB free"
@@ -43,6 +46,35 @@ def disk(out: Path, model: str | None, settings: RlSettings) -> Iterator[Finding
     yield Finding.judge(
         "disk", free > needed, detail + (f"; a run needs {needed / GB:.4g} GB" if model else "")
     )
+
+
+def saving(out: Path, model: str, settings: RlSettings, save_minutes: int | None) -> Iterator[Finding]:
+    """One rank writes a state and an adapter, while the others wait and the job's time runs out."""
+    from nibble.model.parallel import PATIENCE  # It needs Megatron, which may be what is broken.
+
+    size = run_bytes(model, settings) // 2
+    speed = _write_speed(_nearest_folder(out), min(size, TRIAL_BYTES))
+    minutes, limit = size / speed / 60, PATIENCE.total_seconds() / 60
+    detail = f"{size / GB:.3g} GB at {speed / 1e6:,.0f} MB/s would take {minutes:.2g} minutes"
+    if minutes >= limit:
+        detail += f", and the other ranks wait {limit:g}; write to a faster disk, or lower lora.rank"
+    elif save_minutes and minutes >= (limit := save_minutes):
+        detail += f", and the job leaves {limit}; raise jobs.rl.save_minutes, or write to a faster disk"
+    yield Finding.judge("saving", minutes < limit, detail)
+
+
+def _write_speed(folder: Path, size: int) -> float:
+    content = os.urandom(size)  # Some file systems compress.
+    with tempfile.TemporaryFile(dir=folder) as file:
+        began = time.perf_counter()
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+        return size / (time.perf_counter() - began)
+
+
+def _nearest_folder(out: Path) -> Path:
+    return next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())
 
 
 def run_bytes(model: str, settings: RlSettings) -> int:

@@ -203,6 +203,18 @@ class Runs:
         layers = [f"--layers={self.rig.layers}"] if self.rig.layers else []
         return ["--packed" if self.comes_packed else "--unpacked", *layers]
 
+    @property
+    def doctor_arguments(self) -> list[str]:
+        rig = self.rig
+        flags = [f"--out={self.root}", *(["--sampler=sglang"] if rig.sampler == "sglang" else [])]
+        if rig.model and not rig.layers:  # Before its cut, a model says nothing of the adapter's size.
+            flags.append(f"--model={Path(rig.model).expanduser()}")
+        if rig.has_two_nodes:
+            flags.append(f"--save-minutes={rig.jobs['rl'].save_minutes}")
+        return flags + as_overrides(
+            rig.rl.model_dump(mode="json", exclude_unset=True, include={"model", "lora", "sglang"})
+        )
+
     def resources(self, rule: Any) -> dict[str, int | str]:
         return self.rig.jobs[rule].resources if rule in self.rig.jobs else {}
 

@@ -25,12 +25,15 @@ def require():
 
 @pytest.fixture
 def dry_run(tmp_path):
-    """What Snakemake prints under the Slurm profile, in an empty folder and with the Hub turned off."""
+    """What Snakemake prints under the Slurm profile, beside the checkout's link to it, with no Hub."""
+
+    (tmp_path / "slurm").symlink_to(CHECKOUT / "slurm")
 
     def run(*arguments):
         command = [sys.executable, "-m", "snakemake", "--snakefile", CHECKOUT / "workflow/Snakefile", "-np"]
-        command += ["--profile", CHECKOUT / "workflow/profiles/slurm", *arguments]
+        command += ["--profile", "slurm", *arguments]
         env = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
+        env["XDG_CONFIG_HOME"] = str(tmp_path / "config")
         env["SLURM_CONF"] = os.devnull  # Or an installed Slurm would look for its controller in DNS.
         result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr

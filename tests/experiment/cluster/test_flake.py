@@ -43,11 +43,14 @@ def nix(require, tmp_path):
     shutil.copytree(CHECKOUT / "workflow", copy / "workflow")
     for file in ("flake.nix", "flake.lock", "uv.lock"):
         shutil.copy(CHECKOUT / file, copy)
-    installer = "environments/sglang/gpu/install"
-    write_script(copy / installer, f"echo sglang >> {calls}")
-    write_script(copy / ".venv/bin/snakemake", f'exec "{sys.executable}" -m snakemake "$@"')
-    write_script(tools / "uv", f'echo "Python $UV_PYTHON: uv $*" >> {calls}')
-    for name in ("nix", "bash", "sh", "ln", "mkdir", "rm", "env", "which"):  # And so no nvcc.
+    write_script(copy / "environments/sglang/gpu/install", f"echo sglang >> {calls}")
+    write_script(copy / "environments/te/install", f"echo te >> {calls}")
+    for file in ("install", "find_uv.sh"):
+        shutil.copy(CHECKOUT / "environments" / file, copy / "environments")
+    snakemake = f'PYTHONPATH="{CHECKOUT}/src" exec "{sys.executable}" -m snakemake "$@"'
+    write_script(copy / ".venv/bin/snakemake", snakemake)
+    write_script(tools / "uv", f'[ "$1" = --version ] || echo "Python $UV_PYTHON: uv $*" >> {calls}')
+    for name in ("nix", "bash", "sh", "ln", "mkdir", "rm", "env", "which", "dirname"):  # And so no nvcc.
         (tools / name).symlink_to(shutil.which(name))
     (tmp_path / "nixpkgs").mkdir()
     stand_in = NIXPKGS.replace("@bash@", shutil.which("bash")).replace("@tools@", str(tools))
@@ -99,14 +102,30 @@ def test_with_nvcc_the_shell_installs_for_the_cards_and_leaves_jobs_a_clean_envi
     write_script(nix.tools / "nvcc", "")
     names = {line.partition("=")[0] for line in nix("develop", then=["env"]).stdout.splitlines()}
     assert "XDG_CONFIG_DIRS" in names and not names & {"TMPDIR", "LD_LIBRARY_PATH"}
-    sglang, sync = nix.calls.read_text().splitlines()
-    assert sglang == "sglang" and sync.endswith("--extra te")
+    assert nix.calls.read_text().splitlines()[1:] == ["te", "sglang"]
 
 
-def test_a_failed_install_runs_nothing(nix):
+@pytest.mark.parametrize(
+    ("broken", "missing", "planned"),
+    [
+        ("sglang/gpu", "SGLang", "--out results/runs/glm52-one-node/rl "),
+        ("te", "Transformer Engine", "triton"),
+    ],
+)
+def test_without_one_part_the_shell_opens_and_prints_a_command_that_needs_none(nix, broken, missing, planned):
+    write_script(nix.tools / "nvcc", "")
+    write_script(nix.copy / "environments" / broken / "install", "exit 1")
+    said = nix("develop", then=["sh", "-c", "true"]).stderr
+    assert said.count("is missing") == 1 and f"{missing} is missing" in said
+    command = said.partition("Then: ")[2].strip()
+    assert planned in nix("develop", then=["sh", "-c", f"{command} -np"]).stdout
+
+
+def test_without_nibble_itself_nothing_runs(nix):
     write_script(nix.tools / "uv", "exit 1")
     assert nix("develop", then=["sh", "-c", "echo ran"], status=1).stdout == ""
 
 
-def test_the_installer_that_the_shell_calls_is_there():
-    assert os.access(CHECKOUT / "environments/sglang/gpu/install", os.X_OK)
+@pytest.mark.parametrize("folder", ["sglang/gpu", "te"])
+def test_the_installers_that_the_shell_calls_are_there(folder):
+    assert os.access(CHECKOUT / "environments" / folder / "install", os.X_OK)

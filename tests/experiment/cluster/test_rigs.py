@@ -62,6 +62,19 @@ def test_the_profile_alone_plans_the_whole_model_on_two_nodes(dry_run):
     assert "about 2,875 GB" in printed and "Nodes: 2 of 8 GPUs" in printed
 
 
+def test_a_users_own_profile_gives_its_account_and_partition_and_no_more(dry_run, tmp_path):
+    (theirs := tmp_path / "config/snakemake/slurm").mkdir(parents=True)
+    (theirs / "profile.v9+.yaml").write_text(
+        "executor: slurm\nslurm-qos: long\nconfig: {rig: gpu}\n"
+        "default-resources: {slurm_account: '007', slurm_partition: cards, gres: 'gpu:1'}"
+    )
+    printed = dry_run("doctor", "rl")
+    assert "Rig: glm52\n" in printed and "slurm-qos=long" in printed and "gres=" not in printed
+    assert re.search("resources:.*slurm_account=007, slurm_partition=cards.*nodes=2", printed)
+    [doctor] = commands(printed)["doctor"]
+    assert {"--login-node", "--sampler=sglang", "--save-minutes=20", '--set=model.backend="te"'} < set(doctor)
+
+
 def test_the_five_layer_rig_also_trains_on_bf16(dry_run):
     found = commands(dry_run("--config", "rig=glm52-5layer", "training={model: {backend: triton}}"))
     for name, counts in (("sft", [1, 1]), ("slurm-rl", [1, 2])):

@@ -74,7 +74,11 @@ class Cluster:
         [self.first] = psutil.Process(process.pid).children()
         self.daemons = set(self.first.children(recursive=True))
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_")}
-        self.env |= {"PYTHONPATH": str(witness), "HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        self.env |= {
+            "PYTHONPATH": os.pathsep.join([str(witness), str(CHECKOUT / "src")]),
+            "HF_HUB_OFFLINE": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
 
     def inside(self, *command, cwd="/"):
         spaces = ["--net", "--uts", "--mount", "--pid"]
@@ -186,6 +190,16 @@ def test_the_results_are_whole(finished):
     assert lines(finished.results / "demos.jsonl")[0]["messages"][0]["content"] == "Play '1-1' for $HOME."
     assert lines(finished.results / "study/dapo/seed0/rl/metrics.jsonl") == steps
     assert len(json.loads((finished.results / "claims.json").read_text())) == 8
+
+
+def test_another_profile_does_not_send_the_laptops_rig_to_the_cluster(cluster, tmp_path):
+    (tmp_path / "config.yaml").write_text("executor: slurm\njobs: 2\n")
+    before = cluster.ask("squeue", "--noheader", "--states=all", "--format=%i")
+    command = [sys.executable, "-m", "snakemake", "--snakefile", CHECKOUT / "workflow/Snakefile"]
+    command = cluster.inside(*command, "--profile", tmp_path, cwd=tmp_path)
+    done = subprocess.run(command, env=cluster.env, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode == 2 and "--config rig=NAME" in done.stderr, done.stderr
+    assert cluster.ask("squeue", "--noheader", "--states=all", "--format=%i") == before
 
 
 def test_a_job_saves_before_its_limit_and_resumes_and_when_cancelled_leaves_no_process(

@@ -22,6 +22,7 @@ from nibble.sampling.sglang.settings import SglangSettings
 
 KEY_VARIABLE = "NIBBLE_SGLANG_KEY"
 PYTHON_VARIABLE = "NIBBLE_SGLANG_PYTHON"
+CUBIN_VARIABLE = "FLASHINFER_CUBIN_DIR"
 LOOPBACK = "127.0.0.1"
 LOCKED_PYTHON = Path(__file__).parents[4] / "environments/sglang/gpu/.venv/bin/python"
 SECONDS_TO_DIE = 30
@@ -54,6 +55,8 @@ class Server:
             # SGLang compiles kernels with tools from its own environment.
             "PATH": os.pathsep.join([str(Path(python).parent), *os.get_exec_path()]),
         }
+        if cubin_folder(python).is_dir():
+            self._environment.setdefault(CUBIN_VARIABLE, str(cubin_folder(python)))
         if settings.cards:
             self._environment["CUDA_VISIBLE_DEVICES"] = _among_visible(settings.cards)
         self._process: subprocess.Popen[str] | None = None
@@ -124,6 +127,11 @@ def find_python(settings: SglangSettings) -> str:
         f"{cause}; run environments/sglang/gpu/install, or name a Python that has SGLang "
         f"in sglang.python or {PYTHON_VARIABLE}"
     )
+
+
+def cubin_folder(python: str) -> Path:
+    """Where environments/sglang/gpu/install puts FlashInfer's kernels."""
+    return Path(python).parents[1] / "cubins"
 
 
 def new_key() -> str:
