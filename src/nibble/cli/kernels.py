@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from nibble.cli.bench import bench
-from nibble.system.files import write_json
+from nibble.system.records import write_record
 
 
 @bench.command()
@@ -26,7 +26,7 @@ def kernels(
     record = measure(experts, width, hidden, tokens or list(TARGETS))
     print(table(record))
     if out:
-        write_json(out, record)
+        write_record(out, record)
 
 
 def table(record: dict[str, Any]) -> str:

@@ -9,7 +9,8 @@ import typer
 
 from nibble.cli.bench import bench
 from nibble.errors import Refusal
-from nibble.system.files import write_json, write_text
+from nibble.system.files import write_text
+from nibble.system.records import require_replaceable, write_record
 
 commands = typer.Typer()
 
@@ -46,7 +47,7 @@ def play(
     _check_outputs(gif, out, keep=plan)
     verdict = judge(parsed, engine.value, gif)
     if out:
-        write_json(out, verdict)
+        write_record(out, verdict)
     if as_json:
         print(json.dumps(verdict))
         return
@@ -70,9 +71,10 @@ def demos(
 ) -> None:
     """Write chats of random Mario plans, none of which reaches x = 1000."""
     from nibble.tasks.mario import MarioTask
-    from nibble.tasks.mario.demos import pretraining_chats, sft_chats
+    from nibble.tasks.mario.demos import holds_demos, pretraining_chats, sft_chats
 
     _check_outputs(out)
+    require_replaceable(out, holds_demos(out))
     task = MarioTask(levels or ["1-1"], engine.value, prompt)
     if kind == Kind.SFT:
         chats = sft_chats(task, seed, 64 if count is None else count)
@@ -109,7 +111,7 @@ def emulator(
     result = measure(plans, seed)
     print(table(result))
     if out:
-        write_json(out, result)
+        write_record(out, result)
 
 
 def _check_outputs(*paths: Path | None, keep: Path | None = None) -> None:

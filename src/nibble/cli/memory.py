@@ -9,7 +9,7 @@ import typer
 
 from nibble.cli.bench import bench
 from nibble.errors import Refusal
-from nibble.system.files import write_json
+from nibble.system.records import write_record
 
 commands = typer.Typer()
 
@@ -76,7 +76,7 @@ def memory(
             "the weights of one rank do not fit here; without --measure, this lists layouts that fit"
         )
     if out:
-        write_json(out, record)
+        write_record(out, record)
     print(json.dumps(record, indent=2) if as_json else table(record))
 
 
@@ -106,7 +106,7 @@ def attention(
     lengths = tokens or ([2048, 4096, 8192, 16384] if device == "cuda" else [1024])
     record = measure(architecture.attention, tp, lengths, device)
     if out:
-        write_json(out, record)
+        write_record(out, record)
     print(f"{record['hardware'].get('gpu', 'The CPU')}, {record['settings']['heads']} heads, peak in GB")
     print("tokens   nibble megatron   ratio  largest error")
     for row in record["lengths"]:

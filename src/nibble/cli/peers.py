@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from nibble.cli.bench import bench
-from nibble.system.files import write_json
+from nibble.system.records import write_record
 
 
 @bench.command()
@@ -50,7 +50,7 @@ def peers(
     record = measure(model or MODELS, job or list(SPEED_UP_TARGETS), trl or TRL_AT_ITS_BEST, sizes)
     print(table(record, SPEED_UP_TARGETS))
     if out:
-        write_json(out, record)
+        write_record(out, record)
 
 
 def table(record: dict[str, Any], targets: dict[str, float]) -> str:

@@ -11,6 +11,7 @@ from nibble.experiment.study.pages import Report
 from nibble.experiment.study.rig import Rig, is_rig
 from nibble.system.files import write_json, write_text
 from nibble.system.progress import notice
+from nibble.system.records import first_bytes, holds_record, require_replaceable
 
 HTML = "report.html"
 
@@ -21,6 +22,12 @@ def report_rig(folder: Path, html: bool = True) -> Report:
     claims = [] if rig.is_single_run else judge(rig)
     for warning in dict.fromkeys(rig.warnings):
         notice(f"warning: {warning}")
+    if claims:
+        require_replaceable(
+            folder / "claims.json", holds_record(folder / "claims.json", ("published", "verdict"))
+        )
+    if html:
+        require_replaceable(folder / HTML, b"<title>nibble: " in first_bytes(folder / HTML, 1000))
     report = Report(rig, claims, draw_figures(rig))
     if claims:
         write_json(folder / "claims.json", [asdict(claim) for claim in claims])

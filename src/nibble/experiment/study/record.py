@@ -5,6 +5,7 @@ from pathlib import Path
 
 from nibble.experiment.study.rig import QUANTIZER_REPORT, Rig
 from nibble.system import files
+from nibble.system.records import first_bytes, holds_record, is_alike, keys_of, require_replaceable
 
 RECORDS = (
     "memory.json",
@@ -29,9 +30,19 @@ def record(source: Path, target: Path) -> int:
             logs = (finished.with_name(name) for name in LOGS)
             copies |= {log: log for log in logs if (source / log).is_file()}
     for copy, original in copies.items():
+        require_replaceable(target / copy, _is_same_kind(source / original, target / copy))
+    for copy, original in copies.items():
         with files.atomic_path(target / copy) as draft:
             shutil.copyfile(source / original, draft)
     return len(copies)
+
+
+def _is_same_kind(new: Path, old: Path) -> bool:
+    if new.suffix == ".gif":
+        return first_bytes(new, 10) == first_bytes(old, 10)
+    if new.suffix == ".jsonl":  # A log's fields follow the settings, so the run's record has to vouch for it.
+        return holds_record(old, ("step",)) and holds_record(old.with_name("run.json"), ("kind", "settings"))
+    return is_alike(keys_of(new), keys_of(old))
 
 
 def _found(source: Path, name: str, depth: str = "**/") -> list[Path]:

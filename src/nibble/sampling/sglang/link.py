@@ -23,7 +23,7 @@ SECONDS_BETWEEN_NOTICES = 60
 class Link:
     client: Client
     folder: Path
-    """For adapters. It is this link's alone, and the server must see it under the same path."""
+    """For adapters. No other link uses it, and the server must see it under the same path."""
     server: Server | None = None
     """If it is ours."""
     should_stop: Callable[[], bool] = lambda: False
@@ -67,7 +67,7 @@ class Link:
         for name, path in self.client.adapters().items():
             if Path(path).parent == self.folder:
                 self.client.unload(name, seconds)
-        files.remove(self.folder)
+        self._remove_adapters()
 
     def close(self) -> None:
         try:
@@ -78,7 +78,12 @@ class Link:
                     self.withdraw(BRIEF_SECONDS)
         finally:
             self.client.close()
-            files.remove(self.folder)
+            self._remove_adapters()
+
+    def _remove_adapters(self) -> None:
+        for entry in self.folder.glob(f"*nibble-{'[0-9a-f]' * 16}*"):  # With their drafts.
+            files.remove(entry)
+        files.remove_from(self.folder, ())
 
     def _wait(self, setting: str) -> None:
         seconds, began = getattr(self.client.settings, setting), time.monotonic()

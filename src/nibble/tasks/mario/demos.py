@@ -1,8 +1,10 @@
 """Chats that teach the plan language but not the level: random plans, none of which reaches x = 1000."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from itertools import islice
+from pathlib import Path
 from random import Random
 from typing import Any
 
@@ -18,6 +20,10 @@ X_LIMIT = 1000
 DRAWN_FOR_EACH_KEPT = 500 / 64
 MOST_MISSES = 2000
 _NAMES = tuple(MOVES)
+
+_LINE = re.compile(
+    rb'{"messages": \[.*{"role": "assistant", "content": "(\d+:[^\s"]+( |(?=")))*"(, "partial": \w+)?}\]}\n'
+)
 
 
 def pretraining_chats(task: MarioTask, count: int, seed: int) -> list[Chat]:
@@ -48,6 +54,14 @@ def sft_chats(task: MarioTask, seed: int, count: int = 64) -> list[Chat]:
             chats.append(_chat(prompt, content=spell(moves[:-1]), partial=True))
     random.shuffle(chats)
     return chats
+
+
+def holds_demos(file: Path) -> bool:
+    """Whether every line is a chat of one plan, as these functions make them."""
+    if not file.is_file():
+        return False
+    with file.open("rb") as lines:
+        return all(map(_LINE.fullmatch, lines))
 
 
 def _shares(task: MarioTask, count: int) -> list[tuple[Prompt, int]]:

@@ -8,7 +8,8 @@ from importlib import resources
 from pathlib import Path
 
 from nibble.errors import Refusal
-from nibble.system.files import atomic_path, write_json
+from nibble.system.files import atomic_path
+from nibble.system.records import first_bytes, require_replaceable, write_record
 from nibble.tasks.mario import referee
 from nibble.tasks.mario.engine import check_level
 
@@ -35,10 +36,11 @@ def write_game(folder: Path, levels: Sequence[str]) -> None:
     """Adds the ROM and the levels to `folder`, and leaves its other files alone."""
     for level in levels:
         check_level(level)
+    require_replaceable(folder / ROM_NAME, _sha256(first_bytes(folder / ROM_NAME, 2**20)) == ROM_SHA256)
     for level in levels:
         ram = _installed_start(level)
         start = {"format_version": FORMAT_VERSION, "level": level, "sha256": _sha256(ram), "ram": ram.hex()}
-        write_json(_start_path(folder, level), start)
+        write_record(_start_path(folder, level), start)
     with atomic_path(folder / ROM_NAME) as draft:
         draft.write_bytes(_installed_rom())
 

@@ -1,11 +1,13 @@
 """Films a plan in nes-py."""
 
+import struct
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from nibble.system.files import atomic_path
+from nibble.system.records import first_bytes, require_replaceable
 from nibble.tasks.mario.engine import Outcome, needs_extra
 from nibble.tasks.mario.plans import Plan
 from nibble.tasks.mario.referee import Referee
@@ -19,8 +21,14 @@ FRAMES_AFTER_END = 45  # Long enough to slide down the pole, and too short to le
 HIDDEN_ROWS = 8  # A television hides the top and bottom of the picture.
 
 
+def is_film(path: Path) -> bool:
+    """A GIF of the size of the game's picture."""
+    return first_bytes(path, 10) == b"GIF89a" + struct.pack("<2H", 256, 240 - 2 * HIDDEN_ROWS)
+
+
 def film(plan: Plan, path: Path) -> Outcome:
     """Writes a GIF at the game's own speed, and returns nes-py's verdict."""
+    require_replaceable(path, is_film(path))
     with needs_extra("a GIF"):
         from PIL import Image
     referee = Referee(plan.level)

@@ -10,6 +10,7 @@ from nibble.experiment.study.figures import collapse, comparisons, memory, train
 from nibble.experiment.study.rig import Rig
 from nibble.report import style
 from nibble.system.files import atomic_path
+from nibble.system.records import first_bytes, require_replaceable
 
 FIGURES: dict[str, Callable[[Rig], style.Drawing | None]] = {
     "reward": training.reward,
@@ -25,6 +26,8 @@ FIGURES: dict[str, Callable[[Rig], style.Drawing | None]] = {
     "limits": comparisons.limits,
 }
 
+_DOTS_A_METRE = 6299  # 160 an inch.
+
 
 @dataclass(frozen=True)
 class Picture:
@@ -39,9 +42,15 @@ def draw_figures(rig: Rig) -> dict[str, Picture]:
         for name, draw in FIGURES.items():
             path = rig.folder / "figures" / f"{name}.png"
             if drawing := draw(rig):
+                require_replaceable(path, _is_figure(path))
                 with atomic_path(path) as draft:
                     drawing.figure.savefig(draft, metadata={"Software": None})
                 pictures[name] = Picture(path, drawing.caption)
-            else:
-                path.unlink(missing_ok=True)  # A figure must not outlive its logs.
+            elif _is_figure(path):
+                path.unlink()  # A figure must not outlive its logs.
     return pictures
+
+
+def _is_figure(path: Path) -> bool:
+    """A PNG of our resolution that names no software, which matplotlib otherwise does first."""
+    return first_bytes(path, 45)[37:] == b"pHYs" + _DOTS_A_METRE.to_bytes(4)
