@@ -58,3 +58,29 @@ def test_export_writes_an_adapter_or_says_what_a_merge_kept(packed_glm, make_ada
     assert f"{report['update_kept']:.1%} of the update survived" in output
     with pytest.raises(Refusal, match="give one of them"):
         nibble(*export, tmp_path / "both", "--merge", "bf16", "--for", "sglang")
+
+
+def test_a_bf16_merge_raises_an_alarm_only_if_the_update_is_lost(glm, packed_glm, make_adapter, tmp_path):
+    save_adapter(tmp_path / "small", make_adapter(size=0.006))
+    save_adapter(tmp_path / "lost", make_adapter(size=0.0002))
+
+    def merge(model, name):
+        out = tmp_path / f"merged-{name}"
+        arguments = [
+            "export",
+            "--model",
+            model,
+            "--adapter",
+            tmp_path / name,
+            "--out",
+            out,
+            "--merge",
+            "bf16",
+        ]
+        said = CliRunner().invoke(app, list(map(str, arguments))).stderr
+        return "warning" in said, json.loads((out / "quantization_report.json").read_text())
+
+    warned, report = merge(packed_glm, "small")
+    assert not warned and report["update_noise"] > 0.5 and report["update_kept"] > 0.95
+    warned, report = merge(glm, "lost")
+    assert warned and report["update_kept"] < 0.5

@@ -23,7 +23,7 @@ def torchao(weight, *fused):
 
 
 def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.name != "quantized_from.json"}
 
 
 def packed_names(folder):
@@ -258,3 +258,10 @@ def test_a_width_that_16_does_not_divide_stops_experts_and_is_passed_over_by_all
 def test_a_dense_model_has_no_experts_to_pack(make_folder, tmp_path):
     with pytest.raises(Refusal, match="no routed experts"):
         quantize_checkpoint(make_folder({"a.weight": torch.ones(2, 16)}), tmp_path / "out", pack="experts")
+
+
+def test_a_file_put_into_the_unfinished_folder_is_not_cleared(glm_copy, interrupted, tmp_path):
+    (note := tmp_path / "out.partial/note.txt").write_text("mine")
+    with pytest.raises(Refusal, match=r"did not write .*note\.txt"):
+        quantize_checkpoint(glm_copy, tmp_path / "out", pack="all")
+    assert note.read_text() == "mine"

@@ -1,6 +1,6 @@
 """LoRA adapters in PEFT's format."""
 
-import math
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -11,26 +11,25 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from nibble.checkpoint.expert_factors import GATE_UP, Factors, fuse, projections_to_fuse, unfuse
+from nibble.checkpoint.expert_factors import Factors, fuse, projections_to_fuse, unfuse
 from nibble.checkpoint.folder import read_json, require_space
-from nibble.checkpoint.names import EXPERT, natural_order
+from nibble.checkpoint.names import EXPERT, layer_of, natural_order
+from nibble.checkpoint.peft_config import PeftConfig
+from nibble.checkpoint.peft_factors import follow_config, fused_parameters
 from nibble.checkpoint.tensor_file import Stored, read_header, require_finite, write_file
 from nibble.errors import Refusal
 from nibble.system.files import atomic_path, write_json
+from nibble.system.text import parse_json
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 # PEFT would load stacked keys with only a warning, and drop the experts. It does not open this name.
 SHARED_OUTER_WEIGHTS = "adapter_shared_outer.safetensors"
+FILES = (CONFIG, WEIGHTS, SHARED_OUTER_WEIGHTS)
 FORMAT_VERSION = "1"
 
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 _STACKED = re.compile(r".*\.experts\.[^.]+")
-# Each of these makes the update something other than alpha / rank * B @ A.
-_UNSUPPORTED = (
-    *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "fan_in_fan_out"),
-    *("trainable_token_indices", "layer_replication", "alora_invocation_tokens", "use_qalora"),
-)
 
 
 @dataclass
@@ -48,6 +47,15 @@ class Adapter:
     factors: dict[str, tuple[Tensor, Tensor]] = field(repr=False)
     base_fingerprint: str | None = None
     """None in an adapter that another program made."""
+    partial: bool = False
+    """Whether it is meant to adapt a projection in some places only."""
+    template: dict[str, Any] | None = None
+    """The `Template.arguments` that it was trained with, where those are known."""
+
+    def without_zeros(self) -> "Adapter":
+        """A pair of zeros only fills a gap. It has no gradient, and so stays as it is."""
+        factors = {module: (a, b) for module, (a, b) in self.factors.items() if a.any() or b.any()}
+        return replace(self, factors=factors, partial=self.partial or len(factors) < len(self.factors))
 
     def require_base(self, fingerprint: Callable[[], str]) -> None:
         if self.base_fingerprint and self.base_fingerprint != fingerprint():
@@ -80,16 +88,22 @@ class Adapter:
         return factors
 
 
-def save_adapter(folder: str | Path, adapter: Adapter, consumer: Literal["peft", "sglang"] = "peft") -> None:
-    """Replaces `folder` in one step. Equal adapters give equal bytes.
+def save_adapter(
+    folder: str | Path, adapter: Adapter, consumer: Literal["peft", "sglang"] = "peft", is_own: bool = False
+) -> None:
+    """Replaces the adapter in `folder` in one step. Equal adapters give equal bytes.
 
+    Other files there stay. A folder with nothing but those is refused, unless the caller says it `is_own`.
     The consumer matters only for Granite's experts, which PEFT takes fused and not one by one.
     """
     folder = Path(folder).resolve()
-    if folder.exists() and not (folder / CONFIG).exists() and (folder.is_file() or any(folder.iterdir())):
+    is_other = folder.is_dir() and not (is_own or (folder / CONFIG).exists()) and any(folder.iterdir())
+    if folder.is_file() or is_other:
         raise Refusal(f"{folder} holds something other than an adapter, which saving would replace")
     _check(adapter, folder)
     metadata = {"base_fingerprint": adapter.base_fingerprint} if adapter.base_fingerprint else {}
+    if adapter.template is not None:
+        metadata["template"] = json.dumps(adapter.template, sort_keys=True)
     if adapter.shared_outer:
         factors, config = adapter.factors, _peft_config(adapter)
     elif consumer == "peft" and (fused := projections_to_fuse(adapter.factors)):
@@ -105,7 +119,7 @@ def save_adapter(folder: str | Path, adapter: Adapter, consumer: Literal["peft",
         for side, factor in zip("AB", pair, strict=True)
     }
     require_space(folder, sum(tensor.numel() * tensor.itemsize for tensor in tensors.values()))
-    with atomic_path(folder) as draft:
+    with atomic_path(folder, stale=FILES) as draft:
         draft.mkdir()
         write_file(draft / (SHARED_OUTER_WEIGHTS if adapter.shared_outer else WEIGHTS), tensors, **metadata)
         write_json(draft / CONFIG, config)
@@ -120,45 +134,97 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
 def load_adapter(folder: str | Path) -> Adapter:
     """Reads what `save_adapter` wrote, or a plain LoRA that PEFT wrote."""
     folder = Path(folder)
-    config = read_adapter_config(folder)
-    if config.get("peft_type") != "LORA":
-        raise Refusal(f"{folder / CONFIG} has peft_type {config.get('peft_type')}; nibble reads LORA")
-    file = folder / (SHARED_OUTER_WEIGHTS if (folder / SHARED_OUTER_WEIGHTS).exists() else WEIGHTS)
+    config, file = PeftConfig(read_adapter_config(folder), folder / CONFIG), _weights_file(folder)
     if not file.exists() and (pickle := folder / "adapter_model.bin").exists():
         raise Refusal(f"{pickle} is a pickle, which can run code when loaded: convert it to safetensors")
     header, metadata = read_header(file), _read_metadata(file)
-    fused = metadata.get("fused_projections", "").split()
-    for option in _UNSUPPORTED:
-        if config.get(option) and not (fused and option in ("rank_pattern", "alpha_pattern")):
-            raise Refusal(f"{folder / CONFIG} sets {option}; nibble reads plain LoRA of one rank")
-    rank, alpha = config.get("r"), config.get("lora_alpha")
-    if (
-        not isinstance(rank, int)
-        or rank < 1
-        or not isinstance(alpha, int | float)
-        or not (rank < 2**31 and abs(alpha) < 2**63)
-    ):
-        raise Refusal(f"{folder / CONFIG} needs a positive whole r and a number lora_alpha")
-    if config.get("use_rslora"):  # Its scale is alpha / sqrt(rank).
-        alpha *= math.sqrt(rank)
-    factors = _read_factors(file, header, bool(fused))
-    try:
-        factors = unfuse(factors, rank, fused) if fused else factors
-    except RuntimeError:
-        raise Refusal(f"the fused experts in {file} are not factors of rank {rank}") from None
-    base = str(config.get("base_model_name_or_path") or "")
-    adapter = Adapter(rank, float(alpha), base, factors, metadata.get("base_fingerprint"))
+    fused_parameters({match[1] for key in header if (match := _KEY.fullmatch(key))}, config)
+    factors, rank, alpha = _read_factors(file, header), config.rank(), config.alpha()
+    if fused := metadata.get("fused_projections", "").split():
+        try:
+            factors = unfuse(factors, rank, fused)
+        except RuntimeError:
+            raise Refusal(f"the fused experts in {file} are not factors of rank {rank}") from None
+    else:
+        factors, rank, alpha = follow_config(factors, config)
+    base, fingerprint = (
+        str(config.values.get("base_model_name_or_path") or ""),
+        metadata.get("base_fingerprint"),
+    )
+    adapter = Adapter(rank, alpha, base, factors, fingerprint, config.is_selective, _template(metadata, file))
     _check(adapter, file)
     return adapter
+
+
+def trained_template(folder: Path) -> dict[str, Any] | None:
+    """The `Template.arguments` that nibble trained an adapter with, from its header alone."""
+    read_adapter_config(folder)
+    if not (file := _weights_file(folder)).exists():
+        return None  # Loading it will name what is wrong.
+    metadata = _read_metadata(file)
+    if "template" in metadata or "base_fingerprint" not in metadata:
+        return _template(metadata, file)
+    # Release 0.1 kept the options only in the run's record. Thinking was off unless they said otherwise.
+    try:
+        options = read_json(folder.resolve().parent / "run.json")["settings"]["template_options"]
+        return {"options": dict(options)}
+    except (Refusal, KeyError, TypeError, ValueError):
+        return {"options": {"enable_thinking": False}}
+
+
+def is_trained_here(folder: Path) -> bool:
+    """Whether nibble wrote all that a save into `folder` would replace."""
+    try:
+        config = read_json(folder / CONFIG) if (folder / CONFIG).exists() else None
+    except (Refusal, OSError):
+        return False
+    # PEFT writes every field of its config, and nibble does not.
+    if config is not None and (config.get("peft_type") != "LORA" or "init_lora_weights" in config):
+        return False
+    for file in filter(Path.exists, (folder / WEIGHTS, folder / SHARED_OUTER_WEIGHTS)):
+        try:
+            if "base_fingerprint" not in _read_metadata(file):
+                return False
+        except (Refusal, OSError):  # Beside nibble's config, it is nibble's file and was damaged.
+            return config is not None and file.is_file()
+    return True
 
 
 def adapted_modules(file: Path) -> set[str]:
     """Those that an adapter's file of weights changes, from its header alone."""
     modules = {key.rpartition(".lora_")[0] for key in read_header(file)}
     fused = _read_metadata(file).get("fused_projections", "").split()
-    stacks = {module for module in modules if fused and module.endswith(".experts")}
-    plain = modules - stacks - {stack + GATE_UP for stack in stacks}
-    return plain | {f"{stack}.{projection}" for stack in stacks for projection in fused}
+    wrappers = fused_parameters(modules, PeftConfig(read_adapter_config(file.parent), file.with_name(CONFIG)))
+    for parameter in wrappers.values():
+        experts, _, kind = parameter.rpartition(".")
+        projections = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
+        modules |= {f"{experts}.{name}" for name in projections if name in fused or not fused}
+    return modules - wrappers.keys()
+
+
+def loaded_rank(file: Path) -> int:
+    """The rank that `load_adapter` gives at most, from the config and the header."""
+    config = PeftConfig(read_adapter_config(file.parent), file.with_name(CONFIG))
+    patterns = {} if "fused_projections" in _read_metadata(file) else config.values.get("rank_pattern") or {}
+    return max([config.rank(), *patterns.values()])
+
+
+def _weights_file(folder: Path) -> Path:
+    return folder / (SHARED_OUTER_WEIGHTS if (folder / SHARED_OUTER_WEIGHTS).exists() else WEIGHTS)
+
+
+def _template(metadata: dict[str, str], file: Path) -> dict[str, Any] | None:
+    if "template" not in metadata:
+        return None
+    stored = parse_json(metadata["template"], f"the template settings in {file}")
+    kinds: dict[str, Any] = {"options": dict, "source": str | None, "allow_control_tokens": bool}
+    if (
+        not isinstance(stored, dict)
+        or stored.keys() != kinds.keys()
+        or not all(isinstance(stored[k], kinds[k]) for k in kinds)
+    ):
+        raise Refusal(f"the template settings in {file} are damaged")
+    return stored
 
 
 def _read_metadata(file: Path) -> dict[str, str]:
@@ -173,16 +239,12 @@ def _read_metadata(file: Path) -> dict[str, str]:
     return metadata
 
 
-def _read_factors(file: Path, header: dict[str, Stored], fused: bool) -> Factors:
+def _read_factors(file: Path, header: dict[str, Stored]) -> Factors:
     found: dict[str, dict[tuple[str, int | None], Stored]] = {}  # By module, then by side and expert.
     for key, stored in header.items():
         match = _KEY.fullmatch(key)
         if not match:
             raise Refusal(f"{key} in {file} is not a LoRA factor")
-        if not fused and match[1].endswith((".experts", ".experts.base_layer")):
-            raise Refusal(
-                f"{key} in {file} adapts PEFT's fused experts; nibble needs a key for each projection"
-            )
         expert = EXPERT.fullmatch(match[1])
         module = f"{expert['experts']}.{expert['projection']}" if expert else match[1]
         found.setdefault(module, {})[match[2], int(expert["number"]) if expert else None] = stored
@@ -222,24 +284,30 @@ def _peft_config(adapter: Adapter) -> dict[str, Any]:
     routed = any(a.ndim == 3 for a, _ in adapter.factors.values())
     shared = any(".shared_expert" in module for module in adapter.factors)
     depth = 1 if routed == shared else 2
+    layers = sorted({layer for module in adapter.factors if (layer := layer_of(module)) is not None})
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": adapter.base,
+        "base_model_name_or_path": adapter.base or None,
         "r": adapter.rank,
         "lora_alpha": int(adapter.alpha) if float(adapter.alpha).is_integer() else adapter.alpha,
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,
         "target_modules": sorted({".".join(module.split(".")[-depth:]) for module in adapter.factors}),
-    }
+    } | ({"layers_to_transform": layers} if adapter.partial and layers else {})
 
 
 def _fused_peft_config(adapter: Adapter) -> dict[str, Any]:
     plain = {module: pair for module, pair in adapter.factors.items() if pair[0].ndim == 2}
     config = _peft_config(replace(adapter, factors=plain))
+    stacks = sorted({module.rpartition(".")[0] for module in adapter.factors.keys() - plain.keys()})
+    if not adapter.partial:
+        stacks = ["experts"]
     return config | {
-        "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
+        "target_parameters": [
+            f"{stack}.{name}" for stack in stacks for name in ("gate_up_proj", "down_proj")
+        ],
         "rank_pattern": {"gate_up_proj": 2 * config["r"]},
         "alpha_pattern": {"gate_up_proj": 2 * config["lora_alpha"]},
     }

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from nibble.checkpoint.folder import require_new
+from nibble.checkpoint.folder import portable_name, require_new, unpacked_origin
 from nibble.checkpoint.layouts import LAYOUTS
 from nibble.checkpoint.names import Pack, is_linear, is_routed, layer_of, module_of, packs
 from nibble.checkpoint.reader import Checkpoint
@@ -23,7 +23,10 @@ def quantize_checkpoint(
         name for name, weight in source.weights.items() if weight.activation_scale and name not in packed
     ]:
         notice(f"{len(spare)} layers stay unpacked and so lose their activation scales, such as {spare[0]}")
-    return Rewrite(source, LAYOUTS[layout], packed).write(target, "quantize")
+    origin = (
+        unpacked_origin(source.folder) if any(map(source.is_packed, source.names)) else portable_name(model)
+    )
+    return Rewrite(source, LAYOUTS[layout], packed, origin=origin).write(target, "quantize")
 
 
 def dequantize_checkpoint(model: str | Path, target: Path) -> None:

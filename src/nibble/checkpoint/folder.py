@@ -18,6 +18,7 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 REPORT = "quantization_report.json"
+ORIGIN = "quantized_from.json"
 
 # Tokenizer, chat templates, generation config and licence. Code is carried along for others, never run.
 SIDE_FILES = (
@@ -42,6 +43,19 @@ def locate(model: str | Path, weights: bool = True) -> Path:
     if not (path / CONFIG).is_file():
         raise Refusal(f"{path / CONFIG} is missing, so {model} is not a finished model folder")
     return path
+
+
+def portable_name(model: str | Path) -> str:
+    """A Hub name as it is, or a folder's whole path."""
+    path = Path(model).expanduser()
+    return str(path.resolve()) if path.is_dir() else str(model)
+
+
+def unpacked_origin(folder: Path) -> str | None:
+    """The Hub name or the folder that `nibble quantize` made this one from."""
+    origin = read_json(folder / ORIGIN).get("source") if (folder / ORIGIN).is_file() else None
+    is_gone = not isinstance(origin, str) or (Path(origin).is_absolute() and not Path(origin).is_dir())
+    return None if is_gone else origin
 
 
 def save_weights(folder: str | Path, tensors: Mapping[str, Tensor]) -> None:
@@ -83,7 +97,7 @@ def read_headers(folder: Path) -> dict[str, Stored]:
 def side_files(folder: Path) -> list[Path]:
     """What a converted copy takes over unchanged."""
     found = {file for pattern in SIDE_FILES for file in folder.glob(pattern) if file.is_file()}
-    rewritten = (CONFIG, MODELOPT_CONFIG, REPORT)
+    rewritten = (CONFIG, MODELOPT_CONFIG, REPORT, ORIGIN)
     return sorted(f for f in found if f.name not in rewritten and not f.name.endswith(".index.json"))
 
 

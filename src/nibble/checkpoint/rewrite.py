@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nibble.checkpoint.folder import CONFIG, MODELOPT_CONFIG, REPORT, side_files
+from nibble.checkpoint.folder import CONFIG, MODELOPT_CONFIG, ORIGIN, REPORT, side_files
 from nibble.checkpoint.layouts import COMPRESSED_TENSORS, Layout, declare
 from nibble.checkpoint.names import fused_with, is_routed, module_of
 from nibble.checkpoint.reader import Checkpoint
@@ -20,11 +20,12 @@ from nibble.checkpoint.tensor_file import Spec, Stored, require_finite
 from nibble.checkpoint.weights import Place
 from nibble.checkpoint.writer import drafting
 from nibble.nvfp4 import BLOCK, Packed, dequantize, quantize
-from nibble.system.files import write_json
+from nibble.system.files import write_json, write_text
 from nibble.system.progress import notice, progress
 
 CPU_BAND = 1 << 19  # Values in memory at a time.
 GPU_BAND = 1 << 24
+TEMPLATE = "chat_template.jinja"
 
 
 @dataclass
@@ -36,6 +37,8 @@ class Rewrite:
     packed: Collection[str] = frozenset()
     factors: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # A and B, by weight name.
     factor_scale: float = 1.0
+    origin: str | None = None  # The unpacked model, which an export for PEFT names.
+    template: str | None = None  # A chat template to replace the source's.
 
     def __post_init__(self) -> None:
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -51,7 +54,9 @@ class Rewrite:
         names = [name for name in weights if self.layout or not name.endswith((".k_scale", ".v_scale"))]
         modules = {self._place(name).name: self._specs(name) for name in names}
         sizes = {name: math.prod(weights[name].shape) for name in names}
-        with drafting(target, list(modules.values()), self._inputs()) as draft:
+        copies = {file: file.relative_to(self.source.folder) for file in side_files(self.source.folder)}
+        small_files = [*map(str, copies.values()), CONFIG, MODELOPT_CONFIG, ORIGIN, REPORT, TEMPLATE]
+        with drafting(target, list(modules.values()), self._inputs(), small_files) as draft:
             if draft.done:
                 notice(f"resuming: {len(draft.done)} of {len(names)} tensors are already written")
             with progress(title, sum(sizes.values()), sum(sizes[name] for name in draft.done)) as advance:
@@ -59,10 +64,13 @@ class Rewrite:
                     draft.record(name, self._write_weight(name, draft.tensors), list(self._specs(name)))
                     advance(sizes[name], module_of(name))
             report = summarize({name: Rounding(*draft.done[name]) for name in names if draft.done[name]})
-            for file in side_files(self.source.folder):
-                copy = draft.folder / file.relative_to(self.source.folder)
-                copy.parent.mkdir(exist_ok=True)
-                shutil.copyfile(file, copy)
+            if self.origin:
+                write_json(draft.folder / ORIGIN, {"format_version": 1, "source": self.origin})
+            for file, copy in copies.items():
+                (draft.folder / copy).parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, draft.folder / copy)
+            if self.template:
+                write_text(draft.folder / TEMPLATE, self.template)
             if self.layout or self.factors:
                 write_json(draft.folder / REPORT, report)
             draft.name_shards()

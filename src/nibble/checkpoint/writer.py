@@ -4,8 +4,9 @@ import fcntl
 import hashlib
 import json
 import os
+import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,13 +15,15 @@ from typing import Any, BinaryIO
 from nibble.checkpoint.folder import INDEX, WEIGHTS, require_space
 from nibble.checkpoint.tensor_file import Spec, Stored, lay_out
 from nibble.errors import Refusal
-from nibble.system.files import remove, write_json
+from nibble.system.files import DRAFT, remove, remove_from, write_json
 from nibble.system.progress import notice
 
 FORMAT_VERSION = 1
 JOURNAL = "journal.jsonl"
 SHARD_BYTES = 5 * 10**9
 SECONDS_BETWEEN_SAVES = 1.0
+
+_SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.part)?")
 
 
 @dataclass
@@ -66,11 +69,13 @@ class Draft:
 
 
 @contextmanager
-def drafting(target: Path, modules: Sequence[Mapping[str, Spec]], inputs: str) -> Iterator[Draft]:
+def drafting(
+    target: Path, modules: Sequence[Mapping[str, Spec]], inputs: str, small_files: Collection[str] = ()
+) -> Iterator[Draft]:
     """Yields the draft of `target`, and renames it to `target` if the block succeeds.
 
     The tensors of one of `modules` go into one shard. An interrupted draft is taken up again if it was
-    to hold the same tensors, made from the same `inputs`.
+    to hold the same tensors, made from the same `inputs`. `small_files` are all else that the block writes.
     """
     target = target.resolve()
     folder = target.with_name(f"{target.name}.partial")
@@ -79,7 +84,7 @@ def drafting(target: Path, modules: Sequence[Mapping[str, Spec]], inputs: str) -
     for shard in shards.values():
         plan.update(repr(shard).encode())
     heading = {"format_version": FORMAT_VERSION, "plan": plan.hexdigest()}
-    if folder.exists() and not (folder / JOURNAL).exists() and (folder.is_file() or any(folder.iterdir())):
+    if folder.is_file() or (folder.is_dir() and any(folder.iterdir()) and not _has_journal(folder)):
         raise Refusal(f"{folder} is in the way, and is not nibble's unfinished output: move or remove it")
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -88,6 +93,8 @@ def drafting(target: Path, modules: Sequence[Mapping[str, Spec]], inputs: str) -
             fcntl.flock(journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise Refusal(f"another process is writing {target}") from None
+        if others := sorted(_files(folder) - _own_files(folder, small_files)):
+            raise Refusal(f"nibble did not write {others[0]}, which is in its unfinished output: move it")
         done = _recover(folder, journal, heading, shards)
         draft = Draft(folder, journal, {}, done)
         try:
@@ -101,13 +108,37 @@ def drafting(target: Path, modules: Sequence[Mapping[str, Spec]], inputs: str) -
         except BaseException as error:
             # Bad input will be mended, which starts the work afresh. A full disk loses nothing.
             if not draft.done or (isinstance(error, Refusal) and draft.tensors):
-                remove(folder)
+                own = _own_files(folder, small_files)
+                for parent in sorted({file.parent for file in own}, reverse=True):
+                    remove_from(parent, [file.name for file in own if file.parent == parent])
             else:
                 with suppress(OSError):
                     draft.save()
             raise
         folder.rename(target)
     (target / JOURNAL).unlink()
+
+
+def _has_journal(folder: Path) -> bool:
+    """It is empty for a moment, when the work starts afresh."""
+    if not (folder / JOURNAL).is_file():
+        return False
+    with (folder / JOURNAL).open("rb") as journal:
+        start = journal.read(40)
+    return not start or bool(re.match(rb'{"format_version": \d+, "plan": ', start))
+
+
+def _files(folder: Path) -> set[Path]:
+    return {path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()}
+
+
+def _own_files(folder: Path, small_files: Collection[str]) -> set[Path]:
+    names = {JOURNAL, INDEX, *small_files}
+    return {
+        file
+        for file in _files(folder)
+        if (name := str(file.relative_to(folder))) in names or _SHARD.fullmatch(name) or DRAFT in name
+    }
 
 
 def _share_out(modules: Sequence[Mapping[str, Spec]]) -> dict[str, dict[str, Spec]]:

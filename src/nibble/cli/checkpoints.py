@@ -9,8 +9,8 @@ import typer
 
 from nibble.cli.bench import bench
 from nibble.errors import Refusal
-from nibble.system.files import write_json
 from nibble.system.progress import notice
+from nibble.system.records import write_record
 
 commands = typer.Typer()
 
@@ -127,7 +127,8 @@ def export(
         print(
             f"{out}: {kept:.1%} of the update survived rounding, which added noise {noise:.2f} times its size"
         )
-        if kept < 0.9 or noise > 0.5:
+        # bf16's noise is that of any model held in bf16, however small the update beside it.
+        if kept < 0.9 or (noise > 0.5 and merge == Merge.NVFP4):
             notice("warning: rounding spoilt this merge; export without --merge, and serve the adapter apart")
         return
     written = export_adapter(model, adapter, out, (consumer or Consumer.PEFT).value)
@@ -161,7 +162,7 @@ def bench_perplexity(
 def _show(figures: dict[str, Any], table: str, out: Path | None) -> None:
     print(table)
     if out:
-        write_json(out, figures)
+        write_record(out, figures)
 
 
 def _headline(summary: dict[str, Any]) -> str:

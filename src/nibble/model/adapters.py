@@ -34,17 +34,21 @@ def apply_adapter(model: LanguageModel, adapter: Adapter) -> None:
         for module, pair in adapter.factors.items()
         for side, factor in zip("AB", pair, strict=True)
     }
-    if odd := sorted(stored.keys() ^ model.trainable.keys()):
+    gaps = model.trainable.keys() - stored.keys() if adapter.partial else set()
+    if odd := sorted((stored.keys() ^ model.trainable.keys()) - gaps):
         holder = "the adapter" if odd[0] in stored else "the model"
         raise Refusal(f"the adapter was made for another base: only {holder} has {odd[0]}")
     for name, held in model.trainable.items():
-        if (shape := tuple(stored[name].shape)) != held.shard.whole_shape:
+        if name not in gaps and (shape := tuple(stored[name].shape)) != held.shard.whole_shape:
             raise Refusal(
                 f"the adapter was made for another base: {name} is {shape}, not {held.shard.whole_shape}"
             )
     adapter.require_base(lambda: _fingerprint(model))
     for name, held in model.trainable.items():
-        held.parameter.copy_(stored[name][held.shard.index])
+        if name in gaps:  # With both factors at zero, neither ever has a gradient.
+            held.parameter.zero_()
+        else:
+            held.parameter.copy_(stored[name][held.shard.index])
 
 
 def extract_adapter(model: LanguageModel, base: str) -> Adapter:

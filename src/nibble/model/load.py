@@ -19,10 +19,8 @@ def load_model(
 ) -> LanguageModel:
     """With neither `adapter` nor `lora`, the bare base."""
     checkpoint = Checkpoint.open(model)
-    stored = load_adapter(adapter) if adapter else None
+    stored = load_adapter(adapter).without_zeros() if adapter else None
     if stored:
-        # `nibble export` fills gaps among the experts' projections with zeros, which could never learn.
-        stored.factors = {module: (a, b) for module, (a, b) in stored.factors.items() if a.any() or b.any()}
         lora = lora_of(stored, lora or LoraSettings())
     loaded = LanguageModel(
         checkpoint, read_architecture(checkpoint.config), settings or ModelSettings(), lora, seed
