@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 from typing import Any
 
@@ -6,6 +7,7 @@ import yaml
 
 from nibble.errors import Refusal
 from nibble.settings import Settings, read_yaml
+from nibble.train.settings import RlSettings, SftSettings
 
 
 class Inner(Settings):
@@ -89,3 +91,23 @@ def test_a_bad_file_is_refused_with_its_cause(saved, text, cause):
 def test_a_bad_override_is_refused(override):
     with pytest.raises(Refusal, match="--set"):
         Outer.load(overrides=[override])
+
+
+def test_an_emoji_that_json_escaped_is_one_character_and_half_of_one_is_refused():
+    assert Outer.load(None, [f"options.text={json.dumps('Go 🍄')}"]).options == {"text": "Go 🍄"}
+    with pytest.raises(Refusal, match="half of a character"):
+        Outer.load(None, ['options.text="\\ud83c"'])
+
+
+@pytest.mark.parametrize(
+    ("kind", "values", "advice"),
+    [
+        (RlSettings, {"beta": 0.1}, "calls that 'kl_coefficient'$"),
+        (SftSettings, {"beta": 0.1}, "'kl_coefficient', which does not belong here"),
+        (SftSettings, {"lora": {"r": 8}}, "calls that 'rank'"),
+        (SftSettings, {"lora.rank": 8}, r"nest it as lora: \{rank"),
+    ],
+)
+def test_another_trainers_name_is_answered_with_ours(kind, values, advice):
+    with pytest.raises(Refusal, match=advice):
+        kind.parse(values)

@@ -12,6 +12,19 @@ from nibble.system.text import MOST_NESTING, TOO_DEEP, read_text
 from nibble.system.yaml_text import parse_yaml
 
 LONGEST_SETTINGS = 250_000  # Characters.
+# TRL's and PEFT's. The nearest spelling would mislead: `beta` is not `betas`.
+OTHERS_NAMES = {
+    **{"beta": "kl_coefficient", "epsilon": "clip_low", "epsilon_high": "clip_high"},
+    **{"num_generations": "group_size", "num_iterations": "updates", "entropy_coef": "entropy_bonus"},
+    **{"max_completion_length": "max_tokens", "max_new_tokens": "max_tokens", "max_seq_length": "max_length"},
+    **{"mask_truncated_completions": "mask_truncated", "per_device_train_batch_size": "batch_size"},
+    **{"learning_rate": "lr", "lr_scheduler_type": "decay", "adam_beta1": "betas", "adam_beta2": "betas"},
+    **{"max_steps": "steps", "max_grad_norm": "clip_grad", "eval_steps": "evaluate_every"},
+    **{"chat_template_kwargs": "template_options", "chat_template_path": "chat_template"},
+    **{"enable_thinking": "template_options.enable_thinking", "report_to": "trackers"},
+    **{"r": "lora.rank", "lora_r": "lora.rank", "lora_alpha": "lora.alpha", "target_modules": "lora.targets"},
+    "gradient_checkpointing": "model.recompute",
+}
 
 
 class Settings(BaseModel):
@@ -22,10 +35,20 @@ class Settings(BaseModel):
     def _name_unknown_settings(cls, values: Any) -> Any:
         for key in values if isinstance(values, Mapping) else ():
             if key not in cls.model_fields:
-                close = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1)
-                advice = f"did you mean {close[0]!r}?" if close else "known: " + ", ".join(cls.model_fields)
-                raise ValueError(f"unknown setting {key!r:.60}; {advice}")
+                raise ValueError(f"unknown setting {key!r:.60}; {cls._advice(str(key).lower())}")
         return values
+
+    @classmethod
+    def _advice(cls, key: str) -> str:
+        if ours := OTHERS_NAMES.get(key):
+            for name in (ours, ours.rpartition(".")[2]):
+                if name.partition(".")[0] in cls.model_fields:
+                    return f"nibble calls that {name!r}"
+            return f"nibble calls that {ours!r}, which does not belong here"
+        if "." in key and key.partition(".")[0] in cls.model_fields:
+            return "only --set takes dots, so nest it as {}: {{{}: ...}}".format(*key.split(".", 1))
+        close = difflib.get_close_matches(key, cls.model_fields, n=1)
+        return f"did you mean {close[0]!r}?" if close else "known: " + ", ".join(cls.model_fields)
 
     @field_validator("*", mode="wrap")
     @classmethod

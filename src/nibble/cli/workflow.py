@@ -1,8 +1,11 @@
 """`nibble run`."""
 
 import importlib.util
+import json
 import os
+import re
 import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import typer
@@ -16,13 +19,33 @@ commands = typer.Typer()
 def run(context: typer.Context) -> None:
     """Run the experiment's DAG in this folder. Arguments go to Snakemake.
 
-    For example: nibble run rl --config rig=laptop seed=1 'rl={steps: 100}'
+    For example: nibble run rl --config rig=laptop seed=1 rl.steps=100
     """
     if not importlib.util.find_spec("snakemake"):
         raise Refusal("this needs Snakemake: install nibble with the extras `workflow` and `mario`")
     package = Path(__file__).parents[1]
     checkout, wheel = package.parents[1] / "workflow/Snakefile", package / "dag/workflow/Snakefile"
     snakefile = wheel if wheel.is_file() else checkout
-    os.execv(
-        sys.executable, [sys.executable, "-m", "snakemake", "--snakefile", str(snakefile), *context.args]
-    )
+    arguments = ["--snakefile", str(snakefile), *nest_config(context.args)]
+    os.execv(sys.executable, [sys.executable, "-m", "snakemake", *arguments])
+
+
+def nest_config(arguments: Sequence[str]) -> Iterator[str]:
+    """Snakemake takes `rl={steps: 5}` after --config, and answers `rl.steps=5` with a traceback."""
+    from nibble.settings import parse_override
+
+    in_config = False
+    for argument in arguments:
+        if argument.startswith("--config="):
+            yield "--config"
+            in_config, argument = True, argument.removeprefix("--config=")
+        elif argument.startswith("-"):
+            in_config = argument in ("--config", "-C")
+        if in_config and not argument.startswith("-"):
+            key, equals, _ = argument.partition("=")
+            if not equals or not re.fullmatch(r"[a-zA-Z_][\w-]*\w(\.[^.]+)*", key):
+                raise Refusal(f"--config takes key=value, not {argument!r:.60}; targets go before it")
+            if "." in key:
+                [(key, value)] = parse_override(argument).items()
+                argument = f"{key}={json.dumps(value, ensure_ascii=False)}"
+        yield argument

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -168,7 +169,7 @@ class Runs:
             known = ", ".join(sorted(path.stem for path in rigs.glob("*.yaml")))
             raise Refusal(f"there is no rig {name}; the rigs are: {known}")
         self.rig = Rig.parse(merge(read_yaml(file), {**config, "rig": file.stem}))
-        self.root = f"{self.rig.folder}/{self.rig.rig}"
+        self.root = f"{os.path.expanduser(self.rig.folder)}/{self.rig.rig}"  # noqa: PTH111 (Path would respell it)
         self.main = Run(self.root, self.rig.seed, True, self.rig)
         self.comes_packed = _looks_packed(self.rig.model) if self.rig.packed is None else self.rig.packed
         self.left_out = [

@@ -1,0 +1,34 @@
+"""What people type after `--config`."""
+
+from pathlib import Path
+
+import pytest
+from snakemake.cli import parse_config
+
+from nibble.cli.workflow import nest_config
+from nibble.errors import Refusal
+from nibble.experiment.rigs import Runs
+from nibble.experiment.settings import RlCommandSettings
+
+RIGS = Path(__file__).parents[2] / "workflow/rigs"
+
+
+def runs_of(*config):
+    return Runs(RIGS, parse_config(list(nest_config(["--config", *config]))[1:]))
+
+
+def test_dotted_keys_and_an_emoji_reach_the_command():
+    arguments = runs_of("rl.steps=5", "rl.mario.prompt=Go 🍄 {level}", "rl={lr: 0.5}").main.arguments("rl")
+    settings = RlCommandSettings.load(None, [argument.removeprefix("--set=") for argument in arguments])
+    assert (settings.steps, settings.lr, settings.mario.prompt) == (5, 0.5, "Go 🍄 {level}")
+
+
+def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert runs_of("folder=~/runs").root == f"{tmp_path}/runs/laptop"
+
+
+@pytest.mark.parametrize("entry", ["rl", "=1", "rl..steps=1", "1=1"])
+def test_what_snakemake_would_answer_with_a_traceback_is_refused(entry):
+    with pytest.raises(Refusal, match="--config takes key=value"):
+        runs_of(entry)
