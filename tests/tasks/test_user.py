@@ -1,4 +1,5 @@
 import asyncio
+import math
 import re
 import signal
 import subprocess
@@ -223,3 +224,29 @@ def test_python_exits_after_a_reward_left_a_thread_hanging(saved):
     # The worker shares these pipes, so they close only when it has gone too.
     ended = subprocess.run([sys.executable, "-c", script, reward], capture_output=True, text=True, timeout=60)
     assert LATE in ended.stderr
+
+
+def test_a_figure_that_is_not_finite_is_left_out_with_a_warning(capsys):
+    def reward(completions, log_metric):
+        for name, value in (
+            ("wild", math.inf),
+            ("wild", -math.inf),
+            ("huge", 1e308),
+            ("huge", 1e308),
+            ("ok", 2),
+        ):
+            log_metric(name, value)
+        return [0.0]
+
+    [score] = UserTask(reward, [TEXT]).score(TEXT, ["a"])
+    assert {name: value for name, value in score.figures.items() if "/" in name} == {"reward/ok": 2}
+    assert "logged 'wild' as not finite" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("rewards", "threshold", "solved"),
+    [([1, 0], None, [True, False]), ([1.5, 1], None, [False, False]), ([2.5, 1.5], 2, [True, False])],
+)
+def test_a_sum_that_passes_one_is_solved_only_by_a_given_threshold(rewards, threshold, solved):
+    task = UserTask(lambda completions: rewards, [TEXT], solved_reward=threshold)
+    assert [score.solved for score in task.score(TEXT, ["a", "b"])] == solved

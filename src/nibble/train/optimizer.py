@@ -7,11 +7,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nibble.errors import Refusal
 from nibble.model.language_model import LanguageModel
 from nibble.model.parallel import Shard
 from nibble.train.settings import TrainSettings
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Diverged(Refusal):
+    """The weights in memory are lost, and must not be saved."""
 
 
 class Optimizer:
@@ -25,6 +30,9 @@ class Optimizer:
             moments = {moment: torch.zeros_like(parameter) for moment in MOMENTS}
             self.adam.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
         self._apart: dict[str, Sequence[Tensor]] = {}
+        self.last_loss = 0.0
+        self.skipped = 0
+        """Updates that this process left out, since their loss or gradient was not finite."""
 
     @property
     def updates(self) -> int:
@@ -65,11 +73,20 @@ class Optimizer:
                 parameter.grad = torch.zeros_like(parameter)
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         norm = self._norm(gradients) if self._apart else self._sum_over_ranks(gradients)
+        self.last_loss = loss
         if math.isfinite(norm + loss):
             if norm > self.settings.clip_grad:
                 torch._foreach_mul_(gradients, self.settings.clip_grad / norm)
             self.adam.param_groups[0]["lr"] = self.settings.rate(step)
             self.adam.step()
+            # A weight whose square overflows is as lost as one that is infinite.
+            if not math.isfinite(self._norm([parameter.detach() for parameter in self.parameters])):
+                raise Diverged(
+                    f"step {step} made the weights too large to stay finite, and they were not saved; "
+                    "lower lr or weight_decay"
+                )
+        else:
+            self.skipped += 1
         self.adam.zero_grad()
         self._apart = {}
         return {"grad_norm": norm, **norms}

@@ -20,6 +20,7 @@ from nibble.model.random_weights import RandomWeights
 from nibble.system import files
 from nibble.system.progress import progress
 from nibble.system.provenance import provenance
+from nibble.system.records import holds_record
 from nibble.train.optimizer import Optimizer
 from nibble.train.run.folder import FORMAT_VERSION
 from nibble.train.sft.loop import SftData, sft_step
@@ -28,7 +29,11 @@ RECORD = "pretraining.json"
 
 
 def make_base(out: Path, chats: Sequence[Chat], settings: BaseSettings) -> None:
-    if out.exists() and not (out / RECORD).is_file() and (out.is_file() or any(out.iterdir())):
+    if (
+        out.exists()
+        and not holds_record(out / RECORD, ("settings", "last_step"))
+        and (out.is_file() or any(out.iterdir()))
+    ):
         raise Refusal(f"{out} holds something other than a base that nibble made; choose another --out")
     with files.atomic_path(out) as folder:
         folder.mkdir()
@@ -38,9 +43,11 @@ def make_base(out: Path, chats: Sequence[Chat], settings: BaseSettings) -> None:
         config = glm_config(settings.shape, vocabulary)
         files.write_json(folder / "config.json", config)
         files.write_json(folder / "generation_config.json", {"eos_token_id": config["eos_token_id"]})
-        data = SftData(chats, Template(folder, settings.template_options), settings)
+        architecture, template = read_architecture(config), Template(folder, settings.template_options)
+        if template.source:
+            files.write_text(folder / "chat_template.jinja", template.source)
+        data = SftData(chats, template, settings, architecture.max_positions)
 
-        architecture = read_architecture(config)
         start = RandomWeights(architecture, settings.seed, head_deviation=settings.head_deviation)
         model = LanguageModel(start, architecture, settings.model.model_copy(update={"dtype": "fp32"}))
         for name, held in model.held.items():

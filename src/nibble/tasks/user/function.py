@@ -102,7 +102,7 @@ class RewardFunction:
         if len(values) != count:
             return Failure("count", f"returned {len(values)} rewards for {count} completions", self.place)
         for sample, value in enumerate(values):
-            if value is not None and not _is_finite_number(value):
+            if value is not None and not is_finite_number(value):
                 return Failure("value", f"returned {value!r:.60}, not a finite number", self.place, sample)
         return [None if value is None else float(value) for value in values]
 
@@ -127,7 +127,7 @@ def user_line(frames: Sequence[tuple[str, int]], file: Path | None) -> str | Non
     return None
 
 
-def _is_finite_number(value: Any) -> bool:
+def is_finite_number(value: Any) -> bool:
     try:
         return math.isfinite(value) and abs(value) < 3e38  # Advantages are float32 in the end.
     except (TypeError, ValueError, OverflowError, RuntimeError):

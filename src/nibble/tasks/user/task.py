@@ -1,8 +1,7 @@
 """A task made of a user's prompts and a reward function with the signature of TRL's GRPOTrainer."""
 
 import hashlib
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, mean
@@ -12,7 +11,7 @@ from nibble.errors import Refusal
 from nibble.system.progress import notice
 from nibble.tasks import Prompt, Score, Task
 from nibble.tasks.user.fingerprint import fingerprint
-from nibble.tasks.user.function import Failure, RewardFunction, Rewards
+from nibble.tasks.user.function import Failure, RewardFunction, Rewards, is_finite_number
 from nibble.tasks.user.process import RewardProcess
 
 _SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
@@ -37,8 +36,9 @@ class UserTask(Task):
         reward: str | Callable[..., Any],
         prompts: Sequence[Prompt],
         timeout_seconds: float = 60,
-        solved_reward: float = 1.0,
+        solved_reward: float | None = 1.0,
     ) -> None:
+        """With `solved_reward` None, 1 means solved in a group that has nothing higher."""
         if not prompts:
             raise Refusal("a reward function needs prompts, and none were given")
         if not timeout_seconds > 0:
@@ -46,6 +46,7 @@ class UserTask(Task):
         self._prompts, self.timeout_seconds, self.solved_reward = prompts, timeout_seconds, solved_reward
         self.trainer_state = TrainerState()
         self._said_unscored = False
+        self._said_not_finite: set[str] = set()
         self._reward: RewardFunction | RewardProcess
         if isinstance(reward, str):
             file, self.name = _split(reward)
@@ -77,11 +78,10 @@ class UserTask(Task):
             notice(f"Warning: the reward {self.name} gave only None on {prompt.name}, which teaches nothing.")
             self._said_unscored = True
         neutral = mean(given) if given else 0.0  # None means "cannot judge": it earns no advantage.
-        averages = {f"reward/{name}": fmean(values) for name, values in result.metrics.items()}
-        figures = {name: value for name, value in averages.items() if math.isfinite(value)}
+        figures = self._figures(result.metrics)
         scores = []
         for value, text in zip(result.values, completions, strict=True):
-            solved = value is not None and value >= self.solved_reward
+            solved = value is not None and self._is_solved(value, given)
             rates = {"solved_rate": float(solved), "unscored_rate": float(value is None)}
             scores.append(Score(neutral if value is None else value, solved, text, rates | figures))
         return scores
@@ -92,6 +92,20 @@ class UserTask(Task):
     def close(self) -> None:
         """Ends the reward's process. That also happens when the task is collected or Python exits."""
         self._reward.close()
+
+    def _is_solved(self, value: float, group: Sequence[float]) -> bool:
+        """A reward that passes 1 is a sum of parts or a count, and only its author knows its top."""
+        return value == 1 == max(group) if self.solved_reward is None else value >= self.solved_reward
+
+    def _figures(self, metrics: Mapping[str, Sequence[float]]) -> dict[str, float]:
+        figures = {}
+        for name, values in metrics.items():
+            if all(map(is_finite_number, values)):
+                figures[f"reward/{name.encode(errors='replace').decode()}"] = fmean(values)
+            elif name not in self._said_not_finite:
+                self._said_not_finite.add(name)
+                notice(f"Warning: the reward {self.name} logged {name!a} as not finite, which is left out.")
+        return figures
 
     def _match_parameters(self) -> dict[str, str]:
         """For each keyword that the function gets, the column or the supplied value that fills it."""
@@ -117,7 +131,7 @@ class UserTask(Task):
         if isinstance(asked, str):
             values |= {"prompts": [asked] * count, "completions": list(completions)}
         else:
-            values["prompts"] = [[dict(message) for message in prompt.messages] for _ in completions]
+            values["prompts"] = [[dict(message) for message in asked or prompt.messages] for _ in completions]
             values["completions"] = [[{"role": "assistant", "content": text}] for text in completions]
         values["completion_ids"] = [list(map(int, ids)) for ids in tokens or [()] * count]
         # The two loggers are filled in where the function runs.

@@ -1,42 +1,54 @@
 """A training folder while a run owns it: the lock, the log, saving, resuming and stopping."""
 
+import fcntl
 import json
 import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from filelock import FileLock, Timeout
 
 from nibble.checkpoint import locate
-from nibble.checkpoint.adapter import save_adapter
+from nibble.checkpoint.adapter import is_trained_here, save_adapter
+from nibble.data.template import Template
 from nibble.errors import Refusal
 from nibble.model.adapters import extract_adapter
 from nibble.model.language_model import LanguageModel
 from nibble.system import files
 from nibble.system.progress import notice, progress
 from nibble.system.provenance import provenance
-from nibble.train.optimizer import Optimizer
-from nibble.train.run import identity, state
+from nibble.train.optimizer import Diverged, Optimizer
+from nibble.train.run import identity, ownership, state
 from nibble.train.run.job import Job
 from nibble.train.run.trackers import Tracker, numbers, open_trackers
 from nibble.train.settings import TrainSettings
 
 FORMAT_VERSION = 1
 MOST_SKIPS_IN_A_ROW = 5
-PRODUCTS = ("adapter", "best", "evaluation.json", "final_plan.json")
 
 
 class Run:
     def __init__(
-        self, kind: str, job: Job, settings: TrainSettings, model: LanguageModel, inputs: Mapping[str, Any]
+        self,
+        kind: str,
+        job: Job,
+        settings: TrainSettings,
+        model: LanguageModel,
+        inputs: Mapping[str, Any],
+        template: Template | None = None,
+        mended: bool = False,
     ) -> None:
-        """`inputs` are what is trained on, by name. A resumed run must have the same."""
+        """`inputs` are what is trained on, by name. A resumed run must have the same.
+
+        `mended` says that release 0.1 read the same data file into other rows.
+        """
+        self._template, self._mended = template, mended
         self.kind, self.job, self.model, self.ranks = kind, job, model, model.ranks
         self.settings = settings.model_copy(update={"lora": model.lora})
         self.optimizer = Optimizer(model, settings)
@@ -47,29 +59,30 @@ class Run:
         digests = {
             "the base": identity.folder_digest(locate(job.model)),
             "the starting adapter": identity.folder_digest(job.adapter) if job.adapter else None,
+            **(identity.model_inputs(locate(job.model), template) if template else {}),
             **{name: identity.digest(value) for name, value in inputs.items()},
         }
+        self._digests = digests
         self._identity = identity.identity(kind, self.settings, digests)
-        self._states = (
-            job.states / identity.digest([self._identity, settings.steps])
-            if job.states
-            else job.out / "state"
-        )
-        self._log = job.out / "metrics.jsonl"
+        self._states = self._keyed_states(job.states) if job.states else job.out / "state"
+        self._log = job.out / ownership.LOG
+        self._replaces_a_run = False
         self._exits = ExitStack()
         self._trackers: list[Tracker] = []
 
     def __enter__(self) -> Self:
         with ExitStack() as exits:
             if self.ranks.is_first:
+                ownership.require_own(self.job, self.kind)
                 exits.enter_context(_lock(self.job.out))
-                if self.job.fresh:
-                    files.remove(self._states)
             self.ranks.agree(torch.zeros(1))  # The others wait for that.
-            log = self._resume()
+            log = "" if self.job.fresh else self._resume()
             if self.ranks.is_first:
                 self._trackers = open_trackers(self.job.out, self.settings, self.step, exits)
-                self._start_folder(log)
+                # Much can still refuse this run, so an earlier one stays until the first step is taken.
+                self._replaces_a_run = not self.step and ownership.holds_run(self.job.out)
+                if not self._replaces_a_run:
+                    self._start_folder(log)
             if threading.current_thread() is threading.main_thread():
                 for number in (signal.SIGINT, signal.SIGTERM):
                     exits.callback(signal.signal, number, signal.signal(number, self._ask_to_stop))
@@ -79,21 +92,25 @@ class Run:
     def __exit__(self, error: Any, *_: Any) -> None:
         with self._exits:
             if error is None and self.job.states and self.ranks.is_first:
-                files.remove(self._states)
+                state.remove_states(self._states)
 
     def train(self, take_step: Callable[[int], Mapping[str, Any]]) -> None:
         """Takes the steps that are left, logs each, and leaves the adapter in the folder."""
         last_save = time.monotonic()
         with progress(self.kind, self.settings.steps, self.step) as advance:
             while self.step < self.settings.steps:
-                began = time.monotonic()
+                began, skipped = time.monotonic(), self.optimizer.skipped
                 try:
                     metrics = dict(take_step(self.step + 1))
+                except Diverged:
+                    raise
                 except Refusal:  # A reward or a sampler failed, which is before a step changes anything.
                     self._save()
                     raise
                 self.step += 1
-                self._count_skips(metrics)
+                if self._replaces_a_run:
+                    self._start_folder("")
+                self._count_skips(metrics, self.optimizer.skipped - skipped)
                 self._write({"step": self.step, **metrics, "seconds": round(time.monotonic() - began, 3)})
                 headline = "reward_mean" if "reward_mean" in metrics else "loss"
                 advance(note=f"step {self.step}  {headline} {metrics[headline]:.4g}")
@@ -101,31 +118,60 @@ class Run:
                     raise Refusal(
                         f"loss or gradient was not finite in {MOST_SKIPS_IN_A_ROW} steps in a row; lower lr"
                     )
-                due = time.monotonic() - last_save >= self.settings.save_seconds
+                # Weights that give no finite loss must not push out the states that led to them.
+                is_sound = not self.counters.get("unsound")
+                due = is_sound and time.monotonic() - last_save >= self.settings.save_seconds
                 stop, due = self.ranks.total(torch.tensor([self._signal, due])).tolist()
                 if stop or due:
                     self._save()
-                    self.write_adapter("adapter")
+                    if is_sound:
+                        self.write_adapter("adapter")
                     last_save = time.monotonic()
                 if stop:
                     notice(f"Saved step {self.step}. The same command resumes from there.")
                     raise SystemExit(128 + (self._signal or signal.SIGTERM))
         if not self.job.states:
             self._save()
+        if self.counters.get("unsound"):
+            raise Refusal("the last weights give a loss that is not finite, so they are no adapter; lower lr")
         self.write_adapter("adapter")
 
     def write_adapter(self, name: str) -> None:
         adapter = extract_adapter(self.model, self.job.model)
         if self.ranks.is_first:
-            save_adapter(self.job.out / name, adapter)
+            adapter = replace(
+                adapter.without_zeros(), template=self._template.arguments if self._template else None
+            )
+            if not is_trained_here(self.job.out / name):
+                raise Refusal(f"someone put another adapter in {self.job.out / name}; move it, and run again")
+            save_adapter(self.job.out / name, adapter, is_own=True)
+
+    def _keyed_states(self, folder: Path) -> Path:
+        """An earlier release hashed fewer settings and inputs, so its states are found by their records."""
+        for file in sorted(folder.glob("*/step-*/state.json")):
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                saved, keyed = json.loads(file.read_bytes())["identity"], file.parents[1]
+                if keyed.name == identity.digest([saved, self.settings.steps]) and not self._changes(saved):
+                    return keyed
+        return folder / identity.digest([self._identity, self.settings.steps])
+
+    def _changes(self, saved: Mapping[str, Any]) -> dict[str, str]:
+        defaults = identity.identity(self.kind, type(self.settings)(), {})
+        changes = identity.differences(saved, self._identity, defaults)
+        if self._mended and "the tokenizer's content" not in saved and identity.DATA in changes:
+            del changes[identity.DATA]
+            notice(
+                "Warning: this release reads some rows of the data better than the one that saved the run, "
+                "and so cannot tell whether the file has changed."
+            )
+        return changes
 
     def _resume(self) -> str:
         """Restores the latest state, if there is one, and returns its log."""
         if not (latest := state.latest_state(self._states)):
             return ""
         folder, record = latest
-        defaults = identity.identity(self.kind, type(self.settings)(), {})
-        changes = identity.differences(record["identity"], self._identity, defaults)
+        changes = self._changes(record["identity"])
         only_the_reward = list(changes) == [identity.REWARD]
         if changes and not (only_the_reward and getattr(self.settings, "accept_new_reward", False)):
             remedy = "--fresh starts over" + (
@@ -142,21 +188,25 @@ class Run:
         return (folder / self._log.name).read_text(encoding="utf-8")
 
     def _start_folder(self, log: str) -> None:
-        if not self.step:  # What an earlier run left must not pass for this one's.
-            for product in PRODUCTS:
-                files.remove(self.job.out / product)
-        files.write_text(self._log, log)
+        self._replaces_a_run = False
+        if not self.step:
+            ownership.clear_results(self.job)
+            state.remove_states(self._states)
         record = {
             "format_version": FORMAT_VERSION,
             "kind": self.kind,
             "seed": self.settings.seed,
             "model": self.job.model,
             "adapter": self.job.adapter and str(self.job.adapter),
+            "data": self.job.data and str(self.job.data),
+            "reward": self.job.reward,
+            "digests": self._digests,
             "ranks": self.ranks.size,
             **provenance(),
             "settings": self.settings.model_dump(mode="json"),
         }
-        files.write_json(self.job.out / "run.json", record)
+        files.write_json(self.job.out / ownership.RECORD, record)
+        files.write_text(self._log, log)
 
     def _save(self) -> None:
         if self.step > self._saved_step:
@@ -168,12 +218,19 @@ class Run:
             state.save_state(self._states, self.step, self.tensors, record, self._log, self.ranks)
             self._saved_step = self.step
 
-    def _count_skips(self, metrics: dict[str, Any]) -> None:
-        skipped = not math.isfinite(metrics["loss"] + metrics["grad_norm"])
+    def _count_skips(self, metrics: dict[str, Any], updates_skipped: int) -> None:
+        """A step of several updates logs the figures of its first alone."""
+        whole = not math.isfinite(metrics["loss"] + metrics["grad_norm"])
+        skipped = whole or updates_skipped > 0
         self.counters["skipped_in_a_row"] = self.counters.get("skipped_in_a_row", 0) + 1 if skipped else 0
+        losses = (
+            metrics["loss"] + metrics.get("held_out_loss", 0) + (self.optimizer.last_loss if skipped else 0)
+        )
+        self.counters["unsound"] = not math.isfinite(losses)
         if skipped:
             metrics["skipped"] = self.counters["skipped"] = self.counters.get("skipped", 0) + 1
-            notice(f"Warning: step {self.step} was skipped, since its loss or gradient is not finite.")
+            what = f"step {self.step}" if whole else f"a later update of step {self.step}"
+            notice(f"Warning: {what} was skipped, since its loss or gradient is not finite.")
 
     def _write(self, metrics: Mapping[str, Any]) -> None:
         if self.ranks.is_first:
@@ -188,12 +245,15 @@ class Run:
         self._signal = number
 
 
-def _lock(out: Path) -> Any:
+@contextmanager
+def _lock(out: Path) -> Iterator[None]:
     out.mkdir(parents=True, exist_ok=True)
-    try:
-        return FileLock(out / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise Refusal(f"another run is using {out}") from None
+    with (out / ".lock").open("ab") as lock:  # Never emptied, in case it is someone else's.
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Refusal(f"another run is using {out}") from None
+        yield
 
 
 def _loggable(value: Any) -> Any:

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from nibble.checkpoint.folder import CONFIG, read_json
+from nibble.data.template import Template
 from nibble.settings import flatten
 from nibble.train.settings import TrainSettings
 
@@ -22,8 +24,11 @@ MAY_CHANGE = (
     "accept_new_reward",
 )
 REWARD = "the reward's content"
+DATA = "the data's content"
 SAMPLES_A_FILE = 32
 SAMPLE_BYTES = 2**16
+
+_NOTES = ("transformers_version", "_name_or_path")
 
 
 def identity(kind: str, settings: TrainSettings, inputs: Mapping[str, str | None]) -> dict[str, Any]:
@@ -32,16 +37,34 @@ def identity(kind: str, settings: TrainSettings, inputs: Mapping[str, str | None
         for key, value in flatten(settings.model_dump(mode="json"))
         if key not in MAY_CHANGE + settings.may_change and not key.startswith(("model.parallel.", "sglang."))
     }
+    fixed["chat_template"] = fixed.get("chat_template") and "a file"  # It may move. Its text is an input.
     return {"command": kind, **fixed, **{f"{name}'s content": value for name, value in inputs.items()}}
 
 
 def differences(
     saved: Mapping[str, Any], now: Mapping[str, Any], defaults: Mapping[str, Any]
 ) -> dict[str, str]:
-    """A setting that is newer than the saved state counts there as its default."""
-    saved = {**defaults, **saved}
+    """A setting newer than the saved state counts there as its default, and such an input as equal."""
+
+    def is_option(key: str) -> bool:  # These come and go by the user's choice.
+        return key.startswith("template_options.")
+
+    newer = {key: defaults.get(key, now[key]) for key in now if not is_option(key)}
+    saved = {**newer, **saved}
     return {
-        key: f"{key} was {saved.get(key)!r} and is {now[key]!r}" for key in now if saved.get(key) != now[key]
+        key: f"{key} was {saved.get(key)!r} and is {now.get(key)!r}"
+        for key in (*now, *filter(is_option, saved))
+        if saved.get(key) != now.get(key) or (key in saved) != (key in now)
+    }
+
+
+def model_inputs(folder: Path, template: Template) -> dict[str, str]:
+    """What decides a model's answers, besides its weights."""
+    config = {key: value for key, value in read_json(folder / CONFIG).items() if key not in _NOTES}
+    return {
+        "config.json": digest(config),
+        "the tokenizer": template.tokenizer_digest()[:16],
+        "the chat template": digest(template.text.rstrip("\n")),
     }
 
 

@@ -14,3 +14,6 @@ class Job:
     """Keeps the state here, under a hash of settings and inputs, and only until the run ends."""
     sampler: str | None = None
     """A running SGLang's URL, or `sglang` to start one. None is the embedded sampler."""
+    data: Path | None = None
+    reward: str | None = None
+    """These two name the inputs in run.json."""

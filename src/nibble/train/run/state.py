@@ -9,7 +9,7 @@ import re
 import shutil
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -23,10 +23,13 @@ from nibble.errors import Refusal
 from nibble.model.parallel import Ranks, Shard
 from nibble.system import files
 from nibble.system.progress import notice
+from nibble.system.records import holds_record
 
 FORMAT_VERSION = 1
 STATES_KEPT = 2
 Tensors = Mapping[str, tuple[Tensor, Shard]]
+
+_OWN = re.compile(r"(layer-\d+|other)\.safetensors|metrics\.jsonl|state\.json")
 
 
 def save_state(
@@ -46,14 +49,31 @@ def save_state(
             files.write_json(draft / "state.json", {**content, "checksum": _text_checksum(content)})
     if ranks.is_first:
         # A state past this step is one that was found damaged.
-        sound = [state for state in _states(folder) if state.name <= f"step-{step:08}"][:STATES_KEPT]
-        for state in {*_states(folder), *folder.glob(".step-*")} - set(sound):
-            files.remove(state)
+        sound = [state for state in states_in(folder) if state.name <= f"step-{step:08}"]
+        remove_states(folder, keep=sound[:STATES_KEPT])
+
+
+def remove_states(folder: Path, keep: Collection[Path] = ()) -> None:
+    for state in set(states_in(folder)) - set(keep):
+        files.remove_from(state, _own_files(state))
+    for draft in folder.glob(f".step-*{files.DRAFT}"):
+        files.remove(draft)
+    files.remove_from(folder, ())
+
+
+def states_in(folder: Path) -> list[Path]:
+    """The newest first."""
+    named = (path for path in folder.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name))
+    return sorted((path for path in named if path.is_dir() and _own_files(path)), reverse=True)
+
+
+def holds_state(folder: Path) -> bool:
+    return any(holds_record(state / "state.json", ("identity", "checksums")) for state in states_in(folder))
 
 
 def latest_state(folder: Path) -> tuple[Path, dict[str, Any]] | None:
     """The newest state that is whole, with its record."""
-    for state in (states := _states(folder)):
+    for state in (states := states_in(folder)):
         try:
             return state, _verified_record(state)
         except (OSError, ValueError, KeyError, AttributeError) as error:
@@ -84,8 +104,8 @@ def _verified_record(state: Path) -> dict[str, Any]:
     return record
 
 
-def _states(folder: Path) -> list[Path]:
-    return sorted(folder.glob("step-*"), reverse=True)
+def _own_files(state: Path) -> list[str]:
+    return [file.name for file in state.iterdir() if _OWN.fullmatch(file.name) and file.is_file()]
 
 
 def _by_file(tensors: Tensors) -> dict[str, list[str]]:

@@ -1,14 +1,17 @@
 """Supervised fine-tuning: cross-entropy on the assistant's tokens and their stop token."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from nibble.checkpoint import locate
+from nibble.checkpoint.folder import CONFIG, read_json
 from nibble.data import Chat
 from nibble.data.template import Example, Template
 from nibble.errors import Refusal
+from nibble.model.families import read_architecture
 from nibble.model.language_model import LanguageModel
 from nibble.model.load import load_model
 from nibble.train.batches import micro_batches
@@ -16,28 +19,34 @@ from nibble.train.optimizer import Optimizer
 from nibble.train.order import hold_out, take
 from nibble.train.run.folder import Run
 from nibble.train.run.job import Job
+from nibble.train.run.ownership import require_own
 from nibble.train.settings import SftSettings
 
 
 def train_sft(job: Job, chats: Sequence[Chat], settings: SftSettings) -> None:
-    data = SftData(chats, Template(locate(job.model), settings.template_options), settings)
+    require_own(job, "sft")
+    folder = locate(job.model)
+    template = Template(folder, settings.template_options)
+    data = SftData(chats, template, settings, read_architecture(read_json(folder / CONFIG)).max_positions)
     model = load_model(job.model, job.adapter, settings.model, settings.lora, settings.seed)
-    with Run(
-        "sft", job, settings, model, {"the data": [(chat.messages, chat.tools) for chat in chats]}
-    ) as run:
+    inputs = {"the data": [(chat.messages, chat.tools) for chat in chats]}
+    with Run("sft", job, settings, model, inputs, template, any(chat.mended for chat in chats)) as run:
         run.train(lambda step: sft_step(step, model, run.optimizer, data, settings))
 
 
 class SftData:
     """Whole chats are held out, so that no turn of one is trained on."""
 
-    def __init__(self, chats: Sequence[Chat], template: Template, settings: SftSettings) -> None:
+    def __init__(
+        self, chats: Sequence[Chat], template: Template, settings: SftSettings, positions: float = math.inf
+    ) -> None:
         usable = []
         for chat in chats:
             turns = list(template.examples(chat))
-            if (
-                length := max((len(t.prompt) + len(t.completion) for t in turns), default=0)
-            ) > settings.max_length:
+            length = max((len(turn.prompt) + len(turn.completion) for turn in turns), default=0)
+            if length > positions:
+                raise Refusal(f"{chat.origin} has {length} tokens, and the model has {positions} positions")
+            if length > settings.max_length:
                 raise Refusal(f"{chat.origin} has {length} tokens, over max_length={settings.max_length}")
             if turns:
                 usable.append(turns)

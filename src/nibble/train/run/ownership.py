@@ -1,0 +1,70 @@
+"""Which files in a training folder are nibble's. No other is ever replaced or removed."""
+
+from pathlib import Path
+
+from nibble.checkpoint import adapter
+from nibble.checkpoint.folder import CONFIG
+from nibble.errors import Refusal
+from nibble.sampling.sglang.settings import OWN_SERVER
+from nibble.system import files
+from nibble.system.records import first_bytes, holds_record
+from nibble.train.run import state
+from nibble.train.run.job import Job
+
+RECORD, LOG = "run.json", "metrics.jsonl"
+# Each with keys that it has had in every release.
+_RESULTS = {"evaluation.json": ("before", "after", "greedy"), "final_plan.json": ("level", "inputs")}
+_ADAPTERS = {"sft": ("adapter",), "rl": ("adapter", "best")}
+
+
+def holds_run(out: Path) -> bool:
+    """A state vouches for a folder whose record was lost."""
+    record = holds_record(out / RECORD, ("format_version", "kind", "settings"))
+    return record or state.holds_state(out / "state")
+
+
+def require_own(job: Job, kind: str) -> None:
+    """Refuses a folder in which the run would write over someone else's file."""
+    out, is_run = job.out, holds_run(job.out)
+    owned = {
+        RECORD: holds_record(out / RECORD, ("format_version", "kind", "settings")),
+        LOG: is_run and (out / LOG).is_file() and b'{"step":'.startswith(first_bytes(out / LOG, 8)),
+    }
+    for name in _ADAPTERS[kind]:
+        # Snakemake deletes the record of a run that it starts again, and leaves best/.
+        trusted = (is_run or bool(job.states)) and adapter.is_trained_here(out / name)
+        trusted &= not (out / name / CONFIG).exists()  # transformers would add the adapter to that model.
+        owned[name] = (out / name).is_dir() and (trusted or not any((out / name).iterdir()))
+    if kind == "rl":
+        owned["evaluation.json"] = holds_record(out / "evaluation.json", _RESULTS["evaluation.json"])
+    if job.reward == "mario":
+        owned["final_plan.json"] = is_run and holds_record(
+            out / "final_plan.json", _RESULTS["final_plan.json"]
+        )
+    if job.sampler == OWN_SERVER:
+        owned["sglang.log"] = is_run or bool(job.states)
+    if not job.states:
+        owned["state"] = (out / "state").is_dir() and (is_run or not state.states_in(out / "state"))
+    for name, is_own in owned.items():
+        if not is_own and ((out / name).exists() or (out / name).is_symlink()):
+            raise Refusal(
+                f"{out / name} is in the way: no run here wrote it. Move it, or choose another --out"
+            )
+
+
+def clear_results(job: Job) -> None:
+    """What an earlier run left must not pass for the next one's."""
+    if not (holds_run(job.out) or job.states):
+        return
+    for name in _ADAPTERS["rl"]:
+        if (job.out / name).is_dir() and adapter.is_trained_here(job.out / name):
+            files.remove_from(job.out / name, adapter.FILES)
+    was_mario = holds_record(job.out / "evaluation.json", _RESULTS["evaluation.json"]) and _played(job.out)
+    for name, keys in _RESULTS.items():
+        if holds_record(job.out / name, keys) and (was_mario or name != "final_plan.json"):
+            (job.out / name).unlink()
+
+
+def _played(out: Path) -> bool:
+    """A person's plan looks like a run's, so the log has to show that the run played Mario."""
+    return holds_record(out / LOG, ("clear_rate",))
