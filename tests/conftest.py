@@ -75,3 +75,13 @@ def packed_glm(glm, nibble, tmp_path_factory):
     folder = tmp_path_factory.mktemp("packed") / "glm"
     nibble("quantize", glm, folder, "--pack", "all")
     return folder
+
+
+@pytest.fixture(
+    params=[
+        "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else pytest.param("cuda", marks=pytest.mark.gpu)
+    ]
+)
+def triton_device(request):
+    """Where Triton runs: a card, or the CPU in the process that test_interpreter.py starts."""
+    return request.param

@@ -46,8 +46,11 @@ def test_one_card_is_told_how_many_it_takes(on_h100s, packed_glm52):
     assert "8 ranks with model.parallel" in refusal(packed_glm52, SftSettings.load(None, LEAN), ranks=1)
 
 
-def test_a_cache_that_cannot_fit_is_named(on_h100s, packed_glm52):
-    settings = RlSettings.load(None, [NODE, *LEAN, "max_tokens=2048"])
+def test_rl_is_refused_only_if_the_cache_cannot_hold_one_sample(on_h100s, packed_glm52):
+    check_fits(
+        packed_glm52, RlSettings.load(None, [NODE, *LEAN, "max_tokens=8192", "groups=64"]), 8, 4096, None
+    )
+    settings = RlSettings.load(None, [NODE, *LEAN, "max_tokens=150000"])
     assert "max_tokens=" in refusal(packed_glm52, settings)
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from nibble.errors import Refusal
-from nibble.memory import activations, planner
+from nibble.memory import activations
 from nibble.memory.planner import plan
 from nibble.memory.setup import read_setup
 from nibble.train.settings import RlSettings, TrainSettings
@@ -57,8 +57,9 @@ def test_rl_counts_its_cache_and_the_gradients_that_it_keeps_apart(small):
     def planned(prompt_tokens=0, **settings):
         return plan(replace(read_setup(small, RlSettings(**settings), 64), prompt_tokens=prompt_tokens))
 
-    # 64 samples; 4 layers and a spare of 4 heads with keys and values of 32; 3 indexers of 16; 2 bytes.
-    assert planned(2000).peak - planned(1000).peak == 1000 * 64 * (5 * 4 * 64 + 3 * 16) * 2
+    # 8 prompts, each held once; 4 layers of a latent of 32 and a rotary key of 16; 3 indexers of 16; 2 bytes.
+    longer, shorter = (planned(tokens, groups=8, max_tokens=4096) for tokens in (3200, 1600))
+    assert longer.peak - shorter.peak == 1600 * 8 * (4 * (32 + 16) + 3 * 16) * 2
     assert planned(None).sampler == 0 < planned(1000).sampler
     assert planned(entropy_bonus=0.1).gradients == 3 * planned().gradients
     assert planned(entropy_bonus=0.1, split_gradients=False).gradients == planned().gradients
@@ -73,10 +74,8 @@ sys.exit(any(name.startswith(("megatron", "transformers")) for name in sys.modul
 
 def test_the_constants_that_the_planner_repeats_are_the_trainers():
     from nibble.model.language_model import LOGITS_A_CHUNK
-    from nibble.train.rl.evaluation import ROWS_A_BATCH
 
     assert activations.LOGITS_A_CHUNK == LOGITS_A_CHUNK
-    assert planner.EVALUATION_ROWS == ROWS_A_BATCH
 
 
 @pytest.mark.parametrize(

@@ -28,9 +28,7 @@ from nibble.model.families import read_architecture, supported
 from nibble.model.layers.attention import frequencies
 from nibble.model.load import load_model
 from nibble.model.settings import LoraSettings, ModelSettings, ParallelSettings
-from nibble.model.tree import TokenTree
 from nibble.sampling import Sampling
-from nibble.sampling.engine.cache import Prefill
 from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.train.optimizer import Optimizer
 from nibble.train.settings import TrainSettings
@@ -155,11 +153,11 @@ def test_the_sampler_matches_the_trainer(tiny, name, lengths, scratch_gb):
             torch.testing.assert_close(torch.tensor(rollout.logprobs), trained, atol=3e-5, rtol=0)
 
 
-def test_the_cache_holds_each_shared_head_once(tiny):
-    tree = TokenTree([[5, 6, 7]])
-    prefill = Prefill(tree, 5, 4, torch.device("cpu"))
-    load_model(tiny("qwen3"), settings=CPU)(torch.from_numpy(tree.tokens), prefill)
-    assert {store.shape for store in prefill.cache._stores.values()} == {(5, 2, 6, 16)}
+@pytest.mark.parametrize(("name", "width"), [("qwen3", 2 * 2 * 16), ("deepseek_v3", 16 + 8)])
+def test_the_cache_holds_each_shared_head_once_or_only_the_latent(tiny, name, width):
+    engine = EmbeddedSampler(load_model(tiny(name), settings=CPU)).engine
+    with engine.open(longest=10, pages=3):
+        assert [store.shape for store in engine.runner.cache.stores.values()] == [(1 + 3 * 16, width)] * 2
 
 
 @pytest.mark.filterwarnings("error:.*adapter keys")

@@ -133,7 +133,7 @@ def test_scoring_in_chunks_equals_the_whole_softmax(glm, monkeypatch):
     model, targets = adapted(glm), random_tokens(30)
     hidden = torch.randn(30, 64, requires_grad=True)
     whole = torch.distributions.Categorical(logits=model.logits(hidden) / 0.7)
-    found, expected = model.score(hidden, targets, 0.7), (whole.log_prob(targets), whole.entropy())
+    found, expected = model.score(hidden, targets, 0.7)[:2], (whole.log_prob(targets), whole.entropy())
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad((a + b).sum(), hidden) for a, b in (found, expected)))
 

@@ -1,17 +1,7 @@
-import os
-
 import pytest
 import torch
 
 from nibble.nvfp4 import Packed
-
-INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
-
-
-@pytest.fixture(params=["cpu" if INTERPRETING else pytest.param("cuda", marks=pytest.mark.gpu)])
-def triton_device(request):
-    """Where Triton runs: a card, or the CPU in the process that test_interpreter.py starts."""
-    return request.param
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ def test_the_portable_kernels_pass_their_tests_in_tritons_interpreter():
     pytest.importorskip("triton")
     here = Path(__file__).parent
     files = [here / "kernels", here / "test_grouped.py", here / "test_layers.py"]
+    files.append(here.parent / "model/test_kernels.py")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not gpu", *files]
     environment = {**os.environ, "TRITON_INTERPRET": "1"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)

@@ -97,7 +97,10 @@ def outcome():
         if p.name != "run.json" and not any(part[0] == "." for part in p.parts)
     }
     if log := found.get("out/metrics.jsonl"):
-        found["out/metrics.jsonl"] = [json.loads(line) | {"seconds": 0} for line in log.splitlines()]
+        found["out/metrics.jsonl"] = [
+            {k: v for k, v in json.loads(line).items() if not k.endswith("seconds")}
+            for line in log.splitlines()
+        ]
     return found
 
 

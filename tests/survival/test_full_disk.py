@@ -19,7 +19,10 @@ def small_disk(tmp_path):
 
 
 def outcome(folder):
-    log = [json.loads(line) | {"seconds": 0} for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    log = [
+        {k: v for k, v in json.loads(line).items() if not k.endswith("seconds")}
+        for line in (folder / "metrics.jsonl").read_text().splitlines()
+    ]
     return log, (folder / "adapter/adapter_model.safetensors").read_bytes()
 
 

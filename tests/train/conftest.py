@@ -18,6 +18,6 @@ def chats(tmp_path):
 def log_of():
     def read(folder):
         lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-        return [{key: value for key, value in line.items() if key != "seconds"} for line in lines]
+        return [{key: value for key, value in line.items() if not key.endswith("seconds")} for line in lines]
 
     return read

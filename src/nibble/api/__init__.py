@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,6 +10,7 @@ from nibble.api.launch import Reward, launch_rl, launch_sft, open_task
 from nibble.data import read_chats
 from nibble.errors import Refusal
 from nibble.experiment.settings import RlCommandSettings
+from nibble.sampling.settings import Cuts
 from nibble.train.run.job import Job
 from nibble.train.settings import SftSettings, TrainSettings
 
@@ -72,25 +74,32 @@ def generate(
     temperature: float = 0.0,
     max_tokens: int = 256,
     seed: int = 0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    stop: str | Sequence[str] | None = None,
 ) -> list[list[str]]:
     """`samples` answers to each prompt, which is a user's message or a conversation."""
     if isinstance(prompts, str) or not prompts or min(samples, max_tokens) < 1 or temperature < 0:
         raise Refusal(
             "generate needs a list of prompts, samples and max_tokens above 0, and temperature from 0"
         )
+    cuts = Cuts.parse({"top_k": top_k, "top_p": top_p, "stop": stop})
     from nibble.checkpoint import locate
     from nibble.data.template import Template
     from nibble.model.load import load_model
     from nibble.sampling import Sampling
     from nibble.sampling.engine.sampler import EmbeddedSampler
+    from nibble.sampling.stops import StopStrings
 
     template = Template(locate(base_name := str(base)), TrainSettings().template_options)
     encoded = [
         template.prompt([{"role": "user", "content": p}] if isinstance(p, str) else p) for p in prompts
     ]
+    strings = StopStrings(cuts.stop, partial(template.decode, special_tokens=True)) if cuts.stop else None
+    sampling = Sampling(max_tokens, template.stop_tokens, temperature, cuts.top_k, cuts.top_p, strings)
     sampler = EmbeddedSampler(load_model(base_name, Path(adapter) if adapter else None))
-    drawn = sampler.sample(encoded, samples, Sampling(max_tokens, template.stop_tokens, temperature), seed)
-    return [[template.decode(rollout.tokens) for rollout in rollouts] for rollouts in drawn]
+    drawn = sampler.sample(encoded, samples, sampling, seed)
+    return [[sampling.cut(template.decode(rollout.tokens)) for rollout in rollouts] for rollouts in drawn]
 
 
 def export(base: Place, adapter: Place, out: Place, *, consumer: Literal["peft", "sglang"] = "peft") -> Path:

@@ -142,6 +142,9 @@ def generate(
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
     max_tokens: Annotated[int, typer.Option(min=1)] = 256,
     seed: Annotated[int, typer.Option(min=0)] = 0,
+    top_k: Annotated[int, typer.Option(help="Draw among this many likeliest tokens. 0 is all.")] = 0,
+    top_p: Annotated[float, typer.Option(help="Draw among the likeliest tokens that add up to this.")] = 1.0,
+    stop: Annotated[list[str] | None, typer.Option(help="End after this text; may be repeated.")] = None,
 ) -> None:
     """Print what a model, with or without an adapter, answers."""
     from nibble import api
@@ -156,6 +159,9 @@ def generate(
         temperature=temperature,
         max_tokens=max_tokens,
         seed=seed,
+        top_k=top_k,
+        top_p=top_p,
+        stop=stop,
     )
     print("\n\n".join(answers))
 

@@ -19,7 +19,7 @@ class MarioSettings(Settings):
 class RlCommandSettings(RlSettings):
     """All that `nibble rl` takes."""
 
-    may_change = ("mario.engine",)
+    may_change = (*RlSettings.may_change, "mario.engine")
 
     mario: MarioSettings = MarioSettings()
 

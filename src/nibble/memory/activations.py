@@ -10,6 +10,7 @@ from nibble.checkpoint.names import is_routed
 from nibble.memory.setup import Setup
 from nibble.model.architecture import HEAD, LatentAttention
 from nibble.model.context import INDEX_HEADS_A_PASS, KEYS_WORTH_RECOMPUTING, QUERIES_A_CHUNK
+from nibble.train.settings import RlSettings
 
 LOGITS_A_CHUNK = 2**25
 FP32 = 4
@@ -161,4 +162,5 @@ class Activations:
     def _loss(self) -> Cost:
         tokens, vocabulary = self.setup.tokens, self.architecture.vocabulary
         rows = min(max(LOGITS_A_CHUNK // vocabulary, 1), tokens)
-        return Cost(0, 2 * tokens * self.hidden + 3 * rows * vocabulary * FP32 + self._unpacked(HEAD))
+        copies = 5 if isinstance(self.setup.settings, RlSettings) else 3  # RL takes the entropy too.
+        return Cost(0, 2 * tokens * self.hidden + copies * rows * vocabulary * FP32 + self._unpacked(HEAD))

@@ -76,7 +76,9 @@ def check_fits(
     In RL, `prompt_tokens` is the longest prompt, or None if a server samples and the trainer holds no cache.
     """
     setup = read_setup(model, settings, tokens)
-    setup = replace(setup, device=choose_device(settings.model), prompt_tokens=prompt_tokens)
+    setup = replace(
+        setup, device=choose_device(settings.model), prompt_tokens=prompt_tokens, least_cache=True
+    )
     if adapter:
         setup = _with_lora_of(setup, adapter)
     peak, room = plan(setup).peak, room_here(setup.device, ranks)
@@ -126,7 +128,6 @@ def _changes(setup: Setup, ranks: int, new_adapter: bool) -> Iterator[tuple[str,
     if isinstance(settings, RlSettings):
         yield top_level("split_gradients", False)
         yield top_level("scratch_gb", 0)
-        yield top_level("groups", max(settings.groups // 2, 1))
         yield top_level("max_tokens", max(settings.max_tokens // 2, min(settings.max_tokens, 128)))
     if setup.tokens >= 1024:
         yield setting("micro_batch_tokens", setup.tokens // 2, replace(setup, tokens=setup.tokens // 2))

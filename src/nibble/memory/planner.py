@@ -7,11 +7,12 @@ from nibble.memory.activations import Activations
 from nibble.memory.setup import Setup
 from nibble.model.architecture import EMBEDDING
 from nibble.nvfp4 import BLOCK
+from nibble.sampling.engine import sizes
+from nibble.sampling.engine.pages import pages_to_finish
 from nibble.train.settings import RlSettings
 
 GB = 1e9
 CUBLAS_WORKSPACES = 2 * 33 * 2**20  # One for the forward pass's thread, and one for autograd's.
-EVALUATION_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Plan:
     buffers: int
     """The temporaries of the hungriest moment, and the workspaces that stay."""
     sampler: int = 0
-    """What sampling needs beyond the gradients, activations and buffers, whose place it takes."""
+    """The published LoRA and the graphs, and what the cache needs beyond the memory that an update frees."""
 
     @property
     def peak(self) -> int:
@@ -48,7 +49,13 @@ def plan(setup: Setup) -> Plan:
     gradients = adapter * (terms + 1 if terms > 1 and settings.split_gradients else 1)
     # The best adapter so far, the KL term's reference and a swap stay in the host's memory.
     snapshots = adapter * (2 + bool(settings.kl_coefficient)) if setup.device == "cpu" else 0
-    sampler = max(_sampler_bytes(setup, settings) - gradients - kept - buffers, 0)
+    sampler = 0
+    if setup.prompt_tokens is not None:
+        cache, working = _sampler_bytes(setup, settings, setup.prompt_tokens)
+        lasting = adapter // 4 * setup.value_bytes + (
+            working if setup.device == "cuda" and settings.engine.graphs else 0
+        )
+        sampler = lasting + max(cache + working - gradients - kept - buffers, 0)
     return Plan(weights, adapter + snapshots, gradients, 2 * adapter, kept, buffers, sampler)
 
 
@@ -70,21 +77,29 @@ def _is_projection(name: str, shape: tuple[int, ...]) -> bool:
     )
 
 
-def _sampler_bytes(setup: Setup, settings: RlSettings) -> int:
-    if setup.prompt_tokens is None:
-        return 0
-    architecture, attention = setup.architecture, setup.architecture.attention
-    samples = max(settings.groups * settings.group_size, EVALUATION_ROWS)
-    length = setup.prompt_tokens + settings.max_tokens
-    layer = attention.kv_heads // setup.layout.tp * (attention.key_size + attention.value_size)
-    indexer = attention.indexer
-    index = len(set(indexer.source_layers)) * indexer.head_size if indexer and length > indexer.topk else 0
-    # One layer more, for the copy that is made as finished samples are dropped.
-    cache = samples * length * ((architecture.layers + 1) * layer + index)
-    logits = samples * architecture.vocabulary * (3 * 4 + 2 * 8)  # Their running sum is in fp64.
+def _sampler_bytes(setup: Setup, settings: RlSettings, prompt_tokens: int) -> tuple[int, int]:
+    """The cache and scratch, and a step's temporaries."""
+    architecture, seats, layout = setup.architecture, settings.engine.seats, setup.layout
+    replicas = setup.ranks // layout.tp
+    samples, prompts = (
+        -(-count // replicas) for count in (settings.groups * settings.group_size, settings.groups)
+    )
+    length = prompt_tokens + settings.max_tokens - 1
+    width, pages = sizes.padded_length(length), pages_to_finish(length)
+    if not setup.least_cache:
+        pages = max(
+            pages, sizes.pages_to_sample([prompt_tokens] * prompts, samples, settings.max_tokens, seats)
+        )
+    cache = pages * sizes.page_bytes(architecture, layout.tp, width, setup.value_bytes)
+    if settings.engine.cache_gb:
+        cache = min(cache, int(settings.engine.cache_gb * GB))
     scratch = 0
     if setup.value_bytes == 4:
         shapes = {name: setup.shard_shape(weight) for name, weight in architecture.weights.items()}
         merged = 4 * sum(math.prod(shape) for name, shape in shapes.items() if _is_projection(name, shape))
         scratch = min(int(settings.scratch_gb * GB), merged)
-    return cache * setup.value_bytes + logits + scratch
+    rows = min(samples + prompts * prompt_tokens, sizes.rows_a_step(seats))
+    rows, draws = (sizes.padded_rows(rows),) * 2 if setup.device == "cuda" else (rows, samples)
+    return cache + scratch, sizes.working_bytes(
+        architecture, rows * replicas, min(draws, seats), width, setup.value_bytes
+    )

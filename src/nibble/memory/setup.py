@@ -37,7 +37,9 @@ class Setup:
     stored_bytes: int = 2
     """Of a value that is not packed."""
     prompt_tokens: int | None = 0
-    """What RL's cache holds for each sample, before the tokens that it draws. None if a server samples."""
+    """Of each of RL's prompts. None if a server samples."""
+    least_cache: bool = False
+    """Counts a cache for one sample, which is enough to run, and not for all of a step's."""
 
     @property
     def layout(self) -> ParallelSettings:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from nibble.errors import Refusal
 from nibble.model.rotary import Rotary
@@ -20,6 +20,20 @@ class Weight:
     split: Literal[0, 1] | None = None
     """The axis that tensor parallelism divides. None is a copy on every rank."""
     experts: int = 0
+
+
+class CacheLayout(NamedTuple):
+    """What a token leaves in one store of the cache: the keys of its heads, and their values."""
+
+    heads: int
+    key_size: int
+    value_size: int = 0
+    values_at: int = 0
+    """At 0, a value is the start of its key, and takes no room."""
+
+    @property
+    def width(self) -> int:
+        return max(self.heads * self.key_size, self.values_at + self.heads * self.value_size)
 
 
 @dataclass(frozen=True)
@@ -62,6 +76,10 @@ class GroupedQueryAttention:
         if self.norms:
             yield "q_norm.weight", Weight((self.key_size,))
             yield "k_norm.weight", Weight((self.key_size,))
+
+    def cache(self, layer: int, tp: int, longest: int) -> Iterator[tuple[str, CacheLayout]]:
+        heads = self.kv_heads // tp
+        yield "keys", CacheLayout(heads, self.key_size, self.value_size, heads * self.key_size)
 
 
 @dataclass(frozen=True)
@@ -109,6 +127,12 @@ class LatentAttention:
             yield "indexer.k_norm.weight", Weight((indexer.head_size,))
             yield "indexer.k_norm.bias", Weight((indexer.head_size,))
             yield "indexer.weights_proj.weight", Weight((indexer.heads, hidden))
+
+    def cache(self, layer: int, tp: int, longest: int) -> Iterator[tuple[str, CacheLayout]]:
+        """All heads attend over the latent and the rotated key, so every tensor rank holds both whole."""
+        yield "keys", CacheLayout(1, self.kv_rank + self.rotary_size, self.kv_rank)
+        if (indexer := self.indexer) and indexer.source_layers[layer] == layer and longest > indexer.topk:
+            yield "index", CacheLayout(1, indexer.head_size)
 
 
 @dataclass(frozen=True)
@@ -192,6 +216,11 @@ class Architecture:
             yield from _within(self.experts.module, self.experts.weights(self.hidden))
         else:
             yield from _within("mlp", _mlp(self.hidden, self.mlp_width))
+
+    def cache(self, tp: int, longest: int) -> dict[tuple[int, str], CacheLayout]:
+        """One rank's stores, by layer and name, for sequences of up to `longest` tokens."""
+        layers = range(self.layers)
+        return {(n, name): layout for n in layers for name, layout in self.attention.cache(n, tp, longest)}
 
     def lora_factors(self, lora: LoraSettings) -> dict[str, tuple[Weight, Weight]]:
         """The factors A and B of each adapted module. Experts that share a factor hold it as one expert."""

@@ -1,4 +1,4 @@
-"""Which keys each query meets: the interface, the indexer's choice, and the form that training uses."""
+"""Which keys each query meets: the interfaces, the indexer's choice, and the form that training uses."""
 
 from typing import Protocol
 
@@ -30,6 +30,25 @@ class Context(Protocol):
 
         Keys and values may have fewer heads than the queries. Neighbouring queries' heads then share one.
         """
+
+
+class Cached(Protocol):
+    """A step of decoding. Each row is one token, which sees the earlier ones of its sequence in a cache."""
+
+    positions: Tensor
+    live: Tensor
+    """False for the rows that only pad the step."""
+
+    def holds(self, layer: int, name: str) -> bool:
+        """Whether the cache has this store; see `Architecture.cache`."""
+
+    def write(self, layer: int, name: str, *parts_BX: Tensor) -> None: ...
+
+    def select(self, layer: int, q_BHI: Tensor, say_BH: Tensor, topk: int) -> None:
+        """Chooses and remembers each row's keys, by the layer's store `index`."""
+
+    def attend(self, layer: int, q_BHK: Tensor, scale: float, selected_by: int | None) -> Tensor:
+        """Over the layer's store `keys`, and otherwise as in `Context`."""
 
 
 def best_keys(q_QHI: Tensor, k_KI: Tensor, say_QH: Tensor, visible_QK: Tensor, topk: int) -> Tensor:

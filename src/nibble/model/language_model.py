@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from nibble.model.architecture import EMBEDDING, Architecture
-from nibble.model.context import Context
+from nibble.model.context import Cached, Context
 from nibble.model.layers.attention import frequencies, rotations
 from nibble.model.layers.router import Router
 from nibble.model.layers.trunk import build_trunk, megatron_config
@@ -17,8 +18,18 @@ from nibble.model.loader import Held, Loader, Source
 from nibble.model.megatron import tensor_parallel
 from nibble.model.projection import DenseLayer, Projection
 from nibble.model.settings import LoraSettings, ModelSettings
+from nibble.model.truncation import WHOLE, Truncation, is_kept
 
 LOGITS_A_CHUNK = 2**25
+
+
+class Scores(NamedTuple):
+    logprobs: Tensor
+    """Of each target, among the tokens that truncation keeps."""
+    entropy: Tensor
+    """Of the whole distribution."""
+    log_kept: Tensor
+    """The logarithm of the probability that truncation keeps."""
 
 
 class LanguageModel(nn.Module):
@@ -33,7 +44,7 @@ class LanguageModel(nn.Module):
         super().__init__()
         loader = Loader(source, architecture, settings, lora, seed)
         self.architecture, self.lora, self.ranks, self.held = architecture, lora, loader.ranks, loader.held
-        self.dtype = loader.dtype
+        self.dtype, self.replica = loader.dtype, loader.replica
         self._frequencies = frequencies(architecture.attention.rotary, self.ranks.device)
         config = megatron_config(loader)
         self.embedding = tensor_parallel.VocabParallelEmbedding(
@@ -86,6 +97,38 @@ class LanguageModel(nn.Module):
         x_S1D = self.trunk(x_S1D, attention_mask=context, rotary_pos_emb=turns)
         return self.ranks.gather_tokens(x_S1D.squeeze(1), count)
 
+    def decode(self, tokens_B: Tensor, step: Cached) -> Tensor:
+        """The final hidden states of one token a row, with the published LoRA. `forward` is its oracle.
+
+        It walks the same modules. Every tensor rank holds all rows, and the host never waits for the card.
+        """
+        architecture, weight = self.architecture, self.embedding.weight
+        own_B = tokens_B - len(weight) * self.ranks.groups.tp.rank()
+        x_BD = weight[own_B % len(weight)]
+        if self.ranks.tp > 1:
+            x_BD = self.replica.sum(x_BD * (own_B // len(weight) == 0).unsqueeze(1))
+        if architecture.embedding_scale != 1:
+            x_BD = x_BD * architecture.embedding_scale
+        turns = rotations(step.positions, self._frequencies, architecture.attention.rotary.amplitude)
+        layers, scale, live_N = (
+            list(self.trunk.layers),
+            architecture.residual_scale,
+            self.replica.gather(step.live),
+        )
+        norms = [*(layer.input_layernorm for layer in layers), self.trunk.final_layernorm]
+        normed_BD = norms[0](x_BD)
+        for layer, next_norm in zip(layers, norms[1:], strict=True):
+            mixed_BD = layer.self_attention.decode(normed_BD, step, turns)
+            x_BD, normed_BD = layer.pre_mlp_layernorm.after_adding(x_BD, mixed_BD, scale)
+            x_BD, normed_BD = next_norm.after_adding(x_BD, layer.mlp.decode(normed_BD, live_N), scale)
+        return normed_BD
+
+    def publish(self) -> None:
+        """Rounds the LoRA as it is now into the copy that `decode` reads."""
+        for projection in self._projections:
+            if projection.lora is not None:
+                projection.lora.publish(self.dtype)
+
     def logits(self, hidden_ND: Tensor) -> Tensor:
         scale = self.architecture.logit_scale
         logits_NV = self.head(hidden_ND if scale == 1 else hidden_ND * scale)
@@ -96,24 +139,37 @@ class LanguageModel(nn.Module):
         return logits_NV.float()
 
     def score(
-        self, hidden_ND: Tensor, targets_N: Tensor, temperature: float = 1.0, entropy: bool = True
-    ) -> tuple[Tensor, Tensor]:
-        """Each target's log-probability and each position's entropy, never holding all the logits."""
+        self,
+        hidden_ND: Tensor,
+        targets_N: Tensor,
+        temperature: float = 1.0,
+        entropy: bool = True,
+        truncation: Truncation = WHOLE,
+    ) -> Scores:
+        """It never holds all the logits."""
+        candidates = truncation.candidates(self.architecture.vocabulary)
 
-        def score_chunk(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        def score_chunk(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             logprobs_NV = (self.logits(hidden) / temperature).log_softmax(-1)
             chosen_N = logprobs_NV.gather(1, targets.unsqueeze(1)).squeeze(1)
             entropy_N = -(logprobs_NV.exp() * logprobs_NV).sum(-1) if entropy else torch.zeros_like(chosen_N)
-            return chosen_N, entropy_N
+            if not candidates:
+                return chosen_N, entropy_N, torch.zeros_like(chosen_N)
+            # The sampler kept the target, even if here rounding or an update has put it just outside.
+            kept_NV = is_kept(logprobs_NV, candidates, candidates, truncation.top_p).scatter_(
+                1, targets.unsqueeze(1), True
+            )
+            kept_N = logprobs_NV.where(kept_NV, -torch.inf).logsumexp(-1)
+            return chosen_N - kept_N, entropy_N, kept_N.detach()
 
         rows = max(LOGITS_A_CHUNK // self.architecture.vocabulary, 1)
         if len(targets_N) <= rows:
-            return score_chunk(hidden_ND, targets_N)
+            return Scores(*score_chunk(hidden_ND, targets_N))
         chunks = [
             checkpoint(score_chunk, *chunk, use_reentrant=False, preserve_rng_state=False, early_stop=False)
             for chunk in zip(hidden_ND.split(rows), targets_N.split(rows), strict=True)
         ]
-        return torch.cat([chunk[0] for chunk in chunks]), torch.cat([chunk[1] for chunk in chunks])
+        return Scores(*map(torch.cat, zip(*chunks, strict=True)))
 
     @contextmanager
     def merged(self, budget_bytes: float) -> Iterator[None]:

@@ -10,6 +10,7 @@ from nibble.errors import Refusal
 from nibble.model.architecture import EMBEDDING, HEAD, Architecture, Weight, expert_name
 from nibble.model.parallel import Ranks, Shard
 from nibble.model.projection import DenseLayer, Lora, Projection
+from nibble.model.replica import Replica
 from nibble.model.settings import LoraSettings, ModelSettings
 from nibble.nvfp4 import Packed, dequantize
 from nibble.nvfp4.layers import packed_layer, resolve_backend
@@ -49,6 +50,7 @@ class Loader:
         self.lora, self.seed = lora, seed
         self.factors = architecture.lora_factors(lora) if lora else {}
         self.ranks = Ranks.join(settings)
+        self.replica = Replica(self.ranks)
         self.backend = resolve_backend(settings.backend, self.ranks.device)
         # Few CPUs multiply bf16 quickly, so there the activations are fp32.
         automatic = torch.bfloat16 if self.ranks.device.type == "cuda" else torch.float32

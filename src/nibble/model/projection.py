@@ -1,5 +1,6 @@
 """A frozen linear map, packed or dense, for one matrix or a stack of experts, with its LoRA."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -7,9 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nibble.nvfp4.grouped import grouped_matmul
+from nibble.nvfp4 import Packed
+from nibble.nvfp4.grouped import Factors, grouped_matmul
+from nibble.nvfp4.layers import PackedLayer
 
 FEW_ROWS = 16
+MOST_ROWS_TO_FUSE = 64  # An expert, on average. Beyond that, kernels with larger tiles win.
 
 
 def multiply(x: Tensor, weight: Tensor, ends: Tensor | None) -> Tensor:
@@ -96,19 +100,33 @@ class _WidenedProduct(torch.autograd.Function):
 class Lora(nn.Module):
     """The parameters are the fp32 master weights, and each use rounds them to `dtype`.
 
-    No second copy exists, so a warm start cannot leave the optimizer with a stale one.
+    Training reads no second copy, so a warm start cannot leave the optimizer with a stale one.
     """
 
     def __init__(self, a: nn.Parameter, b: nn.Parameter, scale: float, dtype: torch.dtype) -> None:
         super().__init__()
         self.a, self.b, self.scale, self.dtype = a, b, scale, dtype
+        self.published: Factors | None = None
+        """What decoding reads: the factors as they were at the last `publish`."""
 
     def factors(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         return self.a.to(self.dtype).to(dtype), self.b.to(self.dtype).to(dtype)
 
     def forward(self, x: Tensor, ends: Tensor | None) -> Tensor:
-        a, b = self.factors(x.dtype)
-        return multiply(multiply(x, a, ends) * self.scale, b, ends)
+        return _low_rank(x, Factors(*self.factors(x.dtype), self.scale), ends)
+
+    @torch.no_grad()
+    def publish(self, dtype: torch.dtype) -> None:
+        """Always into the same memory, which captured graphs point to."""
+        if self.published is None:
+            a, b = (torch.empty(x.shape, dtype=dtype, device=x.device) for x in (self.a, self.b))
+            self.published = Factors(a, b, self.scale)
+        self.published.a.copy_(self.a.to(self.dtype))
+        self.published.b.copy_(self.b.to(self.dtype))
+
+
+def _low_rank(x: Tensor, lora: Factors, ends: Tensor | None) -> Tensor:
+    return multiply(multiply(x, lora.a, ends) * lora.scale, lora.b, ends)
 
 
 class Projection(nn.Module):
@@ -123,11 +141,62 @@ class Projection(nn.Module):
         y = self.base(x, ends)
         return y if self.lora is None else y + self.lora(x, ends)
 
+    def decode(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
+        """With the published LoRA."""
+        if self.merged is not None:
+            return multiply(x, self.merged, ends)
+        if ends is None and can_fuse([self], x, len(x)):
+            return fused([self], x, len(x))
+        y = self.base(x, ends)
+        return y + _low_rank(x, self.published, ends) if self.published else y
+
+    @property
+    def published(self) -> Factors | None:
+        assert self.lora is None or self.lora.published, "decoding needs a published adapter"
+        return None if self.lora is None else self.lora.published
+
+    def unpacked(self, dtype: torch.dtype) -> tuple[Tensor, Factors | None]:
+        """For decoding: the weight, and the LoRA that is still to be added."""
+        if self.merged is not None:
+            return self.merged, None
+        return self.base.dequantize(dtype), self.published  # type: ignore[operator]
+
     @torch.no_grad()
     def merge(self) -> None:
-        """Holds base and LoRA as one fp32 matrix until `merged` is cleared."""
-        weight = self.base.dequantize(torch.float32)  # type: ignore[operator]
-        if self.lora is not None:
-            a, b = self.lora.factors(torch.float32)
-            weight = torch.add(weight, b @ a, alpha=self.lora.scale)
-        self.merged = weight
+        """Holds base and published LoRA as one fp32 matrix until `merged` is cleared."""
+        weight, lora = self.unpacked(torch.float32)
+        self.merged = torch.add(weight, lora.b @ lora.a, alpha=lora.scale) if lora else weight
+
+    @property
+    def packed(self) -> Packed | None:
+        """The weight, if it is packed and Triton's back end multiplies it."""
+        base = self.base
+        return base.rowwise.packed if isinstance(base, PackedLayer) and base.backend == "triton" else None
+
+
+def can_fuse(projections: Sequence[Projection], x: Tensor, rows_an_expert: float) -> bool:
+    weights = [packed for projection in projections if (packed := projection.packed)]
+    if len(weights) < len(projections) or rows_an_expert > MOST_ROWS_TO_FUSE:
+        return False
+    from nibble.nvfp4.kernels import few_rows
+
+    ranks = [p.published.b.shape[-1] if p.published else 0 for p in projections]
+    return all(few_rows.suits(x, packed, rank) for packed, rank in zip(weights, ranks, strict=True))
+
+
+def fused(
+    projections: Sequence[Projection],
+    x: Tensor,
+    rows_an_expert: float,
+    ends: Tensor | None = None,
+    order: Tensor | None = None,
+    gather: int = 0,
+) -> Tensor:
+    """One projection, or a gate and an up projection with their activation; see `few_rows.multiply`."""
+    from nibble.nvfp4.kernels import few_rows
+
+    weights = [packed for projection in projections if (packed := projection.packed)]
+    tiling = few_rows.choose(rows_an_expert, x.shape[1], lone=ends is None)
+    return few_rows.multiply(
+        x.contiguous(), weights, ends, tiling, [p.published for p in projections], order, gather
+    )

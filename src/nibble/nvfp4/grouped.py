@@ -3,13 +3,21 @@
 import os
 from functools import cache
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from nibble.errors import Refusal
+
+
+class Factors(NamedTuple):
+    """A LoRA. Either factor is a matrix, a stack of one that all experts share, or one for each."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
 
 
 def grouped_matmul(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:

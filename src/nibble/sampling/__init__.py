@@ -6,6 +6,9 @@ from typing import Protocol
 
 import numpy as np
 
+from nibble.errors import Refusal
+from nibble.sampling.stops import StopStrings
+
 IsOver = Callable[[int, Sequence[int]], bool]
 """Given a prompt's number and the tokens drawn so far: whether more would be wasted."""
 
@@ -16,19 +19,39 @@ class Sampling:
     stop_tokens: frozenset[int]
     temperature: float = 1.0
     """0 is greedy."""
+    top_k: int = 0
+    top_p: float = 1.0
+    """As in `model.truncation`."""
+    stop: StopStrings | None = None
+
+    def has_stopped(self, tokens: Sequence[int]) -> bool:
+        """At a stop token or a stop string, with the last of these tokens."""
+        return tokens[-1] in self.stop_tokens or (self.stop is not None and self.stop.just_came(tokens))
+
+    def cut(self, text: str) -> str:
+        """A sample's text, without what its last token adds after a stop string."""
+        return self.stop.cut(text) if self.stop else text
 
 
 @dataclass
 class Rollout:
     tokens: list[int] = field(default_factory=list)
-    """With the stop token, if one was drawn."""
+    """With the stop token or the stop string, if one was drawn."""
     logprobs: list[float] = field(default_factory=list)
-    """Under the distribution that was sampled, so after temperature."""
+    """Under the distribution that was sampled, so after temperature, top_k and top_p."""
     routes: np.ndarray | None = None
     """The experts that a sampler of its own chose: [prompt + tokens - 1, layers, topk]."""
+    version: int = 0
+    """Of the adapter that drew it."""
+    before_truncation: bool = False
+    """The log-probabilities leave top_k and top_p out, as SGLang's do. The trainer then puts them in."""
 
 
 class Sampler(Protocol):
+    def publish(self, version: int) -> None:
+        """From now on it draws with the model's LoRA as that is now. Every rank must call."""
+        ...
+
     def sample(
         self,
         prompts: Sequence[Sequence[int]],
@@ -37,5 +60,14 @@ class Sampler(Protocol):
         seed: int,
         is_over: IsOver | None = None,
     ) -> list[list[Rollout]]:
-        """`count` rollouts for each prompt, each ending at a stop token, at `is_over` or at `max_tokens`."""
+        """`count` rollouts for each prompt, each ending at a stop, at `is_over` or at `max_tokens`.
+
+        Rollout n of all draws from `derive_seed(seed, n)`. Every rank makes the same call and gets them all.
+        """
         ...
+
+
+def check_prompt(tokens: Sequence[int], vocabulary: int) -> None:
+    """Such a prompt would end a server, or read outside the embedding."""
+    if not (tokens and 0 <= min(tokens) <= max(tokens) < vocabulary):
+        raise Refusal(f"a prompt is empty or has a token outside the model's {vocabulary}")

@@ -21,6 +21,8 @@ class Score:
 
 class Task(Protocol):
     sees_special_tokens: bool = False
+    ends_early: bool = False
+    """Whether `is_over` is worth asking, which means decoding each sample again at every token."""
     source_digest: str | None = None
     """Of code that the scores depend on, so that a resumed run notices a change."""
 

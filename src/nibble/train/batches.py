@@ -9,8 +9,9 @@ from torch import Tensor
 
 from nibble.data.template import Example
 from nibble.model.context import TreeContext
-from nibble.model.language_model import LanguageModel
+from nibble.model.language_model import LanguageModel, Scores
 from nibble.model.tree import TokenTree
+from nibble.model.truncation import WHOLE, Truncation
 
 
 class MicroBatch:
@@ -30,13 +31,15 @@ class MicroBatch:
         )
         self.routes = _routes(tree, examples, model.ranks.device)
 
-    def score(self, temperature: float = 1.0, entropy: bool = True) -> tuple[Tensor, Tensor]:
+    def score(self, temperature: float = 1.0, entropy: bool = True, truncation: Truncation = WHOLE) -> Scores:
         """The log-probability of each completion token, and the entropy where it was drawn."""
         device = self.model.ranks.device
         tokens_T = torch.from_numpy(self.tree.tokens).to(device)
         hidden_TD = self.model(tokens_T, TreeContext(self.tree, device), self.padded, self.routes)
-        scores = self.model.score(hidden_TD.index_select(0, self.nodes), self.targets, temperature, entropy)
-        return scores[0].index_select(0, self.inverse), scores[1].index_select(0, self.inverse)
+        scores = self.model.score(
+            hidden_TD.index_select(0, self.nodes), self.targets, temperature, entropy, truncation
+        )
+        return Scores(*(part.index_select(0, self.inverse) for part in scores))
 
 
 def micro_batches(model: LanguageModel, examples: Sequence[Example], budget: int) -> list[MicroBatch]:

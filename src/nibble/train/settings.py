@@ -5,6 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nibble.model.settings import LoraSettings, ModelSettings
+from nibble.sampling.engine.settings import EngineSettings
+from nibble.sampling.settings import Stop, TopK, TopP
 from nibble.sampling.sglang.settings import SglangSettings
 from nibble.settings import Settings
 
@@ -45,11 +47,16 @@ class SftSettings(TrainSettings):
 class RlSettings(TrainSettings):
     """The defaults are DAPO. GRPO is dynamic_sampling=false, clip_high=0.2 and token_level_loss=false."""
 
+    may_change = tuple(f"engine.{name}" for name in EngineSettings.model_fields)
+
     lr: PositiveFloat = 1e-4
     group_size: Annotated[int, Field(ge=2)] = 16
     groups: PositiveInt = 1
     updates: PositiveInt = 1
     temperature: PositiveFloat = 1.0
+    top_k: TopK = 0
+    top_p: TopP = 1.0
+    stop: Stop = ()
     max_tokens: PositiveInt = 256
     dynamic_sampling: bool = True
     max_draws: PositiveInt = 4
@@ -68,6 +75,7 @@ class RlSettings(TrainSettings):
     accept_new_reward: bool = False
     reward_seconds: PositiveFloat = 60.0
     solved_reward: float = 1.0
+    engine: EngineSettings = EngineSettings()
     sglang: SglangSettings = SglangSettings()
 
     @model_validator(mode="after")

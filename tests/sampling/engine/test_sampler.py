@@ -50,9 +50,10 @@ def test_tokens_are_drawn_in_proportion_to_their_probability(glm):
 
 def test_a_group_computes_its_prompt_once_and_then_one_token_a_row(glm):
     model, counts = adapted(glm), []
-    model.register_forward_pre_hook(lambda _, arguments: counts.append(len(arguments[0])))
+    decode = model.decode
+    model.decode = lambda tokens, step: counts.append(len(tokens)) or decode(tokens, step)
     EmbeddedSampler(model).sample([random_tokens(11).tolist()], 16, Sampling(4, frozenset()), seed=0)
-    assert counts == [11, 16, 16, 16]
+    assert counts == [10 + 16, 16, 16, 16]
 
 
 def test_ending_one_rollout_early_leaves_the_others_as_they_were(glm):

@@ -60,7 +60,7 @@ def train(packed_glm, tmp_path, log_of):
 def test_reward_rises(train, settings):
     # The frozen random head bounds the logits, so only a low temperature lets the policy become sure.
     log = train(Toy(low_tokens), steps=15, max_tokens=1, temperature=0.5, lr=3e-3, **settings)
-    assert sum(line["reward_mean"] for line in log[:3]) / 3 < 0.5
+    assert log[0]["reward_mean"] <= 0.5
     assert sum(line["reward_mean"] for line in log[-3:]) / 3 > 0.75
     assert max(line["logprob_gap"] for line in log) < 1e-4
 

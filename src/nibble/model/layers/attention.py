@@ -1,7 +1,7 @@
 """Grouped-query attention, multi-head latent attention, and the indexer that makes it sparse.
 
-These modules make queries, keys and values. Which keys a query meets is up to the `Context`: a tree of
-tokens in training, a cache in sampling.
+These modules make queries, keys and values. Which keys a query meets is up to a `Context` in `forward`, over
+a tree of tokens, and up to a `Cached` in `decode`, over pages.
 """
 
 from typing import Any
@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nibble.model import architecture
-from nibble.model.context import Context
+from nibble.model.context import Cached, Context
 from nibble.model.layers.norm import RmsNorm
 from nibble.model.loader import Loader
 from nibble.model.rotary import Rotary
+from nibble.nvfp4.grouped import runs_triton
 
 LATENT_EPSILON = 1e-6  # These norms do not follow the config's rms_norm_eps.
 
@@ -39,12 +40,24 @@ def rotate(x_THR: Tensor, turns: Tensor, interleaved: bool = True) -> Tensor:
     return torch.view_as_real(pairs * turns).flatten(-2).to(x_THR.dtype)
 
 
+def rotate_rows(
+    x_BHR: Tensor, turns: Tensor, interleaved: bool = True, norm: RmsNorm | None = None
+) -> Tensor:
+    """For decoding: `rotate`, after the heads' norm if they have one."""
+    if runs_triton(x_BHR.device):
+        from nibble.model.kernels import rows
+
+        return rows.rotate(x_BHR, turns, interleaved, *((norm.weight, norm.eps) if norm else (None, 0.0)))
+    return rotate(norm.forward(x_BHR) if norm else x_BHR, turns, interleaved)
+
+
 class GroupedQueryAttention(nn.Module):
     def __init__(
         self, loader: Loader, shape: architecture.GroupedQueryAttention, layer_number: int, **_: Any
     ) -> None:
         super().__init__()
         self.ranks, self.shape, self.layer = loader.ranks, shape, layer_number - 1
+        self.replica = loader.replica
         prefix, epsilon = f"model.layers.{self.layer}.self_attn", loader.architecture.norm_epsilon
         self.q_proj = loader.projection(f"{prefix}.q_proj")
         self.k_proj = loader.projection(f"{prefix}.k_proj")
@@ -65,6 +78,15 @@ class GroupedQueryAttention(nn.Module):
         q, k = (rotate(x, turns, shape.rotary.interleaved) for x in (q, k))
         out_THV = context.attend(self.layer, q, k, v, shape.scale, None)
         return self.ranks.scatter_tokens(self.o_proj(out_THV.flatten(1)), len(x_S1D)).unsqueeze(1), None
+
+    def decode(self, x_BD: Tensor, step: Cached, turns: Tensor) -> Tensor:
+        shape, heads = self.shape, (len(x_BD), -1, self.shape.key_size)
+        q_norm, k_norm = (self.q_norm, self.k_norm) if shape.norms else (None, None)
+        q_BHK = rotate_rows(self.q_proj.decode(x_BD).view(heads), turns, shape.rotary.interleaved, q_norm)
+        k_BHK = rotate_rows(self.k_proj.decode(x_BD).view(heads), turns, shape.rotary.interleaved, k_norm)
+        step.write(self.layer, "keys", k_BHK.flatten(1), self.v_proj.decode(x_BD))
+        out_BHV = step.attend(self.layer, q_BHK, shape.scale, None)
+        return self.replica.sum(self.o_proj.decode(out_BHV.flatten(1)))
 
 
 class Indexer(nn.Module):
@@ -88,6 +110,17 @@ class Indexer(nn.Module):
             x[..., :rotary] = rotate(x[..., :rotary], turns)
         return q_THI, k_T1I.squeeze(1), self.ranks.gather_tokens(self.weights_proj(x_SD), count)
 
+    def decode(self, layer: int, x_BD: Tensor, q_latent_BQ: Tensor, step: Cached, turns: Tensor) -> None:
+        size, rotary = self.shape.head_size, 2 * turns.shape[-1]
+        k_BI = functional.layer_norm(
+            self.wk.decode(x_BD), (size,), self.norm_weight, self.norm_bias, LATENT_EPSILON
+        )
+        q_BHI = self.wq_b.decode(q_latent_BQ).view(len(x_BD), -1, size)
+        for x in (q_BHI, k_BI.unsqueeze(1)):
+            x[..., :rotary] = rotate_rows(x[..., :rotary], turns)
+        step.write(layer, "index", k_BI)
+        step.select(layer, q_BHI, self.weights_proj.decode(x_BD), self.shape.topk)
+
 
 class LatentAttention(nn.Module):
     def __init__(
@@ -95,6 +128,7 @@ class LatentAttention(nn.Module):
     ) -> None:
         super().__init__()
         self.ranks, self.shape, self.layer = loader.ranks, shape, layer_number - 1
+        self.replica = loader.replica
         prefix = f"model.layers.{self.layer}.self_attn"
         if shape.q_rank:
             self.q_a_proj = loader.projection(f"{prefix}.q_a_proj")
@@ -137,3 +171,37 @@ class LatentAttention(nn.Module):
             context.select(self.layer, q_THI, k_TI, say_TH, topk)
         out_THV = context.attend(self.layer, q_THK, k_THK, v_THV, shape.scale, self.index_source)
         return self.ranks.scatter_tokens(self.o_proj(out_THV.flatten(1)), x_SD.shape[0]).unsqueeze(1), None
+
+    def decode(self, x_BD: Tensor, step: Cached, turns: Tensor) -> Tensor:
+        """No key or value is ever made: `kv_b_proj` moves into the queries and out to the results."""
+        shape, interleaved = self.shape, self.shape.rotary.interleaved
+        q_latent_BQ = self.q_a_layernorm.forward(self.q_a_proj.decode(x_BD)) if shape.q_rank else x_BD
+        latent_BC, k_rotary = self.kv_a_proj.decode(x_BD).split_with_sizes(
+            (shape.kv_rank, shape.rotary_size), -1
+        )
+        k_rotary = rotate_rows(k_rotary.unsqueeze(1), turns, interleaved).squeeze(1)
+        step.write(self.layer, "keys", self.kv_a_layernorm.forward(latent_BC), k_rotary)
+        if self.indexer is not None and step.holds(self.layer, "index"):
+            self.indexer.decode(self.layer, x_BD, q_latent_BQ, step, turns)
+
+        q_BHK = self.q_b_proj.decode(q_latent_BQ).view(len(x_BD), -1, shape.key_size)
+        q_plain, q_rotary = q_BHK.split_with_sizes((shape.plain_size, shape.rotary_size), -1)
+        weight, lora = self.kv_b_proj.unpacked(x_BD.dtype)
+
+        def by_head(matrix: Tensor) -> list[Tensor]:
+            return list(
+                matrix.unflatten(0, (q_BHK.shape[1], -1)).split_with_sizes(
+                    (shape.plain_size, shape.value_size), 1
+                )
+            )
+
+        (to_keys_HPC, to_values_HVC), q_HBP = by_head(weight), q_plain.transpose(0, 1)
+        q_HBC = q_HBP @ to_keys_HPC
+        if lora:
+            q_HBC += q_HBP @ by_head(lora.b)[0] * lora.scale @ lora.a
+        q_BHX = torch.cat((q_HBC.transpose(0, 1), rotate_rows(q_rotary, turns, interleaved)), -1)
+        mixed_HBC = step.attend(self.layer, q_BHX, shape.scale, self.index_source).transpose(0, 1)
+        out_HBV = mixed_HBC @ to_values_HVC.mT
+        if lora:
+            out_HBV += mixed_HBC @ lora.a.T * lora.scale @ by_head(lora.b)[1].mT
+        return self.replica.sum(self.o_proj.decode(out_HBV.transpose(0, 1).flatten(1)))

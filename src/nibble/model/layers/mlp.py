@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from nibble.model.layers import choices
 from nibble.model.layers.router import Router
 from nibble.model.loader import Loader
 from nibble.model.megatron import MoELayer, MoESubmodules
+from nibble.model.projection import can_fuse, fused
 
 
 class GatedMlp(nn.Module):
@@ -17,7 +19,7 @@ class GatedMlp(nn.Module):
 
     def __init__(self, loader: Loader, prefix: str, *_: Any, **__: Any) -> None:
         super().__init__()
-        self.ranks = loader.ranks
+        self.ranks, self.replica = loader.ranks, loader.replica
         self.gate_proj = loader.projection(f"{prefix}.gate_proj")
         self.up_proj = loader.projection(f"{prefix}.up_proj")
         self.down_proj = loader.projection(f"{prefix}.down_proj")
@@ -25,11 +27,20 @@ class GatedMlp(nn.Module):
     def inner(self, x_TD: Tensor, ends_E: Tensor | None = None) -> Tensor:
         return functional.silu(self.gate_proj(x_TD, ends_E)) * self.up_proj(x_TD, ends_E)
 
+    def decode_apart(self, x_BD: Tensor, ends_E: Tensor | None = None) -> Tensor:
+        gate, up = self.gate_proj.decode(x_BD, ends_E), self.up_proj.decode(x_BD, ends_E)
+        return self.down_proj.decode(functional.silu(gate) * up, ends_E)
+
 
 class SharedExpert(GatedMlp):
     def forward(self, x_S1D: Tensor) -> Any:
         x_TD = self.ranks.gather_tokens(x_S1D.squeeze(1))
         return self.ranks.scatter_tokens(self.down_proj(self.inner(x_TD)), x_S1D.shape[0]).unsqueeze(1)
+
+    def decode(self, x_BD: Tensor, live_N: Tensor | None = None) -> Tensor:
+        if can_fuse(pair := (self.gate_proj, self.up_proj), x_BD, len(x_BD)):
+            return self.replica.sum(self.down_proj.decode(fused(pair, x_BD, len(x_BD))))
+        return self.replica.sum(self.decode_apart(x_BD))
 
 
 class DenseMlp(SharedExpert):
@@ -44,6 +55,31 @@ class RoutedExperts(GatedMlp):
         inner_TF = self.inner(x_TD, ends_E) * mixing_T.unsqueeze(1)
         return self.down_proj(inner_TF.to(x_TD.dtype), ends_E), None
 
+    def decode(self, x_ND: Tensor, chosen_NK: Tensor, mixing_NK: Tensor, experts: int) -> Tensor:
+        """This rank's part of each row's sum. The host learns nothing of the choices."""
+        share, topk = experts // self.ranks.groups.ep.size(), chosen_NK.shape[1]
+        held = range(first := share * self.ranks.groups.ep.rank(), first + share)
+        order_P, ends_E = choices.sort(chosen_NK, held)
+        if can_fuse((self.gate_proj, self.up_proj, self.down_proj), x_ND, load := len(order_P) / experts):
+            inner_PF = fused((self.gate_proj, self.up_proj), x_ND, load, ends_E, order_P, gather=topk)
+            y_PD = fused((self.down_proj,), inner_PF, load, ends_E, order_P)
+        else:
+            y_PD = x_ND.new_empty(len(order_P), x_ND.shape[1])
+            order_P = order_P[: int(ends_E[-1])] if x_ND.is_cpu else order_P
+            y_PD[order_P] = self.decode_apart(x_ND.index_select(0, order_P // topk), ends_E)
+        return choices.combine(y_PD, chosen_NK, mixing_NK, held)
+
+
+class Mixture(MoELayer):
+    def decode(self, x_BD: Tensor, live_N: Tensor) -> Tensor:
+        """`live_N` covers the rows that `Replica.gather` gives."""
+        replica, shape = self.experts.replica, self.router.shape
+        x_ND = replica.gather(x_BD)
+        bias_E = self.router.expert_bias if shape.scoring == "sigmoid" else None
+        chosen_NK, mixing_NK = choices.choose(x_ND, self.router.weight, bias_E, live_N, shape)
+        y_BD = replica.sum_over_experts(self.experts.decode(x_ND, chosen_NK, mixing_NK, shape.count))
+        return y_BD + self.shared_experts.decode(x_BD) if shape.shared_width else y_BD
+
 
 def mixture_of_experts(loader: Loader, prefix: str, **megatron_arguments: Any) -> nn.Module:
     experts = loader.architecture.experts
@@ -53,7 +89,7 @@ def mixture_of_experts(loader: Loader, prefix: str, **megatron_arguments: Any) -
         shared_experts=partial(SharedExpert, loader, f"{prefix}.shared_experts"),
         router=partial(Router, experts),
     )
-    layer = MoELayer(submodules=parts, **megatron_arguments)
+    layer = Mixture(submodules=parts, **megatron_arguments)
     router = f"{prefix}.{experts.router}"
     layer.router.weight = loader.parameter(f"{router}.weight")
     if experts.scoring == "sigmoid":

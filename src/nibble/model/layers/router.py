@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from nibble.model.architecture import Experts
+from nibble.model.layers.choices import best_experts
 from nibble.model.megatron import TopKRouter, topk_routing_with_score_function
 
 
@@ -20,7 +20,8 @@ class Router(TopKRouter):
     def routing(self, logits: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
         chosen = self.replayed
         if chosen is None and self.shape.groups > 1:
-            chosen = self._choose_within_groups(logits.flatten(0, 1))
+            # Megatron rates a group by its best topk / groups_chosen scores, and the models by its best two.
+            chosen = best_experts(logits.detach().flatten(0, 1).sigmoid() + self.expert_bias, self.shape)
         if chosen is None:
             mixing_SE, routed_SE = super().routing(logits, **options)
         else:  # Only the choice is given. The mixing weights are the trainer's, and carry its gradient.
@@ -35,12 +36,3 @@ class Router(TopKRouter):
         if self.topk == 1 and self.shape.normalized:  # Megatron would leave a lone score as it is.
             mixing_SE = routed_SE.to(mixing_SE.dtype) * self.shape.scaling
         return mixing_SE, routed_SE
-
-    @torch.no_grad()
-    def _choose_within_groups(self, logits_SE: Tensor) -> Tensor:
-        """Megatron rates a group by its best topk / groups_chosen scores, and the models by its best two."""
-        scores_SGE = (logits_SE.sigmoid() + self.expert_bias).unflatten(1, (self.shape.groups, -1))
-        ratings_SG = scores_SGE.topk(2).values.sum(-1)
-        best = ratings_SG.topk(self.shape.groups_chosen).indices
-        closed_SG = torch.full_like(ratings_SG, -torch.inf).scatter_(1, best, 0.0)
-        return (scores_SGE + closed_SG.unsqueeze(2)).flatten(1).topk(self.topk).indices

@@ -7,9 +7,10 @@ import triton
 from torch import Tensor
 
 from nibble.nvfp4.format import Packed
-from nibble.nvfp4.kernels import portable
+from nibble.nvfp4.kernels import few_rows, portable
 from nibble.nvfp4.kernels.codec import dequantize
 
+FEW_TOKENS = 16
 # The portable fused kernel decodes a weight again for each tile of tokens. Beyond this many tokens an
 # expert, it is quicker to decode once into memory.
 MOST_TOKENS_TO_FUSE = 128
@@ -23,9 +24,12 @@ def multiply(x: Tensor, packed: Packed, ends: Tensor | None, transpose: bool) ->
     x = x.contiguous()
     if len(x) == 0:
         return x.new_empty(0, packed.shape[-2 if transpose else -1])
+    tokens_an_expert = len(x) / packed.tensor_scale.numel()
+    if transpose and tokens_an_expert <= FEW_TOKENS and few_rows.suits(x, packed):
+        tiling = few_rows.choose(tokens_an_expert, x.shape[1], lone=ends is None)
+        return few_rows.multiply(x, [packed], ends, tiling)
     if ends is None and packed.shape.numel() <= SMALL_MATRIX:
         return multiply_buffered(x, packed, ends, transpose)
-    tokens_an_expert = len(x) / packed.tensor_scale.numel()
     if suits_hopper(x, packed):
         from nibble.nvfp4.kernels import hopper, tilings
 

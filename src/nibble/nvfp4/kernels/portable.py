@@ -108,7 +108,7 @@ def _product(
                     values = _tile(
                         weight, block_scales, matrix, along, column, X_WIDTH, Y_WIDTH, DEPTH, COLUMNS
                     )
-                total = _dot(inputs, values, total)
+                total = dot(inputs, values, total)
             if tensor_scale is not None:
                 total *= tl.load(tensor_scale + matrix)
             columns = column + tl.arange(0, COLUMNS)
@@ -118,7 +118,7 @@ def _product(
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     if _INTERPRETING:  # The interpreter would multiply the bits of bf16 numbers as integers.
         a = a.to(tl.float32)
     return tl.dot(a, b.to(a.dtype), total, input_precision="ieee")
@@ -176,7 +176,7 @@ def _weight_gradient(
         token = (start + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
         grads = tl.load(grad + token * OUT + rows, (token < end) & (rows < OUT), 0.0)
         inputs = tl.load(x + token * IN + columns, (token < end) & (columns < IN), 0.0)
-        total = _dot(grads.T, inputs, total)
+        total = dot(grads.T, inputs, total)
         start += TOKENS
     place = (expert.to(tl.int64) * OUT + rows[:, None]) * IN + columns
     tl.store(result + place, total, (rows[:, None] < OUT) & (columns < IN))

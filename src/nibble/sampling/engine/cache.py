@@ -1,83 +1,132 @@
-"""The KV cache: a `Context` for reading prompts, and one for adding a token to each row."""
-
-from collections.abc import Sequence
+"""The cache's tensors, and the two forms of a step over them: eager, and through kernels."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nibble.model.context import TreeContext, best_keys, narrow
-from nibble.model.tree import TokenTree
+from nibble.model.context import best_keys, narrow
+from nibble.model.language_model import LanguageModel
+from nibble.sampling.engine.pages import slots_in
 
 
 class Cache:
-    """Rows are aligned on the right, so that all of them write to the same column."""
+    def __init__(self, model: LanguageModel, seats: int, longest: int) -> None:
+        self.layouts, self.dtype = model.architecture.cache(model.ranks.tp, longest), model.dtype
+        self.slots_SL = torch.zeros(1 + seats, longest, dtype=torch.int32, device=model.ranks.device)
+        """The slot of each position of each seat. Rows that pad a step have seat 0."""
+        self.stores: dict[tuple[int, str], Tensor] = {}
+        self._addresses = self.slots_SL.new_zeros(len(self.layouts), 2, dtype=torch.int64)  # 16 bytes apart.
+        self.addresses = dict(zip(self.layouts, self._addresses, strict=True))
 
-    def __init__(self, lengths: Sequence[int], new_tokens: int, device: torch.device) -> None:
-        self.column = max(lengths) - 1
-        self.longest = max(lengths) + new_tokens - 1
-        self.positions = torch.tensor(lengths, device=device) - 1
-        self.real_BL = torch.arange(self.longest, device=device) >= (self.column - self.positions).unsqueeze(
-            1
+    def allocate(self, pages: int) -> None:
+        self.stores = {
+            key: self.slots_SL.new_empty(slots_in(pages), layout.width, dtype=self.dtype)
+            for key, layout in self.layouts.items()
+        }
+        self._addresses[:, 0] = torch.tensor([store.data_ptr() for store in self.stores.values()])
+
+    def free(self) -> None:
+        self.stores = {}
+
+
+class Step:
+    """What both forms know of the rows."""
+
+    def __init__(self, cache: Cache, seats_B: Tensor, positions_B: Tensor, slots_B: Tensor) -> None:
+        self.cache, self.seats_B, self.positions, self.slots_B = cache, seats_B, positions_B, slots_B
+        self.live = seats_B > 0
+        cache.slots_SL[seats_B, positions_B] = slots_B.int()
+
+    def holds(self, layer: int, name: str) -> bool:
+        return (layer, name) in self.cache.layouts
+
+
+class EagerStep(Step):
+    """Rows go in blocks of [sequences, rows of each]: all that draw, then each prompt's, then the padding."""
+
+    def __init__(
+        self,
+        cache: Cache,
+        seats_B: Tensor,
+        positions_B: Tensor,
+        slots_B: Tensor,
+        blocks: list[tuple[int, int]],
+    ) -> None:
+        super().__init__(cache, seats_B, positions_B, slots_B)
+        self._shapes, self._slots, self._visible = blocks, [], []
+        self._narrowed: dict[int | None, list[Tensor]] = {}
+        for seats_NQ, positions_NQ in zip(self._split(seats_B), self._split(positions_B), strict=True):
+            places_L = torch.arange(int(positions_NQ.max()) + 1, device=positions_B.device)
+            # Beyond its end a sequence repeats its last slot: a slot never written may hold NaN.
+            self._slots.append(cache.slots_SL[seats_NQ[:, :1], places_L.minimum(positions_NQ[:, -1:])])
+            self._visible.append(places_L <= positions_NQ.unsqueeze(2))
+
+    def write(self, layer: int, name: str, *parts_BX: Tensor) -> None:
+        self.cache.stores[layer, name].index_copy_(0, self.slots_B, torch.cat(parts_BX, 1))
+
+    def select(self, layer: int, q_BHI: Tensor, say_BH: Tensor, topk: int) -> None:
+        store, blocks = (
+            self.cache.stores[layer, "index"],
+            zip(self._split(q_BHI), self._split(say_BH), self._slots, self._visible, strict=True),
         )
-        self._ragged = len(set(lengths)) > 1
-        self._stores: dict[tuple[str, int], Tensor] = {}
-        self._visible: dict[int | None, Tensor] = {}
+        self._narrowed[layer] = [
+            narrow(visible, best_keys(q, functional.embedding(slots, store), say, visible, topk))
+            if slots.shape[1] > topk
+            else visible
+            for q, say, slots, visible in blocks
+        ]
 
-    def fill(self, kind: str, layer: int, prompts_BHPX: Tensor) -> None:
-        self._stores[kind, layer] = functional.pad(prompts_BHPX, (0, 0, 0, self.longest - self.column - 1))
-
-    def advance(self) -> None:
-        self.column += 1
-        self.positions += 1
-
-    def keep(self, rows: Tensor) -> None:
-        self.positions, self.real_BL = self.positions[rows], self.real_BL[rows]
-        for key, store in self._stores.items():
-            self._stores[key] = store[rows]
-
-    def select(self, layer: int, q_THI: Tensor, k_TI: Tensor, say_TH: Tensor, topk: int) -> None:
-        k_BLI = self._append("index", layer, k_TI.unsqueeze(1)).squeeze(1)
-        real_B1L = self.real_BL[:, None, : self.column + 1]
-        chosen = best_keys(q_THI.unsqueeze(1), k_BLI, say_TH.unsqueeze(1), real_B1L, topk)
-        self._visible[layer] = narrow(real_B1L, chosen).unsqueeze(1)
-
-    def attend(
-        self, layer: int, q_THK: Tensor, k_THK: Tensor, v_THV: Tensor, scale: float, selected_by: int | None
-    ) -> Tensor:
-        visible = self._visible.get(selected_by)
-        if visible is None and self._ragged:
-            visible = self.real_BL[:, None, None, : self.column + 1]
-        k, v = self._append("key", layer, k_THK), self._append("value", layer, v_THV)
-        # The heads that share a key go in as that head's queries, so it is stored once and read once.
-        q = q_THK.view(*k.shape[:2], -1, k.shape[3])
-        return functional.scaled_dot_product_attention(q, k, v, visible, scale=scale).flatten(1, 2)
-
-    def _append(self, kind: str, layer: int, x_BHX: Tensor) -> Tensor:
-        store = self._stores[kind, layer]
-        store.select(2, self.column).copy_(x_BHX)
-        return store.narrow(2, 0, self.column + 1)
-
-
-class Prefill(TreeContext):
-    """Computes each distinct prompt once, and copies its keys and values to every row that starts with it."""
-
-    def __init__(self, tree: TokenTree, count: int, new_tokens: int, device: torch.device) -> None:
-        super().__init__(tree, device)
-        paths = [torch.from_numpy(path) for path in tree.paths for _ in range(count)]
-        self.nodes_BP = torch.nn.utils.rnn.pad_sequence(paths, batch_first=True, padding_side="left").to(
-            device
+    def attend(self, layer: int, q_BHK: Tensor, scale: float, selected_by: int | None) -> Tensor:
+        store, (heads, key_size, value_size, values_at) = (
+            self.cache.stores[layer, "keys"],
+            self.cache.layouts[layer, "keys"],
         )
-        self.cache = Cache([len(path) for path in paths], new_tokens, device)
-        self.longest = self.cache.longest  # The indexer's keys are needed if attention ever turns sparse.
+        sharers, results = q_BHK.shape[1] // heads, []
+        for q_NQHK, slots_NL, visible_NQL in zip(
+            self._split(q_BHK), self._slots, self._narrowed.get(selected_by, self._visible), strict=True
+        ):
+            entries_NLX, (count, rows) = functional.embedding(slots_NL, store), q_NQHK.shape[:2]
+            # A latent's value keeps the rest of its key, since fused attention wants them equally wide.
+            k, v = (
+                entries_NLX[..., start : start + heads * key_size].unflatten(2, (heads, -1)).transpose(1, 2)
+                for start in (0, values_at)
+            )
+            # The heads that share a key go in as that head's queries, so it is read once.
+            q = q_NQHK.view(count, rows, heads, sharers, key_size).transpose(1, 2).flatten(2, 3)
+            visible = visible_NQL if rows == 1 else visible_NQL.repeat_interleave(sharers, 1)
+            out = functional.scaled_dot_product_attention(q, k, v, visible.unsqueeze(1), scale=scale)
+            results.append(
+                out.unflatten(2, (rows, sharers)).transpose(1, 2).reshape(count * rows, -1, key_size)
+            )
+        return (results[0] if len(results) == 1 else torch.cat(results))[..., :value_size]
 
-    def select(self, layer: int, q_THI: Tensor, k_TI: Tensor, say_TH: Tensor, topk: int) -> None:
-        self.cache.fill("index", layer, k_TI[self.nodes_BP].unsqueeze(1))
-        super().select(layer, q_THI, k_TI, say_TH, topk)
+    def _split(self, x_B: Tensor) -> list[Tensor]:
+        parts = x_B.split_with_sizes([count * rows for count, rows in self._shapes])
+        return [part.unflatten(0, shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
-    def attend(
-        self, layer: int, q_THK: Tensor, k_THK: Tensor, v_THV: Tensor, scale: float, selected_by: int | None
-    ) -> Tensor:
-        self.cache.fill("key", layer, k_THK[self.nodes_BP].transpose(1, 2))
-        self.cache.fill("value", layer, v_THV[self.nodes_BP].transpose(1, 2))
-        return super().attend(layer, q_THK, k_THK, v_THV, scale, selected_by)
+
+class KernelStep(Step):
+    """Nothing here depends on the rows' values, so a graph can capture it."""
+
+    def __init__(self, cache: Cache, seats_B: Tensor, positions_B: Tensor, slots_B: Tensor) -> None:
+        from nibble.model.kernels import paged
+
+        super().__init__(cache, seats_B, positions_B, slots_B)
+        self._kernels, self._all = paged, (cache.slots_SL, seats_B, positions_B + 1)
+        self._chosen: dict[int | None, tuple[Tensor, Tensor, Tensor]] = {}
+
+    def write(self, layer: int, name: str, *parts_BX: Tensor) -> None:
+        self._kernels.write(self.cache.addresses[layer, name], self.slots_B, *parts_BX)
+
+    def select(self, layer: int, q_BHI: Tensor, say_BH: Tensor, topk: int) -> None:
+        scores_BL = self._kernels.index_scores(
+            q_BHI, say_BH, self.cache.addresses[layer, "index"], *self._all
+        )
+        best_BK = scores_BL.argsort(dim=1, descending=True, stable=True)[:, :topk]  # As in `best_keys`.
+        slots_SL, seats_B, lengths_B = self._all
+        rows_B = torch.arange(len(seats_B), device=seats_B.device)
+        self._chosen[layer] = slots_SL[seats_B.unsqueeze(1), best_BK], rows_B, lengths_B.clamp(max=topk)
+
+    def attend(self, layer: int, q_BHK: Tensor, scale: float, selected_by: int | None) -> Tensor:
+        address, layout = self.cache.addresses[layer, "keys"], self.cache.layouts[layer, "keys"]
+        return self._kernels.attend(q_BHK, address, layout, *self._chosen.get(selected_by, self._all), scale)

@@ -76,8 +76,9 @@ class Client:
             options = {
                 "max_new_tokens": sampling.max_tokens,
                 "temperature": sampling.temperature,
-                "top_p": 1.0,
-                "top_k": -1,
+                "top_p": sampling.top_p,
+                "top_k": sampling.top_k or -1,
+                "stop": sampling.stop and list(sampling.stop.strings),
                 "sampling_seed": seeds[number],
                 "stop_token_ids": sorted(sampling.stop_tokens),
                 "ignore_eos": not sampling.stop_tokens,

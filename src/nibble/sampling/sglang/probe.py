@@ -143,7 +143,7 @@ def trainer_logprobs(model: LanguageModel, prompt: Sequence[int], rollout: Rollo
     routes_TLK = None if rollout.routes is None else torch.tensor(rollout.routes, device=device)
     hidden_TD = model(torch.from_numpy(tree.tokens).to(device), TreeContext(tree, device), 0, routes_TLK)
     targets_N = torch.tensor(rollout.tokens, device=device)
-    logprobs_N, _ = model.score(hidden_TD[len(prompt) - 1 :], targets_N, entropy=False)
+    logprobs_N = model.score(hidden_TD[len(prompt) - 1 :], targets_N, entropy=False).logprobs
     return model.ranks.agree(logprobs_N).double().cpu().numpy()
 
 

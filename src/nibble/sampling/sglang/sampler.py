@@ -11,7 +11,7 @@ import torch
 from nibble.errors import Refusal
 from nibble.model.adapters import extract_adapter
 from nibble.model.language_model import LanguageModel
-from nibble.sampling import IsOver, Rollout, Sampling
+from nibble.sampling import IsOver, Rollout, Sampling, check_prompt
 from nibble.sampling.sglang.client import Lost
 from nibble.sampling.sglang.first_rank import FirstRank
 from nibble.sampling.sglang.link import Link
@@ -32,6 +32,11 @@ class SglangSampler:
         self.model, self.base, self.settings, self._first, self._link = model, base, settings, first, link
         self._probe: Probe | None = None
         self._served: list[int] | None = None
+        self._version = 0
+
+    def publish(self, version: int) -> None:
+        """The weights travel with the next request, and only if they have changed."""
+        self._version = version
 
     def sample(
         self,
@@ -41,10 +46,8 @@ class SglangSampler:
         seed: int,
         is_over: IsOver | None = None,
     ) -> list[list[Rollout]]:
-        vocabulary = self.model.architecture.vocabulary
-        if not all(prompt and 0 <= min(prompt) <= max(prompt) < vocabulary for prompt in prompts):
-            # Such a token would end the server.
-            raise Refusal(f"a prompt is empty or has a token outside the model's {vocabulary}")
+        for prompt in prompts:
+            check_prompt(prompt, self.model.architecture.vocabulary)
         rows = [prompt for prompt in prompts for _ in range(count)]
         seeds = [derive_seed(seed, number) for number in range(len(rows))]
 
@@ -52,6 +55,9 @@ class SglangSampler:
             drawn = link.client.draw(rows, seeds, sampling, link.adapter)
             for rollout in drawn:
                 self._check_routes(rollout)
+                rollout.version, rollout.before_truncation = self._version, True
+                if sampling.stop:  # Where it ends is decided by the trainer's tokenizer.
+                    _cut(rollout, sampling.stop.are_in)
             if is_over:
                 with ThreadPoolExecutor() as pool:  # This is where Mario's plans are played.
                     list(pool.map(_cut, drawn, (partial(is_over, n // count) for n in range(len(drawn)))))

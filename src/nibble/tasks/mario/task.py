@@ -48,6 +48,7 @@ class _Engines:
 class MarioTask(Task):
     """`score` plays its plans in parallel, and threads may share it and `is_over`."""
 
+    ends_early = True
     sees_special_tokens = True  # Like any other word that is no move, one ends the episode.
 
     def __init__(

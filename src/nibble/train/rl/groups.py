@@ -12,7 +12,9 @@ from nibble.data.template import Template
 from nibble.errors import Refusal
 from nibble.model.language_model import LanguageModel
 from nibble.sampling import Rollout, Sampler, Sampling
+from nibble.sampling.stops import StopStrings
 from nibble.system.seeds import derive_seed
+from nibble.system.stopwatch import Stopwatch
 from nibble.tasks import Prompt, Score, Task
 from nibble.train.order import hold_out, take
 from nibble.train.rl.objective import is_uniform
@@ -54,7 +56,20 @@ class Player:
     ) -> None:
         self.sampler, self.template, self.task, self.settings = sampler, template, task, settings
         self.ranks = model.ranks
-        self.sampling = Sampling(settings.max_tokens, template.stop_tokens, settings.temperature)
+        stop = (
+            StopStrings(settings.stop, partial(template.decode, special_tokens=True))
+            if settings.stop
+            else None
+        )
+        self.sampling = Sampling(
+            settings.max_tokens,
+            template.stop_tokens,
+            settings.temperature,
+            settings.top_k,
+            settings.top_p,
+            stop,
+        )
+        self.stopwatch = Stopwatch()
         trained, self.held_out = hold_out(task.prompts, settings.held_out)
         self.prompts = trained if self.held_out else task.prompts
         longest = min(settings.max_length, model.architecture.max_positions)
@@ -74,14 +89,21 @@ class Player:
             )
 
         sampling = replace(self.sampling, temperature=0.0) if greedy else self.sampling
-        drawn = self.sampler.sample(encoded, count, sampling, seed, is_over)
+        with self.stopwatch.timing("sampling"):
+            drawn = self.sampler.sample(
+                encoded, count, sampling, seed, is_over if self.task.ends_early else None
+            )
         groups = []
         for number, (prompt, rollouts) in enumerate(zip(prompts, drawn, strict=True)):
             samples = [rollout.tokens for rollout in rollouts]
-            texts = [self.template.decode(tokens, self.task.sees_special_tokens) for tokens in samples]
+            texts = [
+                sampling.cut(self.template.decode(tokens, self.task.sees_special_tokens))
+                for tokens in samples
+            ]
             # One rank scores, because a user's reward may not give the same answer twice.
-            scores = self.ranks.from_first(partial(self.task.score, prompt, texts, samples))
-            truncated = [t[-1] not in sampling.stop_tokens and not is_over(number, t) for t in samples]
+            with self.stopwatch.timing("reward"):
+                scores = self.ranks.from_first(partial(self.task.score, prompt, texts, samples))
+            truncated = [not (sampling.has_stopped(t) or is_over(number, t)) for t in samples]
             groups.append(Group(prompt, encoded[number], rollouts, texts, scores, truncated))
         return groups
 

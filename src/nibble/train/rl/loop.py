@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+import torch
+
 from nibble.checkpoint import locate
 from nibble.data.template import Template
 from nibble.model.load import load_model
@@ -40,6 +42,7 @@ def train_rl(job: Job, task: Task, settings: RlSettings) -> dict[str, Any]:
         held_out = None
         if player.held_out and (step - 1) % settings.evaluate_every == 0:
             held_out = counters["before"] if step == 1 else evaluate(player)
+        player.stopwatch.lap()  # Evaluation is not counted.
         drawn, kept = player.draw(counters["groups"])
         counters["groups"] += len(drawn)
         figures, state = outcome_figures(drawn), diagnose(drawn)
@@ -47,7 +50,12 @@ def train_rl(job: Job, task: Task, settings: RlSettings) -> dict[str, Any]:
             counters["best"] = {"step": step, "reward_mean": figures["reward_mean"]}
             for tensor, parameter in zip(best, run.optimizer.parameters, strict=True):
                 tensor.copy_(parameter.detach())
-        figures |= policy.update(step, kept) | variety_figures(drawn)
+        with player.stopwatch.timing("update"):
+            figures |= policy.update(step, kept)
+            sampler.publish(step)
+        figures |= variety_figures(drawn) | player.stopwatch.lap()
+        if model.ranks.device.type == "cuda":
+            figures["peak_gb"] = round(torch.cuda.max_memory_allocated() / 1e9, 2)
         if message := detector.observe(state):
             notice(f"Step {step}: {message}")
         figures |= {"rollouts": counters["groups"] * settings.group_size, "state": state}
@@ -61,6 +69,7 @@ def train_rl(job: Job, task: Task, settings: RlSettings) -> dict[str, Any]:
         return figures
 
     with run, open_sampler(job, model, run.optimizer, settings) as sampler:
+        sampler.publish(run.step)
         player = Player(sampler, template, task, settings, model)
         if run.step == 0:
             task.begin_step(0, settings.steps, 0.0)

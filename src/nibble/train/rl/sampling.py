@@ -23,7 +23,7 @@ def open_sampler(
     job: Job, model: LanguageModel, optimizer: Optimizer, settings: RlSettings
 ) -> Iterator[Sampler]:
     if job.sampler is None:
-        yield EmbeddedSampler(model, settings.scratch_gb)
+        yield EmbeddedSampler(model, settings.scratch_gb, settings.engine)
     else:
         with open_sglang(job.sampler, model, job.model, settings.sglang, job.out) as sampler:
             yield sampler

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nibble.data.template import Example
 from nibble.model.language_model import LanguageModel
+from nibble.model.truncation import Truncation
 from nibble.train.batches import micro_batches
 from nibble.train.optimizer import Optimizer
 from nibble.train.rl import objective
@@ -49,11 +50,12 @@ class Policy:
         advantages_N = advantages_S.repeat_interleave(lengths_S).to(ranks.device)
         weights_N = objective.token_weights(lengths_S, counted_S, settings.token_level_loss).to(ranks.device)
         sampled_N = torch.tensor([p for rollout in rollouts for p in rollout.logprobs], device=ranks.device)
+        truncation = Truncation(settings.top_k, settings.top_p)
         old_N, reference_N = torch.zeros_like(sampled_N), torch.zeros_like(sampled_N)
         if settings.kl_coefficient:
             with torch.no_grad(), self.as_it_was(self.reference):
                 for batch in batches:
-                    reference_N[batch.span] = batch.score(settings.temperature, entropy=False)[0]
+                    reference_N[batch.span] = batch.score(settings.temperature, False, truncation).logprobs
 
         # With no gradient, a step would only wear down Adam's estimates and make a later one too large.
         learns = bool(advantages_S[counted_S].any() or settings.entropy_bonus or settings.kl_coefficient)
@@ -63,9 +65,11 @@ class Policy:
             for batch in batches:
                 span = batch.span
                 with torch.set_grad_enabled(learns):
-                    logprobs, entropy = batch.score(settings.temperature)
+                    logprobs, entropy, log_kept = batch.score(settings.temperature, True, truncation)
                 if update == 0:
                     old_N[span] = logprobs.detach()
+                    if rollouts[0].before_truncation:
+                        sampled_N[span] -= log_kept
                 surrogate = objective.clipped_policy_loss(
                     logprobs, old_N[span], advantages_N[span], settings.clip_low, settings.clip_high
                 )

@@ -1,0 +1,137 @@
+"""Choosing experts, sorting the choices by expert, and summing the experts' results."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nibble.model.architecture import Experts
+
+COLUMNS_A_PROGRAM = 512
+
+
+def choose(logits_BE: Tensor, bias_E: Tensor | None, live_B: Tensor, shape: Experts) -> tuple[Tensor, Tensor]:
+    """For experts that are not in groups. A bias makes the scores sigmoids."""
+    chosen_BK = logits_BE.new_empty(len(logits_BE), shape.topk, dtype=torch.int32)
+    mixing_BK = torch.empty_like(chosen_BK, dtype=torch.float32)
+    padded = map(triton.next_power_of_2, (shape.count, shape.topk))
+    _choose[(len(logits_BE),)](
+        logits_BE,
+        bias_E,
+        live_B,
+        chosen_BK,
+        mixing_BK,
+        shape.scaling,
+        shape.normalized,
+        shape.count,
+        shape.topk,
+        *padded,
+        num_warps=1,
+    )
+    return chosen_BK, mixing_BK
+
+
+@triton.jit
+def _choose(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    live: tl.tensor,
+    chosen: tl.tensor,
+    mixing: tl.tensor,
+    scaling: tl.tensor,
+    NORMALIZED: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOPK: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    PADDED_TOPK: tl.constexpr,
+) -> None:
+    row, expert, place = tl.program_id(0), tl.arange(0, PADDED_EXPERTS), tl.arange(0, PADDED_TOPK)
+    is_live = tl.load(live + row)
+    ratings = tl.load(logits + row * EXPERTS + expert, expert < EXPERTS, -float("inf"))
+    if bias is None:
+        scores = tl.exp(ratings - tl.max(ratings))
+        scores /= tl.sum(scores)
+    else:
+        scores = tl.sigmoid(ratings)
+        ratings = scores + tl.load(bias + expert, expert < EXPERTS, -float("inf"))
+    picks, shares = tl.zeros((PADDED_TOPK,), tl.int32), tl.zeros((PADDED_TOPK,), tl.float32)
+    for number in tl.static_range(TOPK):
+        best = tl.min(tl.where(ratings == tl.max(ratings), expert, EXPERTS - 1))
+        picks = tl.where(place == number, best, picks)
+        shares = tl.where(place == number, tl.sum(tl.where(expert == best, scores, 0.0)), shares)
+        ratings = tl.where(expert == best, -float("inf"), ratings)
+    if NORMALIZED:
+        shares /= tl.sum(shares) + 1e-20
+    tl.store(chosen + row * TOPK + place, tl.where(is_live, picks, -1), place < TOPK)
+    tl.store(mixing + row * TOPK + place, shares * scaling, place < TOPK)
+
+
+def sort(chosen_BK: Tensor, held: range) -> tuple[Tensor, Tensor]:
+    order_P, ends_E = chosen_BK.new_empty(chosen_BK.numel()), chosen_BK.new_empty(len(held))
+    padded = triton.next_power_of_2(len(order_P))
+    _sort[(len(held) + 1,)](chosen_BK, order_P, ends_E, len(order_P), held.start, len(held), padded)
+    return order_P, ends_E
+
+
+@triton.jit(do_not_specialize=["pairs", "first"])
+def _sort(
+    chosen: tl.tensor,
+    order: tl.tensor,
+    ends: tl.tensor,
+    pairs: tl.tensor,
+    first: tl.tensor,
+    EXPERTS: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    """Each program places one expert's choices. The last places those that are not this rank's."""
+    expert, pair = tl.program_id(0), tl.arange(0, PADDED)
+    owner = tl.load(chosen + pair, pair < pairs, -1) - first
+    owner = tl.where((owner < 0) | (owner >= EXPERTS), EXPERTS, owner)
+    mine = (owner == expert) & (pair < pairs)
+    start = tl.sum((owner < expert).to(tl.int32))
+    tl.store(order + start + tl.cumsum(mine.to(tl.int32)) - 1, pair, mine)
+    tl.store(ends + expert, start + tl.sum(mine.to(tl.int32)), expert < EXPERTS)
+
+
+def combine(y_PD: Tensor, chosen_BK: Tensor, mixing_BK: Tensor, held: range) -> Tensor:
+    (rows, topk), width = chosen_BK.shape, y_PD.shape[1]
+    out_BD = y_PD.new_empty(rows, width)
+    _combine[(rows, triton.cdiv(width, COLUMNS_A_PROGRAM))](
+        y_PD,
+        chosen_BK,
+        mixing_BK,
+        out_BD,
+        held.start,
+        held.stop,
+        width,
+        topk,
+        triton.next_power_of_2(topk),
+        COLUMNS_A_PROGRAM,
+    )
+    return out_BD
+
+
+@triton.jit(do_not_specialize=["first", "stop"])
+def _combine(
+    y: tl.tensor,
+    chosen: tl.tensor,
+    mixing: tl.tensor,
+    out: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
+    WIDTH: tl.constexpr,
+    TOPK: tl.constexpr,
+    PADDED: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, place, column = (
+        tl.program_id(0),
+        tl.arange(0, PADDED)[:, None],
+        tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS),
+    )
+    pair = row * TOPK + place
+    expert, share = tl.load(chosen + pair, place < TOPK, -1), tl.load(mixing + pair, place < TOPK, 0.0)
+    values = tl.load(y + pair * WIDTH + column, (place < TOPK) & (column < WIDTH), 0.0).to(tl.float32)
+    # The rows of other ranks' experts were never written, and may hold anything.
+    total = tl.sum(tl.where((first <= expert) & (expert < stop), values * share, 0.0), 0)
+    tl.store(out + row * WIDTH + column, total, column < WIDTH)

@@ -1,0 +1,138 @@
+"""Launches few_rows.cu, the forward product for decoding, with what surrounds it in an MLP folded in."""
+
+import ctypes
+from collections.abc import Sequence
+from functools import cache
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from nibble.nvfp4.format import Packed
+from nibble.nvfp4.grouped import Factors, capability
+from nibble.nvfp4.kernels.shrink import shrink
+
+MOST_TILES = 2**16 - 1  # The second axis of a grid.
+HINT = '".L2::128B"'
+
+
+class Tiling(NamedTuple):
+    """few_rows.cu explains the names."""
+
+    tokens: int
+    across: int
+    along: int
+    chunk: int
+    stages: int
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.along * self.chunk * (18 * self.across + 2 * self.tokens)
+
+
+class _Matrix(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("codes", "scales", "tensor_scale", "lora_b", "shrunk")),
+        ("lora_stride", ctypes.c_longlong),
+    )
+
+
+class _Problem(ctypes.Structure):
+    _fields_ = (
+        ("matrices", _Matrix * 2),
+        *((name, ctypes.c_void_p) for name in ("x", "y", "ends", "order")),
+        ("rows", ctypes.c_longlong),
+    )
+
+
+def suits(x: Tensor, packed: Packed, rank: int = 0) -> bool:
+    out_features, in_features = packed.shape[-2:]
+    return (
+        x.dtype == torch.bfloat16
+        and in_features % 128 == out_features % 16 == rank % 2 == 0
+        and (x.data_ptr() | packed.codes.data_ptr() | packed.block_scales.data_ptr()) % 16 == 0
+        and len(x) <= MOST_TILES
+        and _runs(x.device)
+    )
+
+
+@cache
+def _runs(device: torch.device) -> bool:
+    return capability(device) >= (8, 0) and bool(find_spec("cuda") and find_spec("cuda.bindings"))
+
+
+def choose(rows_an_expert: float, in_features: int, lone: bool) -> Tiling:
+    tokens = 8 if rows_an_expert <= 2 else 16 if rows_an_expert <= 8 else 32
+    if lone:
+        return Tiling(16, across=1, along=4 if in_features < 2048 else 8, chunk=128, stages=3)
+    return Tiling(tokens, across=4, along=1, chunk=128, stages=4)
+
+
+def multiply(
+    x: Tensor,
+    weights: Sequence[Packed],
+    ends: Tensor | None,
+    tiling: Tiling,
+    loras: Sequence[Factors | None] = (None,),
+    order: Tensor | None = None,
+    gather: int = 0,
+) -> Tensor:
+    """x times one transposed weight with its LoRA, or for two of them, silu(first) * second.
+
+    With `order` and `gather`, row r is row `order[r] // gather` of x. With `order` alone, it goes to row
+    `order[r]` of the result. Rows beyond `ends[-1]` are not written.
+    """
+    rows, gated = len(x if order is None else order), len(weights) == 2
+    experts, (out_features, in_features) = weights[0].tensor_scale.numel(), weights[0].shape[-2:]
+    y = x.new_empty(rows, out_features)
+    adapted = [lora for lora in loras if lora]
+    kernel = _kernel(
+        x.device,
+        tiling,
+        IN=in_features,
+        OUT=out_features,
+        EXPERTS=experts,
+        GATED=int(gated),
+        RANK=adapted[0].b.shape[-1] if adapted else 0,
+        GATHER=gather,
+        SCATTER=int(order is not None and not gather),
+        HINT=HINT,
+    )
+    shrunk = list(shrink(x, adapted, ends, order, gather, tiling.tokens)) if adapted else []
+    matrices, parts = [], iter(shrunk)
+    for packed, lora in zip(weights, loras, strict=True):
+        matrix = _Matrix(*map(_address, (packed.codes, packed.block_scales, packed.tensor_scale)))
+        if lora:
+            matrix.lora_b, matrix.shrunk = _address(lora.b), _address(next(parts))
+            matrix.lora_stride = lora.b.stride(0) if lora.b.ndim == 3 and len(lora.b) > 1 else 0
+        matrices.append(matrix)
+    problem = _Problem((matrices[0], matrices[-1]), *map(_address, (x, y, ends, order)), rows)
+    tiles = min(rows, (rows + experts * (tiling.tokens - 1)) // tiling.tokens)
+    columns = tiling.across * (16 if gated else 32)
+    early = bool(adapted) and capability(x.device) >= (9, 0)
+    kernel.launch((triton.cdiv(out_features, columns), tiles), problem, early)
+    return y
+
+
+def compile_for(card: tuple[int, int], tiling: Tiling, **macros: object) -> bytes:
+    from nibble.nvfp4.kernels.nvrtc import compile_source
+
+    sizes = {name.upper(): value for name, value in tiling._asdict().items()}
+    return compile_source("few_rows.cu", macros | sizes, card)
+
+
+@cache
+def _kernel(device: torch.device, tiling: Tiling, **macros: object) -> Any:
+    from nibble.nvfp4.kernels.nvrtc import Kernel
+
+    room = torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
+    tiling = tiling._replace(stages=min(tiling.stages, room // tiling.stage_bytes))
+    code, threads = compile_for(capability(device), tiling, **macros), 32 * tiling.across * tiling.along
+    return Kernel(code, "product", threads, tiling.stages * tiling.stage_bytes, device)
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    assert tensor is None or tensor.is_contiguous()
+    return None if tensor is None else tensor.data_ptr()

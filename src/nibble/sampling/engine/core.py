@@ -1,0 +1,142 @@
+"""The engine: requests go in, and each step schedules, runs and collects."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch
+
+from nibble.errors import Refusal
+from nibble.model.language_model import LanguageModel
+from nibble.sampling import Rollout, check_prompt
+from nibble.sampling.engine import sizes
+from nibble.sampling.engine.pages import PAGE, Pages, pages_to_finish
+from nibble.sampling.engine.runner import Drawn, Runner
+from nibble.sampling.engine.scheduler import Batch, Progress, Request, Scheduler
+from nibble.sampling.engine.settings import EngineSettings
+
+SHARE_OF_FREE_MEMORY = {"cuda": 0.9, "cpu": 0.5}
+
+Finished = list[tuple[Request, Rollout]]
+
+
+class Engine:
+    """Every rank has one. The tensor ranks of one replica submit the same requests."""
+
+    def __init__(self, model: LanguageModel, settings: EngineSettings, scratch_gb: float = 1.0) -> None:
+        self.model, self.settings, self.scratch_bytes = model, settings, scratch_gb * 1e9
+        self.looks_ahead = model.ranks.device.type == "cuda"
+        """Whether a step starts before the last one's tokens are seen, so that the card never waits."""
+        self.runner: Runner | None = None
+        self.scheduler: Scheduler | None = None
+        self._unseen: tuple[Batch, Drawn] | None = None
+        self._unfinished = self._longest = 0
+        self.publish(0)
+
+    def publish(self, version: int) -> None:
+        if self.scheduler:
+            raise RuntimeError("the engine is open, and its pages would outlive the adapter that filled them")
+        self.model.publish()
+        self.version = version
+
+    @contextmanager
+    def open(self, longest: int, pages: int) -> Iterator[None]:
+        """Holds a cache of `pages`, or as many as there is room for, for sequences of up to `longest` tokens.
+
+        Every rank enters with the same sizes. Afterwards the memory is the trainer's, and the graphs stay.
+        """
+        seats, width = (
+            self.settings.seats,
+            max(sizes.padded_length(longest), self.runner.longest if self.runner else 0),
+        )
+        try:
+            with self.model.merged(self.scratch_bytes):
+                pages = self._pages_that_fit(longest, pages, width)
+                if self.runner is None or self.runner.longest < width:
+                    self.runner = None  # Its graphs' memory goes first.
+                    self.runner = Runner(self.model, seats, width, self.settings.graphs)
+                self.runner.cache.allocate(pages)
+                self.scheduler, self._longest = (
+                    Scheduler(Pages(pages), seats, sizes.rows_a_step(seats)),
+                    longest,
+                )
+                yield
+        finally:
+            if self.runner:
+                self.runner.cache.free()
+            self.scheduler, self._unseen, self._unfinished = None, None, 0
+
+    def submit(self, request: Request) -> None:
+        assert self.scheduler, "the engine is not open"
+        check_prompt(request.tokens, self.model.architecture.vocabulary)
+        if request.length > self._longest:
+            raise Refusal(
+                f"{len(request.tokens):,} prompt tokens and max_tokens={request.sampling.max_tokens:,} "
+                f"pass the {self._longest:,} tokens that the engine was opened for"
+            )
+        self.scheduler.waiting.append(Progress(request, self.version))
+        self._unfinished += 1
+
+    @property
+    def busy(self) -> bool:
+        """Ranks that share experts must all ask, and step for as long as any of them has work."""
+        return bool(self.model.replica.largest_in_step(self._unfinished)[0])
+
+    @torch.inference_mode()
+    def step(self) -> Finished:
+        assert self.runner and self.scheduler, "the engine is not open"
+        batch = self.scheduler.schedule()
+        started: tuple[Batch, Drawn] | None = batch, self.runner.run(batch)
+        if self.looks_ahead:
+            started, self._unseen = self._unseen, started
+        return self._collect(*started) if started else []
+
+    def _collect(self, batch: Batch, wait: Drawn) -> Finished:
+        assert self.scheduler
+        finished = []
+        for (progress, *_), token, logprob in zip(batch.draws, *wait(), strict=True):
+            if progress.done:  # It stopped while this step was on its way.
+                continue
+            request, tokens = progress.request, progress.rollout.tokens
+            tokens.append(int(token))
+            progress.tokens.append(int(token))
+            progress.rollout.logprobs.append(logprob)
+            if (
+                len(tokens) == request.sampling.max_tokens
+                or request.sampling.has_stopped(tokens)
+                or (request.is_over and request.is_over(tokens))
+            ):
+                self.scheduler.finish(progress)
+                finished.append((request, progress.rollout))
+        self._unfinished -= len(finished)
+        return finished
+
+    def _pages_that_fit(self, longest: int, wanted: int, width: int) -> int:
+        model, needed = self.model, pages_to_finish(longest)
+        page = sizes.page_bytes(model.architecture, model.ranks.tp, width, model.dtype.itemsize)
+        room = self.settings.cache_gb * 1e9 if self.settings.cache_gb else self._free_bytes(width)
+        if (pages := model.replica.least_of_all(min(max(wanted, needed), int(room // page)))) < needed:
+            source = "engine.cache_gb holds" if self.settings.cache_gb else "the free memory holds"
+            raise Refusal(
+                f"a sample of up to {longest + 1:,} tokens, prompt included, needs a cache of "
+                f"{needed * page / 1e9:.3g} GB, and {source} {pages * page / 1e9:.3g} GB "
+                f"({max(pages - 1, 0) * PAGE:,} tokens); lower max_tokens, or shorten the prompt"
+            )
+        return pages
+
+    def _free_bytes(self, width: int) -> float:
+        model, device, seats = self.model, self.model.ranks.device, self.settings.seats
+        if device.type == "cuda":  # What the trainer has freed is still with torch's allocator.
+            free = (
+                torch.cuda.mem_get_info(device)[0]
+                + torch.cuda.memory_reserved(device)
+                - torch.cuda.memory_allocated(device)
+            )
+        else:
+            free = psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        # Twice: the graphs keep theirs, and a step of a new size first runs outside them.
+        working = 2 * sizes.working_bytes(
+            model.architecture, sizes.rows_a_step(seats), seats, width, model.dtype.itemsize
+        )
+        return SHARE_OF_FREE_MEMORY[device.type] * max(free - working - 4 * seats * width, 0)

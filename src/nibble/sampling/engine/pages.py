@@ -1,0 +1,136 @@
+"""Which pages of the cache a sequence holds, and which prefixes can be shared. No tensor is here.
+
+A page has PAGE slots, and a slot holds one token. A sealed page is never written again, even if it is not
+full, so sharing needs no copy: whoever goes on from it starts a page of their own.
+"""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+PAGE = 16
+
+Name = tuple[int, bytes]
+"""The position of a page's first token, and a digest of all tokens up to its last."""
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
+def pages_to_finish(tokens: int) -> int:
+    """What a sequence needs if it is alone. One page may stay part empty, where its prompt was sealed."""
+    return pages_for(tokens) + 1
+
+
+def slots_in(pages: int) -> int:
+    """With slot 0, which is in no page. Rows that pad a step write there."""
+    return 1 + pages * PAGE
+
+
+@dataclass(eq=False)
+class Page:
+    first_slot: int
+    length: int = 0
+    holders: int = 0
+    name: Name | None = None
+
+
+class Pages:
+    """A sealed page that nobody holds stays to be found, until its room is needed."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._unused = 0
+        """The number of the first page that was never taken."""
+        self._free: list[int] = []
+        self._idle: dict[Page, None] = {}
+        """The longest idle first."""
+        self._named: dict[Name, Page] = {}
+
+    @property
+    def available(self) -> int:
+        return self.count - self._unused + len(self._free) + len(self._idle)
+
+    def find(self, tokens: Sequence[int]) -> list[Page]:
+        """Sealed pages that spell a prefix of `tokens`."""
+        found: list[Page] = []
+        start, digest = 0, hashlib.blake2b()
+        while True:
+            for stop in range(min(start + PAGE, len(tokens)), start, -1):
+                (longer := digest.copy()).update(array("q", tokens[start:stop]))
+                if page := self._named.get((start, longer.digest())):
+                    found.append(page)
+                    start, digest = stop, longer
+                    break
+            else:
+                return found
+
+    def take(self) -> Page:
+        if self._free:
+            return Page(self._free.pop(), holders=1)
+        if self._unused < self.count:
+            self._unused += 1
+            return Page(slots_in(self._unused - 1), holders=1)
+        oldest = next(iter(self._idle))
+        assert oldest.name is not None
+        del self._idle[oldest], self._named[oldest.name]
+        return Page(oldest.first_slot, holders=1)
+
+    def hold(self, page: Page) -> None:
+        page.holders += 1
+        self._idle.pop(page, None)
+
+    def release(self, page: Page) -> None:
+        page.holders -= 1
+        if not page.holders and page.name:
+            self._idle[page] = None
+        elif not page.holders:
+            self._free.append(page.first_slot)
+
+    def name(self, page: Page, name: Name) -> None:
+        """If another page has the same tokens already, this one stays private."""
+        if self._named.setdefault(name, page) is page:
+            page.name = name
+
+
+class Holding:
+    """One sequence's pages."""
+
+    def __init__(self, pages: Pages, shared: Sequence[Page]) -> None:
+        self._pool, self._pages, self._sealed = pages, list(shared), len(shared)
+        self._room = 0
+        """In the last page."""
+        self.slots = [page.first_slot + n for page in shared for n in range(page.length)]
+        """Of each position that is computed, or is being computed."""
+        for page in shared:
+            pages.hold(page)
+
+    def pages_to_grow(self, tokens: int) -> int:
+        return pages_for(tokens - self._room) if tokens > self._room else 0
+
+    def grow(self, tokens: int) -> None:
+        for _ in range(tokens):
+            if not self._room:
+                self._pages.append(self._pool.take())
+                self._room = PAGE
+            page = self._pages[-1]
+            self.slots.append(page.first_slot + page.length)
+            page.length += 1
+            self._room -= 1
+
+    def seal(self, tokens: Sequence[int]) -> None:
+        """Lets others find what is held. `tokens` begin with those of the slots."""
+        start = sum(page.length for page in self._pages[: self._sealed])
+        digest = hashlib.blake2b(array("q", tokens[:start]))
+        for page in self._pages[self._sealed :]:
+            digest.update(array("q", tokens[start : start + page.length]))
+            self._pool.name(page, (start, digest.digest()))
+            start += page.length
+        self._sealed, self._room = len(self._pages), 0
+
+    def release(self, tokens: Sequence[int]) -> None:
+        self.seal(tokens)
+        for page in reversed(self._pages):  # So a prefix outlasts what follows it.
+            self._pool.release(page)

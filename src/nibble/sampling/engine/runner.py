@@ -1,0 +1,114 @@
+"""Runs a batch of rows through the model, from buffers that never move, and draws their tokens."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nibble.model.language_model import LanguageModel
+from nibble.model.truncation import Truncation
+from nibble.nvfp4.grouped import runs_triton
+from nibble.sampling.engine.cache import Cache, EagerStep, KernelStep
+from nibble.sampling.engine.draw import draw
+from nibble.sampling.engine.graphs import Graphs
+from nibble.sampling.engine.scheduler import Batch
+from nibble.sampling.engine.sizes import padded_rows, rows_a_step
+
+Drawn = Callable[[], tuple[list[float], list[float]]]
+"""Waits for a step, and gives the token and the log-probability of each row that drew."""
+FIELDS = ("token", "seat", "position", "slot", "luck", "temperature", "top_k", "top_p")
+"""Of a row. They travel as one fp64 array, which holds the integers exactly."""
+
+
+class Runner:
+    def __init__(self, model: LanguageModel, seats: int, longest: int, graphs: bool) -> None:
+        self.model, self.seats, self.longest = model, seats, longest
+        self.cache, device = Cache(model, seats, longest), model.ranks.device
+        self._rows_FB = torch.zeros(
+            len(FIELDS), padded_rows(rows_a_step(seats)), dtype=torch.float64, device=device
+        )
+        self._drawn_2S = self._rows_FB.new_zeros(2, seats)
+        self.graphs = Graphs(model.ranks.is_first) if graphs and device.type == "cuda" else None
+        if self.graphs and not runs_triton(device):
+            self.graphs.give_up("they need Triton and a card of compute capability 8.0 or more")
+
+    def run(self, batch: Batch) -> Drawn:
+        """Returns at once. Ranks that share experts call in step, even with an empty batch."""
+        rows_FB, draws = self._lay_out(batch), len(batch.draws)
+        rows, candidates = self.model.replica.largest_in_step(
+            batch.rows, int(rows_FB[FIELDS.index("top_k")].max())
+        )
+        if not rows:
+            return lambda: ([], [])
+        for seat, slots in batch.found:
+            _send(np.array(slots, np.int32), self.cache.slots_SL[seat, : len(slots)])
+        _send(rows_FB, self._rows_FB)
+        if self.graphs:
+            rows = padded_rows(rows)
+            self.graphs.run(
+                (rows, candidates), partial(self._step, rows, min(rows, self.seats), candidates, batch)
+            )
+        else:
+            self._step(rows, draws, candidates, batch)
+        if self._drawn_2S.is_cpu:
+            tokens, logprobs = self._drawn_2S[:, :draws].tolist()
+            return lambda: (tokens, logprobs)
+        drawn_2S, arrived = self._drawn_2S.to("cpu", non_blocking=True), torch.cuda.Event()
+        arrived.record()
+
+        def wait() -> tuple[list[float], list[float]]:
+            arrived.synchronize()
+            return drawn_2S[0, :draws].tolist(), drawn_2S[1, :draws].tolist()
+
+        return wait
+
+    def _lay_out(self, batch: Batch) -> np.ndarray:
+        """The rows that draw come first. A row of zeros pads."""
+        rows_FB, vocabulary = np.zeros(tuple(self._rows_FB.shape)), self.model.architecture.vocabulary
+        drawing = []
+        for progress, seat, position, slot, token in batch.draws:
+            request, sampling = progress.request, progress.request.sampling
+            luck = progress.luck[position + 1 - len(request.tokens)]
+            top_k = (
+                Truncation(sampling.top_k, sampling.top_p).candidates(vocabulary)
+                if sampling.temperature
+                else 0
+            )
+            drawing.append((token, seat, position, slot, luck, sampling.temperature, top_k, sampling.top_p))
+        rows_FB[:, : (row := len(drawing))] = np.array(drawing).T
+        for seat, start, tokens, slots in batch.fills:
+            count = len(tokens)
+            rows_FB[:4, row : row + count] = tokens, [seat] * count, range(start, start + count), slots
+            row += count
+        return rows_FB
+
+    def _step(self, rows: int, draws: int, candidates: int, batch: Batch) -> None:
+        """Under a graph, nothing of `batch` is read."""
+        tokens_B, seats_B, positions_B, slots_B = self._rows_FB[:4, :rows].long()
+        tokens_B = tokens_B.where(tokens_B >= 0, self._drawn_2S[0][(-1 - tokens_B).clamp(min=0)].long())
+        step: KernelStep | EagerStep
+        if runs_triton(tokens_B.device):
+            step = KernelStep(self.cache, seats_B, positions_B, slots_B)
+        else:
+            blocks = [
+                (len(batch.draws), 1),
+                *((1, len(fill.tokens)) for fill in batch.fills),
+                (1, rows - batch.rows),
+            ]
+            step = EagerStep(
+                self.cache, seats_B, positions_B, slots_B, [block for block in blocks if min(block)]
+            )
+        hidden_BD = self.model.decode(tokens_B, step)
+        if draws:
+            luck_B, temperature_B, top_k_B, top_p_B = self._rows_FB[4:, :draws]
+            logits_BV = self.model.logits(hidden_BD[:draws])
+            drawn = draw(logits_BV, luck_B, temperature_B, top_k_B, top_p_B, candidates)
+            self._drawn_2S[0, :draws], self._drawn_2S[1, :draws] = drawn
+            self.model.replica.agree(self._drawn_2S)
+
+
+def _send(values: np.ndarray, target: Tensor) -> None:
+    source = torch.from_numpy(values)
+    target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)

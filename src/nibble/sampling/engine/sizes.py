@@ -1,0 +1,44 @@
+"""How large a step and the cache are. The engine and the planner both go by these figures."""
+
+from collections.abc import Sequence
+
+from nibble.model.architecture import Architecture
+from nibble.sampling.engine.pages import PAGE, pages_for
+
+FEWEST_ROWS = 16
+ROWS_TO_READ_PROMPTS = 512
+SHORTEST_TABLE = 64
+
+
+def rows_a_step(seats: int) -> int:
+    return max(seats, ROWS_TO_READ_PROMPTS)
+
+
+def padded_rows(rows: int) -> int:
+    """One of the few sizes that graphs are captured for."""
+    return max(1 << (rows - 1).bit_length(), FEWEST_ROWS)
+
+
+def padded_length(tokens: int) -> int:
+    """The width of the table of slots. A wider one needs new graphs."""
+    return max(1 << (tokens - 1).bit_length(), SHORTEST_TABLE)
+
+
+def page_bytes(architecture: Architecture, tp: int, longest: int, value_bytes: int) -> int:
+    return PAGE * value_bytes * sum(layout.width for layout in architecture.cache(tp, longest).values())
+
+
+def pages_to_sample(prompt_lengths: Sequence[int], samples: int, max_tokens: int, seats: int) -> int:
+    """So that nobody waits for a page. `prompt_lengths` are of the distinct prompts."""
+    seated = min(samples, seats)
+    prompts = sum(pages_for(length) + 1 for length in sorted(prompt_lengths, reverse=True)[:seated])
+    return prompts + seated * (pages_for(max_tokens) + 1)
+
+
+def working_bytes(architecture: Architecture, rows: int, draws: int, longest: int, value_bytes: int) -> int:
+    """A step's temporaries, of which the logits are the most."""
+    experts, indexer = architecture.experts, architecture.attention.indexer
+    logits = draws * architecture.vocabulary * 3 * 4
+    layer = rows * architecture.hidden * value_bytes * (4 + 2 * (experts.topk if experts else 1))
+    sorting = rows * longest * 32 if indexer and longest > indexer.topk else 0
+    return max(logits, layer + sorting)

@@ -1,0 +1,23 @@
+"""The settings that RL and `generate` share: what is cut from the distribution, and where a sample ends."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from nibble.settings import Settings
+
+TopK = Annotated[int, Field(ge=0)]
+TopP = Annotated[float, Field(gt=0, le=1)]
+
+
+def _as_list(value: Any) -> Any:
+    return () if value is None else (value,) if isinstance(value, str) else value
+
+
+Stop = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_list)]
+
+
+class Cuts(Settings):
+    top_k: TopK = 0
+    top_p: TopP = 1.0
+    stop: Stop = ()

@@ -1,0 +1,89 @@
+"""Each kernel of a decoding step against its eager twin. Triton's interpreter runs these too."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.nn import functional
+
+from nibble.model.architecture import CacheLayout, Experts
+from nibble.model.layers import choices
+from nibble.model.layers.attention import rotate, rotations
+from nibble.sampling.engine.cache import Cache, EagerStep, KernelStep
+
+pytest.importorskip("triton")
+
+from nibble.model.kernels import paged, routing, rows
+
+
+@pytest.fixture
+def normal(triton_device):
+    torch.manual_seed(0)
+    return lambda *shape: torch.randn(shape, device=triton_device)
+
+
+def test_adding_and_norming(normal):
+    x, added, weight = normal(2, 48), normal(2, 48), normal(48)
+    expected = x + 0.7 * added, functional.rms_norm(x + 0.7 * added, (48,), weight, 0.1)
+    torch.testing.assert_close(rows.add_and_norm(x, added, 0.7, weight, 0.1), expected)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotating_a_slice_with_and_without_a_norm(normal, interleaved):
+    x, weight, turns = normal(2, 3, 20)[..., 8:], normal(12), rotations(normal(2), normal(6), 1.3)
+    torch.testing.assert_close(rows.rotate(x, turns, interleaved, None, 0.0), rotate(x, turns, interleaved))
+    expected = rotate(functional.rms_norm(x, (12,), weight, 0.1), turns, interleaved)
+    torch.testing.assert_close(rows.rotate(x, turns, interleaved, weight, 0.1), expected)
+
+
+@pytest.mark.parametrize(("scoring", "normalized"), [("softmax", False), ("sigmoid", True)])
+def test_choosing_sorting_and_combining_on_a_rank_with_some_experts(normal, monkeypatch, scoring, normalized):
+    monkeypatch.setattr(choices, "runs_triton", lambda _: False)
+    shape, held = Experts(6, 3, 16, frozenset(), scoring, normalized, 2.5), range(2, 4)
+    x, weight, bias = normal(3, 8), normal(6, 8), normal(6) if scoring == "sigmoid" else None
+    live = torch.tensor([True, False, True], device=x.device)
+    chosen, mixing = choices.choose(x, weight, bias, live, shape)
+    torch.testing.assert_close(routing.choose(x @ weight.T, bias, live, shape), (chosen, mixing))
+    (order, ends), (our_order, our_ends) = choices.sort(chosen, held), routing.sort(chosen, held)
+    assert (
+        ends[-1] > 0 and our_ends.equal(ends) and our_order[: ends[-1]].tolist() == order[: ends[-1]].tolist()
+    )
+    assert sorted(our_order.tolist()) == list(range(9))
+    y = normal(9, 40).index_fill_(0, order[ends[-1] :], torch.nan)
+    torch.testing.assert_close(
+        routing.combine(y, chosen, mixing, held), choices.combine(y, chosen, mixing, held)
+    )
+
+
+@pytest.mark.parametrize(
+    ("layout", "heads", "programs", "topk"),
+    [(CacheLayout(2, 12, 12, 24), 6, 0, 0), (CacheLayout(1, 32, 24), 3, 2, 20)],
+)
+def test_attending_over_scattered_slots(normal, monkeypatch, layout, heads, programs, topk):
+    monkeypatch.setattr(paged, "PROGRAMS_A_MULTIPROCESSOR", programs)  # With 0, no row is split.
+    monkeypatch.setattr(paged, "TILE_BYTES", 2048)
+    layouts, device = {(0, "keys"): layout, (0, "index"): CacheLayout(1, 8)}, normal(1).device
+    architecture = SimpleNamespace(cache=lambda *_: layouts)
+    model = SimpleNamespace(
+        architecture=architecture, dtype=torch.float32, ranks=SimpleNamespace(tp=1, device=device)
+    )
+    (cache := Cache(model, seats=2, longest=48)).allocate(pages=6)
+    cache.slots_SL[1:] = 1 + torch.randperm(96, device=device).view(2, 48)
+    seats, positions = torch.tensor([[2, 1], [40, 3]], device=device)
+    places = cache, seats, positions, cache.slots_SL[seats, positions].long()
+    q, new, index_q, say = (
+        normal(2, heads, layout.key_size),
+        normal(2, layout.width),
+        normal(2, 20, 8),
+        normal(2, 20),
+    )
+    earlier, results = {key: normal(*store.shape) for key, store in cache.stores.items()}, []
+    for step in (EagerStep(*places, [(2, 1)]), KernelStep(*places)):
+        for key, store in cache.stores.items():
+            store.copy_(earlier[key])
+        step.write(0, "keys", new[:, :20], new[:, 20:])
+        step.write(0, "index", new[:, :8])
+        if topk:
+            step.select(0, index_q, say, topk)
+        results.append(step.attend(0, q, 0.3, 0))
+    torch.testing.assert_close(*results)

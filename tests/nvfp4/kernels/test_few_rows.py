@@ -1,0 +1,102 @@
+"""The product for decoding, with all that is folded into it, against fp64."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from nibble.nvfp4 import dequantize_reference
+from nibble.nvfp4.grouped import Factors
+
+pytest.importorskip("triton")
+pytest.importorskip("cuda.bindings")
+
+from nibble.nvfp4.kernels import few_rows
+from nibble.nvfp4.kernels.shrink import shrink
+
+TILINGS = sorted(
+    {
+        few_rows.choose(rows, width, lone)
+        for rows in (1, 4, 8, 16, 64)
+        for width in (768, 2048, 6144)
+        for lone in (False, True)
+    }
+)
+COUNTS = [3, 0, 70, 1, 0, 8, 9, 17, 32, *[0, 2] * 14]
+
+
+def factors(experts, rank, shape, device, shared=""):
+    a = torch.randn(1 if shared == "a" else experts, rank, shape[1], device=device) / shape[1] ** 0.5
+    b = torch.randn(1 if shared == "b" else experts, shape[0], rank, device=device) / rank**0.5
+    return Factors(a.bfloat16(), b.bfloat16(), 0.5)
+
+
+def exact(x, packed, lora, counts):
+    weights = dequantize_reference(packed, torch.float32).double()
+    weights = weights + lora.scale * lora.b.double() @ lora.a.double() if lora else weights
+    return torch.cat([rows.double() @ w.T for rows, w in zip(x.split(counts), weights, strict=True)])
+
+
+def assert_close(y, expected, tolerance=6e-3):
+    assert ((y - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("card", [(8, 0), (10, 0)])
+def test_it_compiles_for_other_cards(card):
+    macros = {
+        "IN": 256,
+        "OUT": 48,
+        "EXPERTS": 40,
+        "GATED": 1,
+        "RANK": 6,
+        "GATHER": 2,
+        "SCATTER": 0,
+        "HINT": few_rows.HINT,
+    }
+    assert few_rows.compile_for(card, few_rows.Tiling(8, 1, 2, 128, 2), **macros).startswith(b"\x7fELF")
+
+
+def test_shrinking_gathers_its_rows_and_takes_each_experts_factor(triton_device):
+    x, order = torch.randn(11, 300, device=triton_device), torch.randperm(22, device=triton_device).int()
+    loras = [Factors(torch.randn(3, 20, 300, device=triton_device), None, 0.5) for _ in range(2)]
+    found = shrink(x, loras, torch.tensor([19, 19, 22], device=triton_device).int(), order, 2, 16)
+    for shrunk, lora in zip(found, loras, strict=True):
+        rows = x[order // 2].split([19, 0, 3])
+        assert_close(
+            shrunk, torch.cat([0.5 * part @ a.T for part, a in zip(rows, lora.a, strict=True)]), 1e-5
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiling", TILINGS, ids=str)
+def test_every_tiling_matches_and_repeats_itself(random_packed, tiling):
+    packed, ends = (
+        random_packed((len(COUNTS), 208, 1280), "cuda"),
+        torch.tensor(COUNTS).cumsum(0).int().cuda(),
+    )
+    x = torch.randn(sum(COUNTS), 1280, device="cuda").bfloat16()
+    y = few_rows.multiply(x, [packed], ends, tiling)
+    assert_close(y, exact(x, packed, None, COUNTS))
+    assert all(few_rows.multiply(x, [packed], ends, tiling).equal(y) for _ in range(20))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rank", "shared", "tiling"), [(16, "", TILINGS[0]), (64, "a", TILINGS[-1]), (6, "b", TILINGS[1])]
+)
+def test_gathering_gating_lora_and_scattering(random_packed, rank, shared, tiling):
+    shape, ends = (len(COUNTS), 80, 768), torch.tensor(COUNTS).cumsum(0).int().cuda()
+    gate = random_packed(shape, "cuda")
+    up = type(gate)(gate.codes.flip(1), gate.block_scales.flip(0), gate.tensor_scale.flip(0))
+    loras = [factors(len(COUNTS), rank, shape[1:], "cuda", shared) for _ in range(2)]
+    order = torch.randperm(sum(COUNTS), device="cuda").int()
+    x = torch.randn(sum(COUNTS), 768, device="cuda").bfloat16()
+    for pair in (loras, [None, loras[1]]):
+        first, second = (exact(x[order // 4], *given, COUNTS) for given in zip((gate, up), pair, strict=True))
+        assert_close(
+            few_rows.multiply(x, [gate, up], ends, tiling, pair, order, 4),
+            functional.silu(first) * second,
+            1e-2,
+        )
+    assert_close(
+        few_rows.multiply(x, [gate], ends, tiling, loras[:1], order)[order], exact(x, gate, loras[0], COUNTS)
+    )

@@ -1,0 +1,100 @@
+"""The engine on a tiny GLM-5.2, whose cache has latents and the indexer's keys, against transformers."""
+
+import random
+
+import pytest
+import torch
+from tiny_models import adapted, random_tokens
+from transformers import AutoModelForCausalLM
+
+from nibble.errors import Refusal
+from nibble.model.load import load_model
+from nibble.model.settings import ModelSettings
+from nibble.sampling import Sampling
+from nibble.sampling.engine import sizes
+from nibble.sampling.engine.core import Engine
+from nibble.sampling.engine.sampler import EmbeddedSampler
+from nibble.sampling.engine.scheduler import Request
+from nibble.sampling.engine.settings import EngineSettings
+
+STOPS = frozenset(range(0, 320, 40))
+
+
+def finish(engine, requests):
+    drawn = {}
+    for request in requests:
+        engine.submit(request)
+    while engine.busy:
+        drawn.update(engine.step())
+    return [drawn[request] for request in requests]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_sharing_and_preemption_leave_the_logprobs_of_transformers_and_each_seeds_tokens(
+    glm, monkeypatch, seed
+):
+    chance, model = random.Random(seed), load_model(glm, settings=ModelSettings(device="cpu"))
+    stem = random_tokens(24, seed=seed).tolist()
+    prompts = [stem[: chance.choice([1, 9, 17, 24])] for _ in range(10)]
+    requests = [
+        Request(
+            prompt,
+            Sampling(chance.randint(20, 36), chance.choice([STOPS, frozenset()]), chance.choice([0.7, 1])),
+            n,
+        )
+        for n, prompt in enumerate(prompts)
+    ]
+    with (roomy := Engine(model, EngineSettings())).open(64, pages=100):
+        expected = finish(roomy, requests[::-1])[::-1]
+    monkeypatch.setattr(sizes, "ROWS_TO_READ_PROMPTS", 11)
+    tight = Engine(model, EngineSettings(seats=4))
+    tight.looks_ahead = seed % 2 == 1
+    with tight.open(64, pages=5):
+        for store in tight.runner.cache.stores.values():
+            store.fill_(torch.nan)
+        found = finish(tight, requests)
+        assert tight.scheduler.preemptions
+        requests.append(Request([*prompts[-1], *found[-1].tokens[:30], 5, 6], Sampling(5, frozenset()), 0))
+        found += finish(tight, requests[-1:])
+
+    assert [rollout.tokens for rollout in found[:-1]] == [rollout.tokens for rollout in expected]
+    reference = AutoModelForCausalLM.from_pretrained(glm, dtype=torch.float32)
+    for request, rollout in zip(requests, found, strict=True):
+        logits = reference(torch.tensor([[*request.tokens, *rollout.tokens[:-1]]])).logits[0]
+        logprobs = (logits[len(request.tokens) - 1 :] / request.sampling.temperature).log_softmax(-1)
+        theirs = logprobs[range(len(logprobs)), rollout.tokens]
+        torch.testing.assert_close(torch.tensor(rollout.logprobs), theirs, atol=5e-5, rtol=0)
+
+
+@pytest.mark.parametrize("scratch_gb", [0, 1])
+def test_an_update_reaches_the_sampler_when_it_is_published_and_no_page_survives_it(glm, scratch_gb):
+    model, arguments = adapted(glm), ([random_tokens(40).tolist()], 2, Sampling(4, frozenset()), 0)
+    sampler = EmbeddedSampler(model, scratch_gb)
+    before = sampler.sample(*arguments)
+    for held in model.trainable.values():
+        held.parameter.data.mul_(2)
+    assert sampler.sample(*arguments) == before
+    sampler.publish(7)
+    [after] = sampler.sample(*arguments)
+    [fresh] = EmbeddedSampler(model, scratch_gb).sample(*arguments)
+    assert [r.logprobs for r in after] == [r.logprobs for r in fresh] != [r.logprobs for r in before[0]]
+    assert {r.version for r in after} == {7}
+    assert not sampler.engine.runner.cache.stores
+    with sampler.engine.open(8, 4), pytest.raises(RuntimeError, match="outlive the adapter"):
+        sampler.publish(8)
+
+
+def test_a_request_that_can_never_fit_is_refused_with_the_sizes(glm):
+    model = adapted(glm)
+    # A token has 3 latents of 16 + 8 and 2 index keys of 16, in fp32: 416 bytes, or 6,656 a page.
+    sampler = EmbeddedSampler(model, settings=EngineSettings(cache_gb=4 * 6656e-9 + 1e-9))
+    assert len(sampler.sample([[5] * 9], 3, Sampling(40, frozenset()), 0)[0][2].tokens) == 40
+    with pytest.raises(Refusal, match=r"up to 50 tokens.* 3.33e-05 GB.*engine.cache_gb.*\(48 tokens\)"):
+        sampler.sample([[5] * 9], 3, Sampling(41, frozenset()), 0)
+    with pytest.raises(Refusal, match=r"1,000,000,000,001 tokens.*the free memory"):
+        EmbeddedSampler(model).sample([[5]], 1, Sampling(10**12, frozenset()), 0)
+    with sampler.engine.open(20, 4), pytest.raises(Refusal, match=r"9 prompt tokens and max_tokens=13 pass"):
+        sampler.engine.submit(Request([5] * 9, Sampling(13, frozenset()), 0))
+    for prompt in ([], [320], [-1]):
+        with pytest.raises(Refusal, match="empty or has a token outside"):
+            sampler.sample([prompt], 1, Sampling(1, frozenset()), 0)

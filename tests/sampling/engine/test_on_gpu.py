@@ -1,0 +1,152 @@
+"""The engine on a card, with its kernels and graphs, against the trainer on the CPU."""
+
+import json
+
+import pytest
+import torch
+from tiny_families import FAMILIES, SIZES, VARIANTS
+from tiny_models import logits_of, random_tokens
+
+from nibble.model.families import read_architecture
+from nibble.model.language_model import LanguageModel
+from nibble.model.random_weights import RandomWeights
+from nibble.model.settings import LoraSettings, ModelSettings
+from nibble.nvfp4 import Packed
+from nibble.sampling import Sampling
+from nibble.sampling.engine.sampler import EmbeddedSampler
+from nibble.sampling.engine.settings import EngineSettings
+
+pytestmark = pytest.mark.gpu
+
+SPARSE = {
+    "model_type": "glm_moe_dsa",
+    "n_group": 1,
+    "topk_group": 1,
+    "index_n_heads": 32,
+    "index_head_dim": 16,
+}
+CONFIGS = (
+    FAMILIES
+    | VARIANTS
+    | {"glm": FAMILIES["deepseek_v3"] | SPARSE | {"index_topk": 8, "rope_parameters": None}}
+)
+WIDE = {"hidden_size": 256, "intermediate_size": 384, "moe_intermediate_size": 128, "head_dim": 64}
+WIDE_LATENT = {
+    "q_lora_rank": 128,
+    "kv_lora_rank": 128,
+    "qk_nope_head_dim": 48,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+}
+
+
+class Lively(RandomWeights):
+    """Norms and biases that matter, and an embedding that routes each token its own way."""
+
+    def read(self, name, *index):
+        values = super().read(name, *index)
+        if isinstance(values, Packed) or values.ndim == 2:
+            return values * 50 if "embed" in name else values
+        return values + 0.2 * torch.randn(values.shape, generator=torch.Generator().manual_seed(len(name)))
+
+
+def build(name, device, dtype="fp32", changes=None, pack=None, backend="auto", **lora):
+    from transformers import AutoConfig
+
+    config = AutoConfig.for_model(**json.loads(json.dumps(SIZES | CONFIGS[name] | (changes or {})))).to_dict()
+    architecture = read_architecture(config)
+    targets = tuple(
+        {name.split(".")[-2] for name in architecture.weights if "_proj" in name} - {"weights_proj"}
+    )
+    lora = LoraSettings(**{"rank": 8, "alpha": 16, "targets": targets, **lora})
+    model = LanguageModel(
+        Lively(architecture, pack=pack),
+        architecture,
+        ModelSettings(device=device, dtype=dtype, backend=backend),
+        lora,
+    )
+    update(model, 0)
+    return model
+
+
+def update(model, seed):
+    generator = torch.Generator().manual_seed(seed)
+    for name, held in model.trainable.items():
+        if name.endswith("lora_B"):
+            held.parameter.data.copy_(0.05 * torch.randn(held.parameter.shape, generator=generator))
+
+
+@torch.no_grad()
+def gaps(oracle, prompts, groups):
+    found = []
+    for prompt, group in zip(prompts, groups, strict=True):
+        for rollout in group:
+            logprobs = (
+                logits_of(oracle, [prompt + rollout.tokens[:-1]])[0, len(prompt) - 1 :].log_softmax(-1).cpu()
+            )
+            found.append(logprobs[range(len(logprobs)), rollout.tokens] - torch.tensor(rollout.logprobs))
+    return torch.cat(found).abs()
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3_moe", "glm", "unnormalized softmax", "no latent query", "granitemoe"]
+)
+def test_a_step_through_the_kernels_gives_the_trainers_logprobs(name):
+    model, prompts = build(name, "cuda"), [random_tokens(n, seed=n).tolist() for n in (1, 10)]
+    groups = EmbeddedSampler(model).sample(prompts, 1, Sampling(40, frozenset()), 0)
+    assert gaps(build(name, "cpu"), prompts, groups).max() < 3e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "pack", "lora"),
+    [
+        ("qwen3_moe", WIDE, "experts", {"rank": 16}),
+        ("qwen3_moe", WIDE, "all", {"rank": 6, "targets": ("up_proj", "o_proj")}),
+        ("qwen3_moe", WIDE | {"moe_intermediate_size": 96}, "all", {}),
+        ("glm", WIDE | WIDE_LATENT | {"index_topk": 64}, "all", {"rank": 64, "experts": "shared-outer"}),
+    ],
+)
+def test_graphs_in_bf16_follow_updates_and_a_new_cache_with_no_new_capture(name, changes, pack, lora):
+    model, oracle = (
+        build(name, *where, changes, pack, **lora) for where in (("cuda", "bf16"), ("cpu", "fp32"))
+    )
+    sampler, prompts = EmbeddedSampler(model), [random_tokens(n, seed=n).tolist() for n in (3, 40)]
+    graphs, clutter = [], []
+    for version in (1, 2):
+        update(model, version)
+        sampler.publish(version)
+        groups = sampler.sample(prompts, 6, Sampling(40, frozenset()), version)
+        stale = gaps(oracle, prompts, groups).mean()
+        update(oracle, version)
+        own, rounding = gaps(oracle, prompts, groups).mean(), gaps(model, prompts, groups).mean()
+        print(name, pack, own, rounding, stale)
+        assert max(own, rounding) < min(0.01, stale / 4)
+        graphs.append(dict(sampler.engine.runner.graphs.captured))
+        clutter += [torch.full((n,), torch.nan, device="cuda") for n in range(1000, 200_000, 1000)]
+    assert graphs[0] and graphs[0] == graphs[1]
+
+
+@pytest.mark.parametrize("cuts", [{}, {"top_k": 20, "top_p": 0.9}, {"top_p": 0.5}])
+def test_graphs_and_preemption_change_no_token(cuts):
+    model, prompts = build("glm", "cuda"), [random_tokens(n, seed=n).tolist() for n in (3, 40, 9)]
+    sampling, tight = (
+        Sampling(50, frozenset(range(0, 320, 64)), **cuts),
+        EngineSettings(seats=5, cache_gb=5e-5),
+    )
+    runs = [
+        [
+            r.tokens
+            for group in EmbeddedSampler(model, 0, settings).sample(prompts, 4, sampling, 0)
+            for r in group
+        ]
+        for settings in (EngineSettings(), EngineSettings(graphs=False), tight)
+    ]
+    assert runs[0] == runs[1] == runs[2]
+
+
+def test_a_step_that_cannot_be_captured_says_why_once_and_runs_without(capfd):
+    model, arguments = build("qwen3_moe", "cuda"), ([list(range(40))], 3, Sampling(9, frozenset()), 0)
+    expected, decode = EmbeddedSampler(model).sample(*arguments), model.decode
+    model.decode = lambda tokens, step: tokens.tolist() and decode(tokens, step)
+    assert EmbeddedSampler(model).sample(*arguments) == expected
+    assert capfd.readouterr().err.count("without CUDA graphs") == 1

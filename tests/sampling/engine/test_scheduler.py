@@ -1,0 +1,119 @@
+"""The scheduler and the pages with no model: a slot holds the prefix that was written to it."""
+
+import random
+
+import pytest
+
+from nibble.sampling import Sampling
+from nibble.sampling.engine.pages import PAGE, Pages, pages_to_finish
+from nibble.sampling.engine.scheduler import Progress, Request, Scheduler
+
+
+class Machine:
+    """Runs batches as the runner does, and checks that each row sees its own sequence and nothing else."""
+
+    def __init__(self, pages, seats, rows, looks_ahead=False):
+        self.scheduler, self.looks_ahead = Scheduler(Pages(pages), seats, rows), looks_ahead
+        self.cache, self.tables, self.batches, self.unseen, self.last = {}, {}, [], [], []
+
+    def submit(self, tokens, max_tokens, seed=0, stops=()):
+        progress = Progress(Request(tokens, Sampling(max_tokens, frozenset(stops)), seed), 0)
+        self.scheduler.waiting.append(progress)
+        return progress
+
+    def step(self):
+        self.batches.append(batch := self.scheduler.schedule())
+        self.tables.update({seat: list(slots) for seat, slots in batch.found})
+        rows = [
+            (fill.seat, fill.start + n, slot, token)
+            for fill in batch.fills
+            for n, (slot, token) in enumerate(zip(fill.slots, fill.tokens, strict=True))
+        ]
+        rows += [(*d[1:4], d.token if d.token >= 0 else self.last[-1 - d.token]) for d in batch.draws]
+        assert len(rows) == batch.rows <= self.scheduler.most_rows
+        assert len({slot for _, _, slot, _ in rows}) == len(rows)
+        for seat, position, slot, token in rows:
+            assert 0 < slot <= self.scheduler.pages.count * PAGE
+            table = self.tables[seat] = [*self.tables.get(seat, [])[:position], slot]
+            assert len(table) == position + 1
+            self.cache[slot] = (*(self.cache[table[-2]] if position else ()), token)
+        self.last = []
+        for draw in batch.draws:
+            seen = self.cache[draw.slot]
+            assert [self.cache[slot] for slot in self.tables[draw.seat]] == [
+                seen[: n + 1] for n in range(len(seen))
+            ]
+            self.last.append(next_token(seen, draw.progress.request.seed))
+        drawn = list(zip(batch.draws, self.last, strict=True))
+        if self.looks_ahead:
+            drawn, self.unseen = self.unseen, drawn
+        for (progress, *_), token in drawn:
+            if not progress.done:
+                progress.tokens.append(token)
+                progress.rollout.tokens.append(token)
+                sampling = progress.request.sampling
+                if token in sampling.stop_tokens or len(progress.rollout.tokens) == sampling.max_tokens:
+                    self.scheduler.finish(progress)
+
+    def finish(self, *requests):
+        while not all(progress.done for progress in requests):
+            self.step()
+            assert len(self.batches) < 20_000
+
+
+def next_token(seen, seed):
+    return hash((seen, seed)) % 11
+
+
+def alone(request):
+    tokens = []
+    while len(tokens) < request.sampling.max_tokens and not request.sampling.stop_tokens & set(tokens):
+        tokens.append(next_token((*request.tokens, *tokens), request.seed))
+    return tokens
+
+
+@pytest.mark.parametrize("looks_ahead", [False, True])
+def test_under_any_pressure_each_sequence_gets_what_it_would_alone_and_no_page_leaks(looks_ahead):
+    preemptions = 0
+    for seed in range(200):
+        chance = random.Random(seed)
+        seats, pages = chance.randint(1, 6), pages_to_finish(100) + chance.choice([0, 1, 4, 40])
+        machine, requests = Machine(pages, seats, seats + chance.choice([0, 3, 40]), looks_ahead), []
+        for _ in range(14):
+            earlier = chance.choice(requests) if requests and chance.random() < 0.7 else None
+            start = chance.choice([earlier.request.tokens, earlier.tokens])[:70] if earlier else [1]
+            prompt = [*start, *chance.choices(range(3), k=chance.choice([0, 0, 1, 5, 16, 20]))]
+            stops = chance.choice([(), (0,)])
+            requests.append(
+                machine.submit(prompt, chance.randint(1, 101 - len(prompt)), chance.randrange(3), stops)
+            )
+            for _ in range(chance.choice([0, 0, 2, 30])):
+                machine.step()
+        machine.finish(*requests)
+        assert [p.rollout.tokens for p in requests] == [alone(p.request) for p in requests], seed
+        assert machine.scheduler.pages.available == pages
+        assert not machine.scheduler.running and not machine.scheduler.waiting
+        preemptions += machine.scheduler.preemptions
+    assert preemptions > 100
+
+
+def test_a_groups_prompt_is_computed_and_stored_once_even_if_its_members_come_later():
+    machine, prompt = Machine(pages=3 + 2 * 1 + 2, seats=2, rows=64), list(range(41))
+    machine.finish(*(machine.submit(prompt, 5, seed) for seed in range(6)))
+    assert sum(len(fill.tokens) for batch in machine.batches for fill in batch.fills) == 40
+    assert [len(batch.draws) for batch in machine.batches] == [2] * 15
+
+
+def test_a_later_turn_computes_only_what_it_adds():
+    machine = Machine(pages=20, seats=2, rows=64)
+    machine.finish(first := machine.submit(list(range(21)), 30))
+    machine.batches.clear()
+    machine.finish(machine.submit([*first.tokens, 7, 8, 9], 1))
+    assert [batch.rows for batch in machine.batches] == [1 + 3]  # The answer's last token was never computed.
+
+
+@pytest.mark.parametrize("looks_ahead", [False, True])
+def test_a_waiting_sequence_takes_the_seat_of_a_finished_one_at_once(looks_ahead):
+    machine = Machine(pages=20, seats=2, rows=64, looks_ahead=looks_ahead)
+    machine.finish(*(machine.submit([n], length) for n, length in enumerate([9, 2, 3, 4])))
+    assert [len(batch.draws) for batch in machine.batches][:9] == [2] * 9
