@@ -7,6 +7,7 @@ import typer
 from nibble.cli import checkpoints, cluster, doctor, mario, memory, reports, serve, training, workflow
 from nibble.cli import kernels as kernels  # Registers a benchmark.
 from nibble.cli import peers as peers  # Its command joins `bench` as it is imported.
+from nibble.cli import steps as steps
 from nibble.cli.bench import bench
 from nibble.errors import Refusal
 

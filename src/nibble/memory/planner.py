@@ -40,7 +40,7 @@ def plan(setup: Setup) -> Plan:
     adapter = 4 * sum(math.prod(shape) for pair in activations.factors.values() for shape in pair)
     kept, buffers = activations.peak()
     buffers += CUBLAS_WORKSPACES if setup.device == "cuda" else 0
-    weights = sum(_weight_bytes(setup, name) for name in setup.architecture.weights)
+    weights = sum(weight_bytes(setup, name) for name in setup.architecture.weights)
     if not isinstance(settings, RlSettings):
         return Plan(weights, adapter, adapter, 2 * adapter, kept, buffers)
 
@@ -59,7 +59,7 @@ def plan(setup: Setup) -> Plan:
     return Plan(weights, adapter + snapshots, gradients, 2 * adapter, kept, buffers, sampler)
 
 
-def _weight_bytes(setup: Setup, name: str) -> int:
+def weight_bytes(setup: Setup, name: str) -> int:
     shape = setup.shard_shape(setup.architecture.weights[name])
     values = math.prod(shape)
     if name in setup.packed:

@@ -1,0 +1,77 @@
+"""The bytes that sampling must read, counted while it runs."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from nibble.memory.planner import weight_bytes
+from nibble.memory.setup import Setup
+from nibble.model.architecture import EMBEDDING
+from nibble.model.layers import choices
+from nibble.sampling.engine.runner import Runner
+from nibble.sampling.engine.scheduler import Batch
+
+
+class Tally:
+    """Graphs that are captured under it go on counting, so the sampler that it watches is not one to time."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self._touched = setup, torch.zeros((), dtype=torch.int64, device=setup.device)
+
+    def count(self, work: Callable[[], object]) -> Tensor:
+        """Steps; experts touched, over layers and steps; positions seen by rows; the same, prompts once."""
+        sort, run, counts = choices.sort, Runner.run, [0, 0, 0]
+
+        def counting_sort(*arguments: Any) -> tuple[Tensor, Tensor]:
+            order, ends = sort(*arguments)
+            self._touched += (ends[0] > 0) + (ends.diff() > 0).sum()
+            return order, ends
+
+        def counting_run(runner: Runner, batch: Batch) -> Any:
+            held = [draw.progress.holding.slots for draw in batch.draws if draw.progress.seat]
+            prompts = {
+                slots[0]: len(draw.progress.request.tokens) - 1
+                for slots, draw in zip(held, batch.draws, strict=True)
+            }
+            counts[0] += batch.rows > 0
+            counts[1] += sum(map(len, held))
+            counts[2] += sum(len(slots) - prompts[slots[0]] for slots in held) + sum(prompts.values())
+            return run(runner, batch)
+
+        self._touched.zero_()
+        with (
+            mock.patch.object(choices, "sort", counting_sort),
+            mock.patch.object(Runner, "run", counting_run),
+        ):
+            work()
+        return torch.tensor([counts[0], int(self._touched), *counts[1:]], dtype=torch.float64)
+
+    def figures(self, counts: Tensor, longest: int, rate: float) -> dict[str, float]:
+        """For one step, from the counts of several. Each weight, factor and cached value is read once."""
+        setup, architecture = self.setup, self.setup.architecture
+        touched, seen, distinct = (counts[1:] / counts[0]).tolist()
+        routed = always = 0
+        for name, weight in architecture.weights.items():
+            if weight.experts:
+                routed += weight_bytes(setup, name)
+            elif name != EMBEDDING or architecture.tied_head:
+                always += weight_bytes(setup, name)
+        for factor in (f for pair in architecture.lora_factors(setup.settings.lora).values() for f in pair):
+            size = setup.value_bytes * math.prod(setup.shard_shape(factor))
+            routed, always = routed + size * (factor.experts > 1), always + size * (factor.experts <= 1)
+        experts = architecture.experts
+        share = touched / (len(experts.layers) * experts.count // setup.layout.ep) if experts else 0.0
+        token = setup.value_bytes * sum(
+            layout.width for layout in architecture.cache(setup.layout.tp, longest).values()
+        )
+        read, read_once = (always + share * routed + token * positions for positions in (seen, distinct))
+        return {
+            "experts_touched": round(share, 3),
+            "read_gb": round(read / 1e9, 3),
+            "floor_ms": round(read / rate * 1e3, 3),
+            "floor_ms_with_prompts_once": round(read_once / rate * 1e3, 3),
+        }

@@ -1,0 +1,95 @@
+"""`nibble rl` as a user runs it, on a checkpoint of random weights in a temporary folder."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from nibble.bench.steps.workload import GROUP, PROMPT_TOKENS, Shape
+from nibble.checkpoint.folder import CONFIG, INDEX
+from nibble.errors import Refusal
+from nibble.experiment.base.tokenizer import SPECIAL_TOKENS, write_tokenizer
+from nibble.memory.lone_rank import StandIn
+from nibble.memory.planner import GB, plan
+from nibble.model.architecture import EMBEDDING, expert_name
+from nibble.nvfp4 import Packed
+from nibble.settings import flatten
+from nibble.system.files import write_json
+from nibble.train.settings import RlSettings
+
+SETTINGS = {
+    "steps": 3,
+    "groups": 32,
+    "group_size": GROUP,
+    "max_tokens": 512,
+    "held_out": 0,
+    "evaluation_samples": 0,
+}
+REWARD = 'def sevens(completions, **_):\n    return [text.count("7") / 100 for text in completions]\n'
+LOGGED = ("step", "completion_tokens", "logprob_gap", "peak_gb")
+
+
+def time_rl(shape: Shape) -> dict[str, Any]:
+    values = shape.recipe.settings | SETTINGS
+    settings = RlSettings.parse(values)
+    with tempfile.TemporaryDirectory(prefix="nibble-bench-") as name:
+        folder = Path(name)
+        words = _write_model(folder / "model", shape)
+        torch.cuda.empty_cache()
+        (folder / "reward.py").write_text(REWARD)
+        # The chat template adds two tokens.
+        prompts = (
+            "".join(words[n % len(words)] for n in row)
+            for row in shape.tokens(settings.groups, PROMPT_TOKENS - 2)
+        )
+        (folder / "prompts.jsonl").write_text(
+            "".join(json.dumps({"prompt": text}) + "\n" for text in prompts)
+        )
+        arguments = ["rl", "--model=model", "--task=reward.py:sevens", "--data=prompts.jsonl", "--out=out"]
+        arguments += [f"--set={key}={value}" for key, value in flatten(values)]
+        if subprocess.run(
+            [sys.executable, "-m", "nibble", *arguments], cwd=folder, stdout=subprocess.DEVNULL
+        ).returncode:
+            raise Refusal(f"`nibble rl` failed at the shape {shape.name}")
+        log = [json.loads(line) for line in (folder / "out/metrics.jsonl").read_text().splitlines()]
+    planned = plan(replace(shape.setup, settings=settings, prompt_tokens=PROMPT_TOKENS))
+    return {
+        "command": " ".join(["nibble", *arguments]),
+        "planned_peak_gb": round(planned.peak / GB, 2),
+        "steps": [{k: v for k, v in line.items() if k in LOGGED or k.endswith("seconds")} for line in log],
+    }
+
+
+def _write_model(folder: Path, shape: Shape) -> list[str]:
+    """A shard for each layer, in ModelOpt's layout. Returns the words that are one token each."""
+    folder.mkdir()
+    architecture, weights, shards = shape.setup.architecture, StandIn(shape.setup), {}
+    layers = groupby(architecture.weights.items(), key=lambda entry: entry[0].split(".")[:3])
+    for number, (_, entries) in enumerate(layers):
+        tensors = {}
+        for entry, weight in entries:
+            for name in [expert_name(entry, expert) for expert in range(weight.experts)] or [entry]:
+                if isinstance(value := weights.read(name), Packed):
+                    scales = value.block_scales.view(torch.float8_e4m3fn)
+                    tensors |= {
+                        name: value.codes,
+                        f"{name}_scale": scales,
+                        f"{name}_scale_2": value.tensor_scale,
+                    }
+                else:
+                    tensors[name] = value.normal_() if name == EMBEDDING else value
+        save_file(tensors, folder / (shard := f"model-{number:05}.safetensors"))
+        shards |= dict.fromkeys(tensors, shard)
+    write_json(folder / INDEX, {"weight_map": shards})
+    packing = {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}
+    write_json(folder / CONFIG, shape.config | {"quantization_config": packing})
+    words = [f" {number}" for number in range(architecture.vocabulary - 256 - len(SPECIAL_TOKENS))]
+    write_tokenizer(folder, ["".join(words)])
+    return words

@@ -1,0 +1,109 @@
+"""The real sampler, host work included: its time a token, under uneven lengths, and its log-probabilities."""
+
+import random
+import statistics
+from functools import partial
+from typing import Any
+
+import torch
+
+from nibble.bench.steps.floor import Tally
+from nibble.bench.steps.workload import GROUP, PROMPT_TOKENS, Shape, seconds
+from nibble.data.template import Example
+from nibble.model.language_model import LanguageModel
+from nibble.sampling import Sampling
+from nibble.sampling.engine.sampler import EmbeddedSampler
+from nibble.sampling.engine.scheduler import Request
+from nibble.sampling.engine.settings import EngineSettings
+from nibble.sampling.engine.sizes import pages_to_sample
+from nibble.train.batches import micro_batches
+
+SHORT, LONG = 32, 96
+"""The difference between two runs leaves out the prompts. By SHORT tokens, every row has started."""
+ROUNDS = 3
+SEATS, REQUESTS, SPREAD = 64, 256, (32, 512)
+LORA_DEVIATION = 0.02
+
+
+def measure(model: LanguageModel, shape: Shape, rate: float) -> dict[str, list[dict[str, Any]]]:
+    _update(model, 0)
+    timed, watched, tally = EmbeddedSampler(model), EmbeddedSampler(model), Tally(shape.setup)
+    entries = []
+    for rows in shape.recipe.rows:
+        # Absent replicas are dealt their share too.
+        prompts = shape.tokens(rows // GROUP, PROMPT_TOKENS) * model.ranks.dp
+
+        def draw(sampler: EmbeddedSampler, tokens: int, prompts: list[list[int]] = prompts) -> Any:
+            return partial(sampler.sample, prompts, GROUP, Sampling(tokens, frozenset()), 0)
+
+        counts = tally.count(draw(watched, LONG)) - tally.count(draw(watched, SHORT))
+        draw(timed, LONG)()
+        times = [
+            (seconds(draw(timed, LONG)) - seconds(draw(timed, SHORT))) / (LONG - SHORT) * 1e3
+            for _ in range(ROUNDS)
+        ]
+        floor, ms = tally.figures(counts, PROMPT_TOKENS + LONG, rate), statistics.median(times)
+        rounds = [round(time, 3) for time in times]
+        entries.append({"rows": rows, "ms": round(ms, 3), "rounds_ms": rounds, **floor, "peers": {}})
+    if model.ranks.size > 1:  # With absent peers, trainer and sampler add up different parts.
+        return {"sampling": entries}
+    return {
+        "sampling": entries,
+        "agreement": _agreement(timed, model, shape),
+        "uneven": [_uneven(model, shape)],
+    }
+
+
+def _update(model: LanguageModel, seed: int) -> None:
+    generator = torch.Generator(model.ranks.device).manual_seed(seed)
+    for name, held in model.trainable.items():
+        if name.endswith("lora_B"):
+            held.parameter.data.normal_(0, LORA_DEVIATION, generator=generator)
+
+
+@torch.no_grad()
+def _agreement(sampler: EmbeddedSampler, model: LanguageModel, shape: Shape) -> list[dict[str, Any]]:
+    """The mean gap to the trainer, beside the trainer's own in other micro-batches and an update's."""
+    prompts, entries = shape.tokens(2, PROMPT_TOKENS), []
+
+    def score(examples: list[Example], budget: int) -> torch.Tensor:
+        return torch.cat([batch.score().logprobs.cpu() for batch in micro_batches(model, examples, budget)])
+
+    for version in range(2):
+        groups = sampler.sample(prompts, GROUP, Sampling(LONG, frozenset()), version)
+        examples = [Example(p, r.tokens) for p, group in zip(prompts, groups, strict=True) for r in group]
+        sampled = torch.tensor([p for group in groups for rollout in group for p in rollout.logprobs])
+        trained, apart = score(examples, 4096), score(examples, 2 * PROMPT_TOKENS)
+        _update(model, version + 1)
+        sampler.publish(version + 1)
+        others = {"sampler": sampled, "other_micro_batches": apart, "next_adapter": score(examples, 4096)}
+        entries.append(
+            {
+                "version": version,
+                **{name: round(float((trained - other).abs().mean()), 5) for name, other in others.items()},
+            }
+        )
+    return entries
+
+
+def _uneven(model: LanguageModel, shape: Shape) -> dict[str, Any]:
+    """Tokens a second, prompts and the last stragglers included."""
+    engine, chance = EmbeddedSampler(model, settings=EngineSettings(seats=SEATS)).engine, random.Random(0)
+    prompts = shape.tokens(REQUESTS // GROUP, PROMPT_TOKENS)
+    pages = pages_to_sample([PROMPT_TOKENS] * len(prompts), REQUESTS, SPREAD[1], SEATS)
+
+    def draw(lengths: list[int]) -> None:
+        with engine.open(PROMPT_TOKENS + SPREAD[1], pages):
+            for number, length in enumerate(lengths):
+                engine.submit(Request(prompts[number // GROUP], Sampling(length, frozenset()), number))
+            while engine.busy:
+                engine.step()
+
+    for count in (SEATS // 4, SEATS // 2, 2 * SEATS):  # To capture every size.
+        draw([2 + number % 8 for number in range(count)])
+    cases = {
+        "equal": [sum(SPREAD) // 2] * REQUESTS,
+        "spread": [chance.randint(*SPREAD) for _ in range(REQUESTS)],
+    }
+    rates = {name: round(sum(lengths) / seconds(partial(draw, lengths))) for name, lengths in cases.items()}
+    return {"seats": SEATS, "requests": REQUESTS, "lengths": list(SPREAD), "tokens_per_second": rates}

@@ -1,0 +1,84 @@
+"""The peer: the same shape in transformers, unpacked. It samples with no LoRA, and trains with PEFT's."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from nibble.bench.steps.training import timed
+from nibble.bench.steps.workload import GROUP, PROMPT_TOKENS, Shape, seconds
+
+SHORT, LONG = 2, 10
+
+
+def add_peers(shape: Shape, sampling: list[dict[str, Any]], training: list[dict[str, Any]]) -> None:
+    """A peer that runs out of memory is recorded as None."""
+    model = _if_it_fits(partial(_build, shape))
+    for entry in sampling:
+        entry["peers"]["transformers"] = model and _if_it_fits(partial(_sample, model, shape, entry["rows"]))
+    for entry in training if find_spec("peft") else ():
+        entry["peers"]["transformers+peft"] = model and _if_it_fits(partial(_train, model, shape))
+
+
+def _if_it_fits(work: Callable[[], Any]) -> Any:
+    try:
+        return work()
+    except torch.OutOfMemoryError:
+        return None
+
+
+def _build(shape: Shape) -> Any:
+    config = {key: value for key, value in shape.config.items() if key != "quantization_config"}
+    dtype = torch.bfloat16 if shape.setup.value_bytes == 2 else torch.float32
+    with torch.device(shape.setup.device):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=dtype)
+    model.get_input_embeddings().weight.data.normal_()
+    return model.eval()
+
+
+def _sample(model: Any, shape: Shape, rows: int) -> float:
+    """Milliseconds a token."""
+    ids = torch.tensor(shape.tokens(rows // GROUP, PROMPT_TOKENS), device=model.device).repeat_interleave(
+        GROUP, 0
+    )
+
+    def draw(count: int) -> float:
+        options = {
+            "max_new_tokens": count,
+            "min_new_tokens": count,
+            "do_sample": True,
+            "top_k": 0,
+            "pad_token_id": 0,
+        }
+        return seconds(lambda: model.generate(ids, attention_mask=torch.ones_like(ids), **options))
+
+    draw(LONG)
+    return round((draw(LONG) - draw(SHORT)) / (LONG - SHORT) * 1e3, 1)
+
+
+def _train(model: Any, shape: Shape) -> dict[str, Any]:
+    """With recompute, without which it does not fit a card at the shapes that come with nibble."""
+    from peft import LoraConfig, get_peft_model
+
+    settings, recipe = shape.setup.settings, shape.recipe
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    fused = ["experts.gate_up_proj", "experts.down_proj"] if shape.setup.architecture.experts else None
+    lora = LoraConfig(
+        r=settings.lora.rank,
+        target_modules=[] if fused else list(settings.lora.targets),
+        target_parameters=fused,
+    )
+    tuned = get_peft_model(model, lora, autocast_adapter_dtype=False).train()
+    adam = torch.optim.AdamW([p for p in tuned.parameters() if p.requires_grad], settings.lr, fused=True)
+    tokens = torch.tensor(shape.tokens(recipe.sequences, recipe.length), device=model.device)
+
+    def step() -> None:
+        for ids in tokens.split(max(settings.micro_batch_tokens // recipe.length, 1)):
+            tuned(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        adam.step()
+        adam.zero_grad()
+
+    return timed(step, shape)

@@ -1,0 +1,115 @@
+"""The shapes that are timed, a model of each, and the clock."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nibble.checkpoint import locate
+from nibble.checkpoint.folder import CONFIG, read_json
+from nibble.errors import Refusal
+from nibble.memory.fit import choose_device, room_here
+from nibble.memory.lone_rank import StandIn, absent_peers
+from nibble.memory.planner import GB, plan
+from nibble.memory.setup import SHAPES, Pack, Setup, read_setup
+from nibble.model.language_model import LanguageModel
+from nibble.train.settings import SftSettings
+
+GROUP = 8
+"""Samples to a prompt."""
+PROMPT_TOKENS = 256
+COPY_BYTES = {"cuda": 2**31, "cpu": 2**27}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    settings: dict[str, Any]
+    pack: Pack
+    rows: tuple[int, ...]
+    sequences: int
+    length: int
+    """A training step has this many sequences of this length."""
+
+
+ONE_CARD = Recipe({"lora": {"rank": 16, "alpha": 16}}, "experts", (16, 64, 256), 16, 1024)
+RECIPES = {
+    "glm52": Recipe(
+        {
+            "lora": {"experts": "shared-outer"},
+            "model": {"recompute": True, "parallel": {"tp": 4, "ep": 4, "etp": 2}},
+        },
+        "all",
+        (16,),
+        2,
+        4096,
+    )
+}
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    config: dict[str, Any]
+    recipe: Recipe
+    setup: Setup
+
+    def tokens(self, count: int, length: int, seed: int = 0) -> list[list[int]]:
+        """Within this rank's part of the embedding, since no peer adds its own."""
+        vocabulary = self.setup.architecture.vocabulary // self.setup.layout.tp
+        return torch.randint(
+            vocabulary, (count, length), generator=torch.Generator().manual_seed(seed)
+        ).tolist()
+
+    @contextmanager
+    def model(self) -> Iterator[LanguageModel]:
+        setup = self.setup
+        with absent_peers(setup.ranks):
+            model = LanguageModel(
+                StandIn(setup), setup.architecture, setup.settings.model, setup.settings.lora
+            )
+            # With a small embedding, deep layers send every token to the same few experts.
+            torch.manual_seed(0)
+            model.embedding.weight.data.normal_()
+            yield model
+
+
+def open_shape(name: str, layers: int | None, rows: Sequence[int]) -> Shape:
+    """`name` is a shape that comes with nibble, or any model, of which only config.json is read."""
+    if any(count < GROUP or count % GROUP for count in rows):
+        raise Refusal(f"--rows must be multiples of {GROUP}, the samples to a prompt")
+    recipe = RECIPES.get(name, ONE_CARD)
+    settings = SftSettings.parse(recipe.settings)
+    setup = read_setup(name, settings, settings.micro_batch_tokens, layers)
+    setup = replace(setup, device=choose_device(settings.model)).repacked(
+        recipe.pack if setup.architecture.experts else "all"
+    )
+    if (weights := plan(setup).weights) > (room := room_here(setup.device)):
+        raise Refusal(
+            f"{name} has {weights / GB:.3g} GB of weights, with room for {room / GB:.3g}; try --layers"
+        )
+    folder = SHAPES / name if (SHAPES / name).is_dir() else locate(name, weights=False)
+    config = read_json(folder / CONFIG) | {"num_hidden_layers": setup.architecture.layers}
+    return Shape(Path(name).name, config, replace(recipe, rows=tuple(rows) or recipe.rows), setup)
+
+
+def seconds(work: Callable[[], object]) -> float:
+    """By the host's clock, until the card is done."""
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    wait()
+    began = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - began
+
+
+def copy_rate(device: str) -> float:
+    """Bytes a second, read and written together."""
+    source = torch.randint(256, (COPY_BYTES[device],), dtype=torch.uint8, device=device)
+    target, repeats = source.clone(), 10
+    times = [seconds(lambda: [target.copy_(source) for _ in range(repeats)]) for _ in range(5)]
+    return 2 * repeats * source.nbytes / statistics.median(times)

@@ -1,0 +1,78 @@
+"""`nibble bench steps` on a tiny shape, on whatever device is here. No time is asserted."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from tiny_families import FAMILIES, SIZES
+
+from nibble.bench.steps import rl, sampling, workload
+from nibble.bench.steps.floor import Tally
+from nibble.errors import Refusal
+from nibble.sampling import Sampling
+from nibble.sampling.engine.sampler import EmbeddedSampler
+
+
+@pytest.fixture
+def shape(tmp_path, monkeypatch):
+    config = (
+        SIZES
+        | FAMILIES["qwen3_moe"]
+        | {"mlp_only_layers": [], "max_position_embeddings": 1024, "tie_word_embeddings": False}
+    )
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr(workload, "ONE_CARD", replace(workload.ONE_CARD, sequences=2, length=16))
+    monkeypatch.setitem(workload.COPY_BYTES, "cpu", 2**20)
+    for name, value in {
+        "SHORT": 2,
+        "LONG": 6,
+        "ROUNDS": 1,
+        "SEATS": 4,
+        "REQUESTS": 8,
+        "SPREAD": (2, 9),
+    }.items():
+        monkeypatch.setattr(sampling, name, value)
+    return tmp_path
+
+
+def test_the_floor_is_that_of_a_case_worked_out_on_paper(shape):
+    opened = workload.open_shape(str(shape), None, ())
+    with opened.model() as model:
+        tally, sampler, size = Tally(opened.setup), EmbeddedSampler(model), model.dtype.itemsize
+        short, long = (
+            tally.count(lambda n=n: sampler.sample([[5] * 10], 2, Sampling(n, frozenset(), 0.0), 0))
+            for n in (1, 2)
+        )
+    # One step of two greedy twins: 3 of 8 experts in 2 layers, and 11 positions each, of which they share 9.
+    assert (long - short).tolist() == [1, 6, 22, 13]
+    expert = 3 * (64 * 32 * 9 // 16 + 4 + 16 * (64 + 32) * size)
+    layer = 2 * (2 * 64 * 64 + 2 * 32 * 64) + size * (2 * 64 + 2 * 16 + 8 * 64)
+    read = 6 * expert + 2 * layer + 2 * 320 * 64 + size * 64 + 22 * 2 * 64 * size
+    assert tally.figures(long - short, 11, rate=1e3)["floor_ms"] == read
+
+
+def test_the_record_has_nibble_beside_its_peers(nibble, shape):
+    printed = nibble("bench", "steps", "--shape", shape, "--rows", 8, "--out", shape / "steps.json")
+    record = json.loads((shape / "steps.json").read_text())
+    [drawn], [trained] = record["sampling"], record["training"]
+    assert drawn["rows"] == 8 and drawn["floor_ms_with_prompts_once"] < drawn["floor_ms"]
+    assert (
+        list(drawn["peers"]) == ["transformers"]
+        and trained["peers"]["transformers+peft"]["tokens_per_second"] > 0
+    )
+    assert [row["sampler"] < row["next_adapter"] for row in record["agreement"]] == [True, True]
+    assert "times the floor" in printed and "uneven lengths" in printed
+
+
+@pytest.mark.slow
+def test_rl_runs_on_a_checkpoint_of_random_weights(nibble, shape, monkeypatch):
+    monkeypatch.setattr(rl, "SETTINGS", rl.SETTINGS | {"groups": 2, "max_tokens": 8})
+    assert nibble("bench", "steps", "--shape", shape, "--part", "rl").count("RL step") == 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"), [(("--part", "all"), "--part takes"), (("--rows", 12), "multiples of 8")]
+)
+def test_bad_input_is_refused_with_its_cause(nibble, arguments, cause):
+    with pytest.raises(Refusal, match=cause):
+        nibble("bench", "steps", *arguments)
