@@ -21,6 +21,25 @@ def data(tmp_path):
         (lambda: api.quantize("base", "out", pack="some"), "pack must be one of"),
         (lambda: api.sft("base", [{"prompt": "a"}], "out"), "not a list"),
         (lambda: api.rl("base", len, [{"prompt": "a"}], "out"), "not a list"),
+        (lambda: api.rl("base", 5, "data", "out"), "reward must be a function"),
+        (lambda: api.sft(None, "data", "out"), "base must be a path"),
+        (lambda: api.quantize("base", 5), "target must be a path"),
+        (lambda: api.generate("base", 5), "a list of prompts"),
+        (lambda: api.generate("base", ["a", None]), "prompt 2 must be text"),
+        (
+            lambda: api.generate("base", [{"role": "user", "content": "a"}]),
+            "prompt 1 must be text, or a list",
+        ),
+        (lambda: api.generate("base", [[{"role": "user"}]]), "prompt 1"),
+        (lambda: api.generate("base", [[]]), "prompt 1"),
+        (lambda: api.generate("base", ["a"], samples=1.5), "samples"),
+        (lambda: api.generate("base", ["a"], temperature=float("nan")), "temperature"),
+        (lambda: api.generate("base", ["a"], max_tokens=None), "max_tokens"),
+        (lambda: api.generate("base", ["a"], max_new_tokens=5), "calls that 'max_tokens'"),
+        (
+            lambda: api.generate("base", ["a"], template_options={"tokenize": True}),
+            "tokenize is set by nibble",
+        ),
     ],
 )
 def test_a_wrong_argument_is_refused(call, cause):
@@ -63,3 +82,14 @@ def test_a_missing_tokenizer_is_named(glm, tmp_path):
     shutil.copytree(glm, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
     with pytest.raises(api.Refusal, match=r"tokenizer\.json is missing"):
         api.generate(tmp_path / "model", ["a"])
+
+
+def test_generate_takes_any_seed_and_refuses_what_the_model_cannot_hold(glm):
+    first, again, other = (
+        api.generate(glm, ["a"], seed=s, temperature=1, max_tokens=6) for s in (2**70, 2**70, -1)
+    )
+    assert first == again != other
+    with pytest.raises(api.Refusal, match="half of a character"):
+        api.generate(glm, ["\ud83d"])
+    with pytest.raises(api.Refusal, match="max_tokens"):
+        api.generate(glm, ["a"], max_tokens=10**7)

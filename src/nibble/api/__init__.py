@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from nibble.api.generation import GenerateSettings, open_template, read_conversations
 from nibble.api.launch import Reward, launch_rl, launch_sft, open_task
 from nibble.data import read_chats
 from nibble.errors import Refusal
 from nibble.experiment.settings import RlCommandSettings
-from nibble.sampling.settings import Cuts
 from nibble.train.run.job import Job
-from nibble.train.settings import SftSettings, TrainSettings
+from nibble.train.settings import SftSettings
 
 Place = str | os.PathLike[str]
 
@@ -29,8 +29,8 @@ def quantize(
 
     _require_one_of("format", format, ("modelopt", "compressed-tensors"))
     _require_one_of("pack", pack, ("experts", "all", None))
-    quantize_checkpoint(str(source), Path(target), format, pack)
-    return Path(target)
+    quantize_checkpoint(_name("source", source), folder := _place("target", target), format, pack)
+    return folder
 
 
 def sft(
@@ -43,8 +43,9 @@ def sft(
     **settings: Any,
 ) -> Path:
     """Fine-tunes a LoRA on the chats in the file `data`, and returns the adapter's folder."""
-    launch_sft(_job(base, out, adapter, fresh), read_chats(_data_file(data)), SftSettings.parse(settings))
-    return Path(out, "adapter")
+    job = _job(base, out, adapter, fresh, data=(file := _data_file(data)))
+    launch_sft(job, read_chats(file), SftSettings.parse(settings))
+    return job.out / "adapter"
 
 
 def rl(
@@ -60,9 +61,15 @@ def rl(
 ) -> Path:
     """Trains a LoRA on a reward (a function, `FILE.py:NAME` or `mario`), and returns the adapter's folder."""
     parsed = RlCommandSettings.parse(settings)
-    task = open_task(reward, None if data is None else _data_file(data), parsed)
-    launch_rl(_job(base, out, adapter, fresh, sampler), task, parsed)
-    return Path(out, "adapter")
+    if not (isinstance(reward, str) or callable(reward)):
+        raise Refusal(f"reward must be a function, FILE.py:NAME or mario, not {reward!r:.60}")
+    if not isinstance(sampler, str | None):
+        raise Refusal(f"sampler must be a URL or sglang, not {sampler!r:.60}")
+    name = reward if isinstance(reward, str) else getattr(reward, "__qualname__", type(reward).__name__)
+    file = None if data is None else _data_file(data)
+    job = _job(base, out, adapter, fresh, sampler=sampler, data=file, reward=name)
+    launch_rl(job, open_task(reward, file, parsed), parsed)
+    return job.out / "adapter"
 
 
 def generate(
@@ -77,28 +84,29 @@ def generate(
     top_k: int = 0,
     top_p: float = 1.0,
     stop: str | Sequence[str] | None = None,
+    **settings: Any,
 ) -> list[list[str]]:
-    """`samples` answers to each prompt, which is a user's message or a conversation."""
-    if isinstance(prompts, str) or not prompts or min(samples, max_tokens) < 1 or temperature < 0:
-        raise Refusal(
-            "generate needs a list of prompts, samples and max_tokens above 0, and temperature from 0"
-        )
-    cuts = Cuts.parse({"top_k": top_k, "top_p": top_p, "stop": stop})
+    """`samples` answers to each prompt, which is a user's message or a conversation.
+
+    The template's settings are those that the adapter was trained with, unless they are given.
+    """
+    settings |= {"samples": samples, "temperature": temperature, "max_tokens": max_tokens, "seed": seed}
+    asked = GenerateSettings.parse(settings | {"top_k": top_k, "top_p": top_p, "stop": stop})
+    conversations, folder = read_conversations(prompts), _place("adapter", adapter) if adapter else None
+    base = _name("base", base)
     from nibble.checkpoint import locate
-    from nibble.data.template import Template
     from nibble.model.load import load_model
     from nibble.sampling import Sampling
     from nibble.sampling.engine.sampler import EmbeddedSampler
     from nibble.sampling.stops import StopStrings
 
-    template = Template(locate(base_name := str(base)), TrainSettings().template_options)
-    encoded = [
-        template.prompt([{"role": "user", "content": p}] if isinstance(p, str) else p) for p in prompts
-    ]
-    strings = StopStrings(cuts.stop, partial(template.decode, special_tokens=True)) if cuts.stop else None
-    sampling = Sampling(max_tokens, template.stop_tokens, temperature, cuts.top_k, cuts.top_p, strings)
-    sampler = EmbeddedSampler(load_model(base_name, Path(adapter) if adapter else None))
-    drawn = sampler.sample(encoded, samples, sampling, seed)
+    template = open_template(locate(base), folder, asked)
+    encoded = [template.prompt(messages) for messages in conversations]
+    strings = StopStrings(asked.stop, partial(template.decode, special_tokens=True)) if asked.stop else None
+    sampling = Sampling(
+        asked.max_tokens, template.stop_tokens, asked.temperature, asked.top_k, asked.top_p, strings
+    )
+    drawn = EmbeddedSampler(load_model(base, folder)).sample(encoded, asked.samples, sampling, asked.seed)
     return [[sampling.cut(template.decode(rollout.tokens)) for rollout in rollouts] for rollouts in drawn]
 
 
@@ -107,8 +115,8 @@ def export(base: Place, adapter: Place, out: Place, *, consumer: Literal["peft",
     from nibble.checkpoint.export import export_adapter
 
     _require_one_of("consumer", consumer, ("peft", "sglang"))
-    export_adapter(str(base), Path(adapter), Path(out), consumer)
-    return Path(out)
+    export_adapter(_name("base", base), _place("adapter", adapter), folder := _place("out", out), consumer)
+    return folder
 
 
 def _require_one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:
@@ -119,8 +127,19 @@ def _require_one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:
 def _data_file(data: Any) -> Path:
     if not isinstance(data, str | os.PathLike):
         raise Refusal(f"data must be a file's path, not a {type(data).__name__}; save the rows as JSON Lines")
-    return Path(data)
+    return _place("data", data)
 
 
-def _job(base: Place, out: Place, adapter: Place | None, fresh: bool, sampler: str | None = None) -> Job:
-    return Job(str(base), Path(out), Path(adapter) if adapter else None, fresh, sampler=sampler)
+def _name(what: str, place: Any) -> str:
+    if not isinstance(place, str | os.PathLike) or "\0" in (name := os.fsdecode(place)):
+        raise Refusal(f"{what} must be a path, not {place!r:.60}")
+    return name
+
+
+def _place(what: str, place: Any) -> Path:
+    return Path(os.path.expanduser(_name(what, place)))  # noqa: PTH111 (Path raises on an unknown user)
+
+
+def _job(base: Place, out: Place, adapter: Place | None, fresh: bool, **others: Any) -> Job:
+    start = _place("adapter", adapter) if adapter else None
+    return Job(_name("base", base), _place("out", out), start, fresh, **others)

@@ -8,8 +8,8 @@ from typing import Any
 from nibble.data import Chat, read_prompts
 from nibble.errors import Refusal
 from nibble.experiment.settings import RlCommandSettings
-from nibble.system.files import write_json
 from nibble.system.progress import notice
+from nibble.system.records import holds_record, require_replaceable, write_record
 from nibble.tasks import Task
 from nibble.train.run.job import Job
 from nibble.train.settings import SftSettings, TrainSettings
@@ -37,7 +37,8 @@ def open_task(reward: Reward, data: Path | None, settings: RlCommandSettings) ->
         raise Refusal("a reward function needs prompts: give --data FILE")
     from nibble.tasks.user import UserTask
 
-    return UserTask(reward, read_prompts(data), settings.reward_seconds, settings.solved_reward)
+    solved_reward = settings.solved_reward if "solved_reward" in settings.model_fields_set else None
+    return UserTask(reward, read_prompts(data), settings.reward_seconds, solved_reward)
 
 
 def launch_rl(job: Job, task: Task, settings: RlCommandSettings, plan: Path | None = None) -> dict[str, Any]:
@@ -45,12 +46,16 @@ def launch_rl(job: Job, task: Task, settings: RlCommandSettings, plan: Path | No
     _check(job, settings)
     from nibble.train.rl.loop import train_rl
     from nibble.train.rl.sampling import check_sampler
+    from nibble.train.run.ownership import require_own
 
+    require_own(job, "rl")
+    if plan:
+        require_replaceable(plan, holds_record(plan, ("level", "inputs")))
     check_sampler(job, settings)
     evaluation = train_rl(job, task, settings)
     if (plan_file := getattr(task, "plan_file", None)) and is_first_rank():
         plan = plan or job.out / "final_plan.json"
-        write_json(plan, plan_file(task.prompts[0], evaluation["greedy"]["text"]))
+        write_record(plan, plan_file(task.prompts[0], evaluation["greedy"]["text"]))
         notice(f"The greedy plan is {plan}; `nibble play` has nes-py referee it.")
     return evaluation
 

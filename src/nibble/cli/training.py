@@ -90,7 +90,7 @@ def sft(
     if not out:
         raise Refusal("give --out, the folder to write")
     _start_ranks(gpus)
-    launch_sft(Job(model, out, adapter, fresh, states), chats, settings)
+    launch_sft(Job(model, out, adapter, fresh, states, data=data), chats, settings)
     if is_first_rank():
         print(f"Wrote {out / 'adapter'}")
 
@@ -124,7 +124,8 @@ def rl(
     settings = RlCommandSettings.load(config, overrides or (), steps=steps, seed=seed)
     opened = open_task(task, data, settings)
     _start_ranks(gpus)
-    evaluation = launch_rl(Job(model, out, adapter, fresh, states, sampler), opened, settings, plan)
+    job = Job(model, out, adapter, fresh, states, sampler, data, task)
+    evaluation = launch_rl(job, opened, settings, plan)
     if is_first_rank():
         if (before := evaluation["before"]) and (after := evaluation["after"]):
             name = "Held-out reward" if after["held_out"] else "Mean reward"
@@ -145,10 +146,16 @@ def generate(
     top_k: Annotated[int, typer.Option(help="Draw among this many likeliest tokens. 0 is all.")] = 0,
     top_p: Annotated[float, typer.Option(help="Draw among the likeliest tokens that add up to this.")] = 1.0,
     stop: Annotated[list[str] | None, typer.Option(help="End after this text; may be repeated.")] = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="A template's setting.  [default: the adapter's]"),
+    ] = None,
 ) -> None:
     """Print what a model, with or without an adapter, answers."""
     from nibble import api
+    from nibble.data.settings import TemplateSettings
 
+    template = TemplateSettings.load(None, overrides or ()).model_dump(exclude_unset=True)
     messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": prompt})
     [answers] = api.generate(
@@ -162,6 +169,7 @@ def generate(
         top_k=top_k,
         top_p=top_p,
         stop=stop,
+        **template,
     )
     print("\n\n".join(answers))
 

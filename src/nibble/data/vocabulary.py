@@ -15,6 +15,7 @@ from nibble.errors import Refusal
 # A mark breaks up a spelling on its way through the template. Letters survive any quoting there.
 AS_TEXT, AS_TOKEN = "NIBBLEqTEXTqMARK", "NIBBLEqTOKENqMARK"
 _WRITTEN = "NIBBLEqWRITTENqMARK"
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _BARRED = re.compile("<[|\uff5c].+[|\uff5c]>")  # DeepSeek does not declare its role tokens special.
 
 
@@ -40,6 +41,8 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         text = text.replace(AS_TOKEN, "") if AS_TOKEN in text else text
+        if half := _SURROGATE.search(text):
+            raise Refusal(f"the text has {half[0]!a}, which is only half of a character")
         if AS_TEXT not in text:
             return self.backend.encode(text, add_special_tokens=False).ids
         text = self.control.sub(lambda found: _WRITTEN + found[0], text).replace(AS_TEXT, "")

@@ -146,13 +146,13 @@ def _spell(layout: ParallelSettings) -> str:
 
 def _with_lora_of(setup: Setup, adapter: Path) -> Setup:
     """From the adapter's config and header. Its tensors may be as large as a card."""
-    from nibble.checkpoint.adapter import SHARED_OUTER_WEIGHTS, WEIGHTS, adapted_modules, read_adapter_config
+    from nibble.checkpoint.adapter import SHARED_OUTER_WEIGHTS, WEIGHTS, adapted_modules, loaded_rank
 
-    rank, shares = read_adapter_config(adapter).get("r"), (adapter / SHARED_OUTER_WEIGHTS).exists()
+    shares = (adapter / SHARED_OUTER_WEIGHTS).exists()
     file = adapter / (SHARED_OUTER_WEIGHTS if shares else WEIGHTS)
-    if not isinstance(rank, int) or rank < 1 or not file.exists():
+    if not file.exists():
         return setup  # Loading it will name what is wrong.
     modules = adapted_modules(file)
     experts = "shared-outer" if shares else "each" if any(".experts." in m for m in modules) else "none"
     targets = tuple(sorted({module.rpartition(".")[2] for module in modules}))
-    return setup.changed("lora", rank=rank, experts=experts, targets=targets)
+    return setup.changed("lora", rank=loaded_rank(file), experts=experts, targets=targets)

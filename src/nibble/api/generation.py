@@ -1,0 +1,61 @@
+"""What `generate` is asked, checked, and the template that it is asked through."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import Field, NonNegativeFloat
+
+from nibble.data.settings import TemplateSettings
+from nibble.errors import Refusal
+from nibble.sampling.settings import Cuts
+
+if TYPE_CHECKING:
+    from nibble.data.template import Template
+
+Count = Annotated[int, Field(ge=1, le=2**24)]
+
+
+class GenerateSettings(Cuts, TemplateSettings):
+    samples: Count
+    temperature: NonNegativeFloat
+    max_tokens: Count
+    seed: int
+
+
+def read_conversations(prompts: Any) -> list[list[Mapping[str, Any]]]:
+    if not _is_list(prompts) or not (prompts := list(prompts)):
+        raise Refusal(f"generate needs a list of prompts, not {prompts!r:.60}")
+    conversations = []
+    for number, prompt in enumerate(prompts, 1):
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if not _is_list(messages) or not (messages := list(messages)) or not all(map(_is_message, messages)):
+            wanted = 'text, or a list of {"role": ..., "content": ...}'
+            raise Refusal(f"prompt {number} must be {wanted}, not {prompt!r:.60}")
+        conversations.append(messages)
+    return conversations
+
+
+def open_template(folder: Path, adapter: Path | None, settings: TemplateSettings) -> "Template":
+    """As the adapter was trained, apart from the settings that were given."""
+    from nibble.checkpoint.adapter import trained_template
+    from nibble.data.template import Template, read_template
+
+    arguments, given = (adapter and trained_template(adapter)) or {"options": {}}, settings.model_fields_set
+    if "template_options" in given:
+        arguments["options"] |= settings.template_options
+    if "chat_template" in given:
+        arguments["source"] = settings.chat_template and read_template(settings.chat_template)
+    if "allow_control_tokens" in given:
+        arguments["allow_control_tokens"] = settings.allow_control_tokens
+    return Template(folder, **arguments)
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+
+
+def _is_message(message: Any) -> bool:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        return False
+    return isinstance(message.get("content"), str | list) or bool(message.get("tool_calls"))
