@@ -65,6 +65,7 @@ class RlSettings(TrainSettings):
     token_level_loss: bool = True
     entropy_bonus: NonNegativeFloat = 0.0
     kl_coefficient: NonNegativeFloat = 0.0
+    max_lag: Annotated[int, Field(ge=0, le=1)] = 0
     importance_cap: Annotated[float, Field(ge=1)] = 2.0
     split_gradients: bool = True
     evaluation_samples: NonNegativeInt = 64

@@ -17,6 +17,7 @@ from nibble.sampling import Sampling
 from nibble.sampling.sglang.probe import trainer_logprobs
 from nibble.sampling.sglang.session import open_sglang
 from nibble.sampling.sglang.settings import SglangSettings
+from nibble.train.rl.update import Policy
 
 PROMPT = [5, 6, 7]
 SHORT = Sampling(3, frozenset({0}))
@@ -276,3 +277,66 @@ def test_a_run_whose_server_stays_away_saves_and_resumes(nibble, rl, metrics, mo
     assert [row["rollouts"] for row in metrics()] == [3, 6, 9]
     assert max(row["logprob_gap"] for row in metrics()) < 1e-4
     assert not any(KEY.encode() in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+
+
+def test_a_draw_ahead_keeps_its_weights_until_it_is_over(attach, mock, model):
+    train(model)
+    (sampler := attach()).publish(7)
+    expected, released, still_loaded = tokens_of(sampler), threading.Event(), []
+
+    def hold(request, meta):
+        released.wait(60)
+        still_loaded.append(request["lora_path"] in mock.adapters)
+
+    mock.on_sample = hold
+    wait = sampler.start([PROMPT], 2, SHORT, seed=0)
+    assert not still_loaded
+    train(model, seed=1)
+    sampler.publish(8)
+    threading.Timer(0.5, released.set).start()
+    [[newer]] = sampler.sample([PROMPT], 1, SHORT, seed=0)
+    [older] = wait()
+    assert [rollout.tokens for rollout in older] == expected and still_loaded == [True] * 3
+    assert [rollout.version for rollout in (*older, newer)] == [7, 7, 8]
+
+
+LAGGED = {"group_size": 3, "max_tokens": 3, "max_lag": 1}
+
+
+def test_the_server_draws_the_next_batch_while_the_trainer_updates(
+    nibble, rl, metrics, mock, glm, monkeypatch
+):
+    """Each side waits for the other to be in the middle of its work."""
+    meeting, update = threading.Barrier(2, timeout=60), Policy.update
+
+    def meet(request, meta):
+        if len(mock.samples) in (4, 7, 10):
+            meeting.wait()
+
+    mock.on_sample = meet
+    monkeypatch.setattr(Policy, "update", lambda *given: (meeting.wait(), update(*given))[1])
+    nibble(*rl(glm, mock.url, 3, LAGGED | {"sglang.in_flight": 1, "sglang.retries": 0}))
+    assert [row["lag"] for row in metrics()] == [0, 1, 1]
+    moved = [row["grad_norm"] > 0 for row in metrics()]
+    assert [row["logprob_gap"] > 1e-3 for row in metrics()] == [False, *moved[:2]] and any(moved[:2])
+    assert not mock.adapters
+
+
+def test_a_draw_ahead_that_fails_is_made_in_its_own_step(nibble, rl, metrics, mock, glm):
+    mock.on_sample = lambda request, meta: abort(meta) if len(mock.samples) == 9 else None
+    output = nibble(*rl(glm, mock.url, 3, LAGGED | {"sglang.in_flight": 1, "sglang.retries": 0}))
+    assert "a draw ahead failed" in output
+    assert [(row["rollouts"], row["lag"]) for row in metrics()] == [(3, 0), (6, 1), (9, 0)]
+    seeds = [request["sampling_params"]["sampling_seed"] for request in mock.samples]
+    assert seeds[6:9] == seeds[9:12] and len(set(seeds[:9])) == 9
+
+
+def test_a_saved_state_holds_the_draw_ahead_with_its_routes(nibble, rl, metrics, mock, glm):
+    def figures():
+        return [{key: row[key] for key in row if not key.endswith("seconds")} for row in metrics()]
+
+    nibble(*rl(glm, mock.url, 3, LAGGED))
+    unbroken = figures()
+    nibble(*rl(glm, mock.url, 2, LAGGED), "--fresh")
+    nibble(*rl(glm, mock.url, 3, LAGGED))
+    assert figures() == unbroken

@@ -1,11 +1,13 @@
 """The first rank's hold on a server: waiting for it, bringing it back, and the one adapter it has of ours."""
 
 import secrets
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from nibble.checkpoint.adapter import Adapter, save_adapter
 from nibble.errors import Refusal
@@ -28,6 +30,8 @@ class Link:
     """If it is ours."""
     should_stop: Callable[[], bool] = lambda: False
     adapter: str | None = field(default=None, init=False)
+    _background: threading.Thread | None = field(default=None, init=False)
+    _outcome: Any = field(default=None, init=False)
 
     def connect(self) -> None:
         if self.server:
@@ -53,6 +57,28 @@ class Link:
                 f"--set lora.rank={lora.rank} --set lora.experts={lora.experts}`"
             )
 
+    def start(self, work: Callable[["Link"], Any]) -> None:
+        """Does `work` in the background. Until that is over, the adapter stays loaded."""
+
+        def attempt() -> None:
+            try:
+                self._outcome = work(self)
+            except Exception as error:
+                self._outcome = error
+
+        self._is_idle_within(None)
+        self._background = threading.Thread(target=attempt, daemon=True)
+        self._background.start()
+
+    def finish(self) -> Any:
+        """What that work returned, or None if it failed."""
+        self._is_idle_within(None)
+        outcome, self._outcome = self._outcome, None
+        if isinstance(outcome, Exception):
+            notice(f"Warning: a draw ahead failed, and is left to its own step: {outcome}.")
+            return None
+        return outcome
+
     def publish(self, adapter: Adapter) -> None:
         """Under a name never used before, since the server's prefix cache is keyed by it."""
         self.withdraw()  # First, so that neither the disk nor the server holds two.
@@ -63,6 +89,8 @@ class Link:
 
     def withdraw(self, seconds: float | None = None) -> None:
         """Unloads all that came from this folder, which includes what a killed run left."""
+        if not self._is_idle_within(seconds):
+            raise Lost("it is still drawing with the adapter")
         self.adapter = None
         for name, path in self.client.adapters().items():
             if Path(path).parent == self.folder:
@@ -79,6 +107,11 @@ class Link:
         finally:
             self.client.close()
             self._remove_adapters()
+
+    def _is_idle_within(self, seconds: float | None) -> bool:
+        if self._background:
+            self._background.join(seconds)
+        return not (self._background and self._background.is_alive())
 
     def _remove_adapters(self) -> None:
         for entry in self.folder.glob(f"*nibble-{'[0-9a-f]' * 16}*"):  # With their drafts.

@@ -12,6 +12,7 @@ from nibble.errors import Refusal
 from nibble.model.adapters import extract_adapter
 from nibble.model.language_model import LanguageModel
 from nibble.sampling import IsOver, Rollout, Sampling, check_prompt
+from nibble.sampling.background import Pending
 from nibble.sampling.sglang.client import Lost
 from nibble.sampling.sglang.first_rank import FirstRank
 from nibble.sampling.sglang.link import Link
@@ -46,29 +47,32 @@ class SglangSampler:
         seed: int,
         is_over: IsOver | None = None,
     ) -> list[list[Rollout]]:
-        for prompt in prompts:
-            check_prompt(prompt, self.model.architecture.vocabulary)
-        rows = [prompt for prompt in prompts for _ in range(count)]
-        seeds = [derive_seed(seed, number) for number in range(len(rows))]
+        draw = self._drawing(prompts, count, sampling, seed, is_over)
 
-        def draw(link: Link) -> list[Rollout]:
-            drawn = link.client.draw(rows, seeds, sampling, link.adapter)
-            for rollout in drawn:
-                self._check_routes(rollout)
-                rollout.version, rollout.before_truncation = self._version, True
-                if sampling.stop:  # Where it ends is decided by the trainer's tokenizer.
-                    _cut(rollout, sampling.stop.are_in)
-            if is_over:
-                with ThreadPoolExecutor() as pool:  # This is where Mario's plans are played.
-                    list(pool.map(_cut, drawn, (partial(is_over, n // count) for n in range(len(drawn)))))
-            return drawn
-
-        def keep_up_and_draw() -> list[Rollout]:
+        def keep_up_and_draw() -> list[list[Rollout]]:
             self._keep_up(self._proven(prompts[0]))
             return self._ask(draw)
 
-        rollouts = self._persist(keep_up_and_draw)
-        return [rollouts[start : start + count] for start in range(0, len(rollouts), count)]
+        return self._persist(keep_up_and_draw)
+
+    def start(
+        self,
+        prompts: Sequence[Sequence[int]],
+        count: int,
+        sampling: Sampling,
+        seed: int,
+        is_over: IsOver | None = None,
+    ) -> Pending:
+        draw = self._drawing(prompts, count, sampling, seed, is_over)
+        self._persist(lambda: self._keep_up(self._proven(prompts[0])))
+        self._ask(lambda link: link.start(draw))
+
+        def finish() -> list[list[Rollout]] | None:
+            if (drawn := self._ask(Link.finish)) is None:  # Whatever answers next must prove itself anew.
+                self._probe = self._served = None
+            return drawn
+
+        return finish
 
     def prove(self, prompt: Sequence[int]) -> Probe:
         """Refuses a server that has another base or drops part of an adapter. `sample` starts with this."""
@@ -76,6 +80,34 @@ class SglangSampler:
 
     def server_version(self) -> str:
         return self._persist(lambda: self._ask(lambda link: str(link.client.info().get("version"))))
+
+    def _drawing(
+        self,
+        prompts: Sequence[Sequence[int]],
+        count: int,
+        sampling: Sampling,
+        seed: int,
+        is_over: IsOver | None,
+    ) -> Callable[[Link], list[list[Rollout]]]:
+        """The first rank's part. It touches no weight and no other rank, so any thread may do it."""
+        for prompt in prompts:
+            check_prompt(prompt, self.model.architecture.vocabulary)
+        rows, version = [prompt for prompt in prompts for _ in range(count)], self._version
+        seeds = [derive_seed(seed, number) for number in range(len(rows))]
+
+        def draw(link: Link) -> list[list[Rollout]]:
+            drawn = link.client.draw(rows, seeds, sampling, link.adapter)
+            for rollout in drawn:
+                self._check_routes(rollout)
+                rollout.version, rollout.before_truncation = version, True
+                if sampling.stop:  # Where it ends is decided by the trainer's tokenizer.
+                    _cut(rollout, sampling.stop.are_in)
+            if is_over:
+                with ThreadPoolExecutor() as pool:  # This is where Mario's plans are played.
+                    list(pool.map(_cut, drawn, (partial(is_over, n // count) for n in range(len(drawn)))))
+            return [drawn[start : start + count] for start in range(0, len(drawn), count)]
+
+        return draw
 
     def _persist[T](self, work: Callable[[], T]) -> T:
         failures = 0

@@ -12,6 +12,7 @@ from nibble.data.template import Template
 from nibble.errors import Refusal
 from nibble.model.language_model import LanguageModel
 from nibble.sampling import Rollout, Sampler, Sampling
+from nibble.sampling.background import BackgroundSampler, Pending
 from nibble.sampling.stops import StopStrings
 from nibble.system.seeds import derive_seed
 from nibble.system.stopwatch import Stopwatch
@@ -80,17 +81,19 @@ class Player:
                     f"{longest}, the lesser of max_length and the model's own limit"
                 )
 
-    def play(self, prompts: Sequence[Prompt], count: int, seed: int, greedy: bool = False) -> list[Group]:
-        encoded = [self.template.prompt(prompt.messages) for prompt in prompts]
-
-        def is_over(number: int, tokens: Sequence[int]) -> bool:
-            return self.task.is_over(
-                prompts[number], self.template.decode(tokens, self.task.sees_special_tokens)
-            )
-
+    def play(
+        self,
+        prompts: Sequence[Prompt],
+        count: int,
+        seed: int,
+        greedy: bool = False,
+        drawn: list[list[Rollout]] | None = None,
+    ) -> list[Group]:
+        """`drawn` are the rollouts, if they were drawn ahead."""
+        encoded, is_over = self._encode(prompts), partial(self._is_over, prompts)
         sampling = replace(self.sampling, temperature=0.0) if greedy else self.sampling
         with self.stopwatch.timing("sampling"):
-            drawn = self.sampler.sample(
+            drawn = drawn or self.sampler.sample(
                 encoded, count, sampling, seed, is_over if self.task.ends_early else None
             )
         groups = []
@@ -107,8 +110,10 @@ class Player:
             groups.append(Group(prompt, encoded[number], rollouts, texts, scores, truncated))
         return groups
 
-    def draw(self, groups_so_far: int) -> tuple[list[Group], list[Group]]:
-        """A step's groups: all that were drawn, and those to train on.
+    def draw(
+        self, groups_so_far: int, ahead: list[list[Rollout]] | None = None
+    ) -> tuple[list[Group], list[Group]]:
+        """A step's groups: all that were drawn, and those to train on. `ahead` is from `start_draw`.
 
         Dynamic sampling replaces uniform groups, in at most `max_draws` draws. Then the step makes do with
         what it has: the informative groups, or failing any, the first draw.
@@ -117,14 +122,34 @@ class Player:
         drawn: list[Group] = []
         informative: list[Group] = []
         for _ in range(settings.max_draws if settings.dynamic_sampling else 1):
-            place = groups_so_far + len(drawn)
-            prompts = take(self.prompts, place, settings.groups - len(informative), settings.seed)
-            drawn += self.play(prompts, settings.group_size, derive_seed("rollouts", settings.seed, place))
+            prompts, seed = self._next(groups_so_far + len(drawn), settings.groups - len(informative))
+            drawn += self.play(prompts, settings.group_size, seed, drawn=None if drawn else ahead)
             informative = [group for group in drawn if not group.uniform]
             nothing_left_to_try = len(drawn) >= len(self.prompts) and all(group.solved for group in drawn)
             if len(informative) == settings.groups or nothing_left_to_try:
                 break
         return drawn, (informative if settings.dynamic_sampling and informative else drawn[: settings.groups])
+
+    def start_draw(self, groups_so_far: int) -> Pending:
+        """The rollouts that `draw` would begin with, from the weights as they are now."""
+        prompts, seed = self._next(groups_so_far, self.settings.groups)
+        is_over = partial(self._is_over, prompts) if self.task.ends_early else None
+        request = self._encode(prompts), self.settings.group_size, self.sampling, seed, is_over
+        with self.stopwatch.timing("sampling"):
+            if isinstance(self.sampler, BackgroundSampler):
+                return self.sampler.start(*request)
+            drawn = self.sampler.sample(*request)
+        return lambda: drawn
+
+    def _next(self, place: int, groups: int) -> tuple[list[Prompt], int]:
+        seed = self.settings.seed
+        return take(self.prompts, place, groups, seed), derive_seed("rollouts", seed, place)
+
+    def _encode(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+        return [self.template.prompt(prompt.messages) for prompt in prompts]
+
+    def _is_over(self, prompts: Sequence[Prompt], number: int, tokens: Sequence[int]) -> bool:
+        return self.task.is_over(prompts[number], self.template.decode(tokens, self.task.sees_special_tokens))
 
 
 def outcome_figures(groups: Sequence[Group]) -> dict[str, Any]:

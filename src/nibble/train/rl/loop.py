@@ -12,6 +12,7 @@ from nibble.model.load import load_model
 from nibble.system import files
 from nibble.system.progress import notice
 from nibble.tasks import Task
+from nibble.train.rl import lag
 from nibble.train.rl.diagnosis import Detector, diagnose
 from nibble.train.rl.evaluation import evaluate
 from nibble.train.rl.groups import Group, Player, outcome_figures, variety_figures
@@ -37,13 +38,14 @@ def train_rl(job: Job, task: Task, settings: RlSettings) -> dict[str, Any]:
         run.tensors[f"{name}.best"] = tensor, held.shard
 
     def take_step(step: int) -> dict[str, Any]:
-        """Every figure is of the weights that the step began with."""
+        """Every figure is of the weights that the step began with, or under a lag, that drew its rollouts."""
         task.begin_step(step - 1, settings.steps, counters["groups"] / len(player.prompts))
         held_out = None
         if player.held_out and (step - 1) % settings.evaluate_every == 0:
             held_out = counters["before"] if step == 1 else evaluate(player)
         player.stopwatch.lap()  # Evaluation is not counted.
-        drawn, kept = player.draw(counters["groups"])
+        drawn, kept = player.draw(counters["groups"], lag.restore(counters.get("ahead")))
+        ahead = lag.draw_ahead(player, counters["groups"] + len(drawn)) if settings.max_lag else None
         counters["groups"] += len(drawn)
         figures, state = outcome_figures(drawn), diagnose(drawn)
         if step == 1 or figures["reward_mean"] >= counters["best"]["reward_mean"]:
@@ -53,6 +55,8 @@ def train_rl(job: Job, task: Task, settings: RlSettings) -> dict[str, Any]:
         with player.stopwatch.timing("update"):
             figures |= policy.update(step, kept)
             sampler.publish(step)
+        if ahead:
+            counters["ahead"], figures["lag"] = ahead(), lag.mean_lag(kept, step - 1)
         figures |= variety_figures(drawn) | player.stopwatch.lap()
         if model.ranks.device.type == "cuda":
             figures["peak_gb"] = round(torch.cuda.max_memory_allocated() / 1e9, 2)

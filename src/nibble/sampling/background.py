@@ -1,0 +1,26 @@
+"""A sampler with hardware of its own, which can draw while the trainer works."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, runtime_checkable
+
+from nibble.sampling import IsOver, Rollout, Sampling
+
+Pending = Callable[[], list[list[Rollout]] | None]
+"""Waits for the rollouts. It gives None if drawing them failed, and `sample` then mends that or says why."""
+
+
+@runtime_checkable
+class BackgroundSampler(Protocol):
+    def start(
+        self,
+        prompts: Sequence[Sequence[int]],
+        count: int,
+        sampling: Sampling,
+        seed: int,
+        is_over: IsOver | None = None,
+    ) -> Pending:
+        """As `sample`, but it returns once the sampler has the weights, and the trainer may change them.
+
+        Every rank calls, and calls the result.
+        """
+        ...
