@@ -4,6 +4,7 @@ No weights are kept. Each safetensors file is stored as its header, and every te
 The state's own checksums show that the files are rebuilt to the byte.
 """
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -13,6 +14,10 @@ import torch
 from safetensors.torch import load_file
 
 import nibble as api
+from nibble.data import read_chats
+from nibble.train.run.job import Job
+from nibble.train.settings import SftSettings
+from nibble.train.sft.loop import train_sft
 
 VERSIONS = sorted(Path(__file__).with_name("stored").iterdir())
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16}
@@ -62,3 +67,25 @@ def test_a_stored_adapter_starts_a_new_run_and_a_stored_log_is_reported(nibble):
         *(load_file(Path(f, "adapter_model.safetensors")) for f in (adapter, "rl/best"))
     )
     assert "Reward curve" in nibble("report", "rl")
+
+
+def test_a_stored_run_notices_other_data_unless_its_rows_are_now_read_otherwise(capsys):
+    rows = list(map(json.loads, Path("chats.jsonl").read_text().splitlines()))
+
+    def resume(**more):
+        Path("chats.jsonl").write_text("".join(json.dumps(row | more) + "\n" for row in rows))
+        api.rl("base", "reward.py:length", "chats.jsonl", "rl", steps=3, **SETTINGS)
+
+    with pytest.raises(api.Refusal, match="the data's content was"):
+        resume(other=1)
+    resume(system="Be brief.")
+    assert "cannot tell whether the file has changed" in capsys.readouterr().err
+
+
+def test_stored_states_that_the_dag_keyed_are_found(capsys):
+    saved = json.loads(Path("sft/state/step-00000002/state.json").read_text())["identity"]
+    key = hashlib.sha256(json.dumps([saved, 3], sort_keys=True).encode()).hexdigest()[:16]
+    shutil.move("sft/state", Path("states", key))
+    job = Job("base", Path("next"), states=Path("states"))
+    train_sft(job, read_chats("chats.jsonl"), SftSettings.parse({"steps": 3, "lora": SETTINGS["lora"]}))
+    assert "Resuming after step 2" in capsys.readouterr().err

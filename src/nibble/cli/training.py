@@ -84,7 +84,7 @@ def sft(
         from nibble.checkpoint import locate
         from nibble.data.template import Template
 
-        template = Template(locate(model, weights=False), settings.template_options)
+        template = Template.from_settings(locate(model, weights=False), settings)
         print("\n\n".join(map(template.show, chats[:show])))
         return
     if not out:

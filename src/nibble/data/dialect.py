@@ -24,9 +24,8 @@ CALL: Message = {
     "tool_calls": [{"type": "function", "id": "call00001", "function": _FUNCTION}],
 }
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
-TOOLS = [
-    {"type": "function", "function": {"name": "the_tool", "description": "Acts.", "parameters": _PARAMETERS}}
-]
+_TOOL = {"name": "the_tool", "description": "Acts.", "parameters": _PARAMETERS}
+TOOLS = [{"type": "function", "function": _TOOL, **_TOOL}]  # Templates look for it wrapped or flat.
 
 
 class Dialect:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from nibble.data.prompts import Prompt
 
@@ -44,4 +44,8 @@ class Task(Protocol):
 
     def begin_step(self, finished: int, steps: int, epoch: float) -> None:
         """For a reward that follows a schedule."""
+        return
+
+    def remember_in(self, memory: dict[str, Any]) -> None:
+        """For a task that learns from its scores. `memory` is saved and restored with the run."""
         return

@@ -1,19 +1,21 @@
 """The settings of `nibble sft` and `rl`. docs/training.md says what each one does."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from nibble.data.settings import TemplateSettings
 from nibble.model.settings import LoraSettings, ModelSettings
 from nibble.sampling.engine.settings import EngineSettings
 from nibble.sampling.settings import Stop, TopK, TopP
 from nibble.sampling.sglang.settings import SglangSettings
-from nibble.settings import Settings
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Count = Annotated[int, Field(ge=1, le=2**24)]
+"""Of things that a step holds at once. Without a limit, a slip would hang until memory ran out."""
 
 
-class TrainSettings(Settings):
+class TrainSettings(TemplateSettings):
     may_change: ClassVar[tuple[str, ...]] = ()
     """Which of a subclass's own settings a resumed run may have changed."""
 
@@ -25,13 +27,12 @@ class TrainSettings(Settings):
     clip_grad: PositiveFloat = 1.0
     warmup_steps: NonNegativeInt = 0
     decay: Literal["none", "linear"] = "none"
-    micro_batch_tokens: PositiveInt = 4096
+    micro_batch_tokens: Count = 4096
     save_seconds: NonNegativeFloat = 300
     held_out: Fraction = 0.05
     evaluate_every: PositiveInt = 20
     max_length: PositiveInt = 4096
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
-    template_options: dict[str, Any] = Field(default_factory=lambda: {"enable_thinking": False})
     model: ModelSettings = ModelSettings()
     lora: LoraSettings = LoraSettings()
 
@@ -41,7 +42,7 @@ class TrainSettings(Settings):
 
 
 class SftSettings(TrainSettings):
-    batch_size: PositiveInt = 16
+    batch_size: Count = 16
 
 
 class RlSettings(TrainSettings):
@@ -50,8 +51,8 @@ class RlSettings(TrainSettings):
     may_change = tuple(f"engine.{name}" for name in EngineSettings.model_fields)
 
     lr: PositiveFloat = 1e-4
-    group_size: Annotated[int, Field(ge=2)] = 16
-    groups: PositiveInt = 1
+    group_size: Annotated[int, Field(ge=2, le=2**24)] = 16
+    groups: Count = 1
     updates: PositiveInt = 1
     temperature: PositiveFloat = 1.0
     top_k: TopK = 0
@@ -68,7 +69,7 @@ class RlSettings(TrainSettings):
     max_lag: Annotated[int, Field(ge=0, le=1)] = 0
     importance_cap: Annotated[float, Field(ge=1)] = 2.0
     split_gradients: bool = True
-    evaluation_samples: NonNegativeInt = 64
+    evaluation_samples: Annotated[int, Field(ge=0, le=2**24)] = 64
     scratch_gb: NonNegativeFloat = 1.0
     overlong_tokens: NonNegativeInt = 0
     overlong_penalty: NonNegativeFloat = 1.0

@@ -6,7 +6,7 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file
 from tiny_models import adapted, relative_error
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import nibble as api
 from nibble.checkpoint.adapter import save_adapter
@@ -217,3 +217,82 @@ def test_a_reward_sees_the_step_and_may_log_a_figure_only_sometimes(glm, prompts
     api.rl(glm, reward, prompts, tmp_path / "out", steps=2, groups=2, **QUICK | GRPO)
     assert steps[:4] == [(0, 2), (0, 2), (1, 2), (1, 2)]
     assert [line.get("reward/rare") for line in log_of(tmp_path / "out")] == [7, None]
+
+
+def test_the_best_adapter_follows_the_held_out_reward(glm, tmp_path, log_of):
+    (data := tmp_path / "a.csv").write_text("prompt\n" + "".join(f"q{n}\n" for n in range(4)))
+
+    def reward(completion_ids, trainer_state):
+        """Training's reward rises with each step. The held-out one, asked singly, peaks after two."""
+        step = trainer_state.global_step
+        return [-abs(step - 2)] if len(completion_ids) == 1 else [1000 * step + t[0] for t in completion_ids]
+
+    settings = QUICK | {"held_out": 0.25, "evaluate_every": 2, "group_size": 4, "lr": 0.01}
+    for name, steps in (("long", 5), ("short", 2)):
+        api.rl(glm, reward, data, tmp_path / name, steps=steps, **settings)
+        best = json.loads((tmp_path / name / "evaluation.json").read_text())["best"]
+        assert best == {"step": 3, "reward_mean": 0, "held_out": True}
+    weights = {
+        path: (tmp_path / path / "adapter_model.safetensors").read_bytes()
+        for path in ("long/best", "long/adapter", "short/best", "short/adapter")
+    }
+    assert (
+        weights["long/best"] == weights["short/best"] == weights["short/adapter"] != weights["long/adapter"]
+    )
+
+
+def test_a_step_whose_samples_were_all_cut_off_says_so(glm, tmp_path, log_of, capsys):
+    settings = RlSettings.parse(QUICK | {"steps": 2, "max_tokens": 1, "group_size": 4})
+    train_rl(Job(str(glm), tmp_path), Toy(lambda _, drawn: drawn[0] / 1000), settings)
+    assert [(line["truncated"], line["state"]) for line in log_of(tmp_path)] == [(1, "cut-off")] * 2
+    assert capsys.readouterr().err.count("Every sample was cut off at max_tokens") == 1
+
+
+def test_a_part_of_a_sum_is_no_solution_even_after_resuming(glm, tmp_path, log_of):
+    (data := tmp_path / "a.csv").write_text("prompt\nq\n")
+
+    def reward(completions, trainer_state):
+        return [[1.5, 1.0][min(trainer_state.global_step, 1)]] * len(completions)
+
+    for steps in (1, 2):
+        api.rl(glm, reward, data, tmp_path / "out", steps=steps, group_size=2, **QUICK)
+    assert [(line["state"], line["solved_rate"]) for line in log_of(tmp_path / "out")] == [
+        ("one-score", 0)
+    ] * 2
+
+
+def test_a_later_update_that_is_not_finite_is_counted_and_no_adapter_is_written(
+    glm, tmp_path, log_of, monkeypatch
+):
+    losses, real = iter([0.0, torch.nan]), Optimizer.step
+    monkeypatch.setattr(Optimizer, "step", lambda self, step, loss: real(self, step, loss + next(losses)))
+    settings = RlSettings.parse(QUICK | {"steps": 1, "updates": 2, "save_seconds": 0})
+    with pytest.raises(Refusal, match="loss that is not finite"):
+        train_rl(Job(str(glm), tmp_path), Toy(lambda _, drawn: drawn[0]), settings)
+    assert log_of(tmp_path)[0]["skipped"] == 1
+    assert not (tmp_path / "adapter").exists()
+
+
+@pytest.mark.parametrize("updates", [1, 3])
+def test_weights_that_overflow_are_never_saved(glm, tmp_path, updates):
+    settings = RlSettings.parse(QUICK | {"steps": 3, "updates": updates, "lr": 1e30, "save_seconds": 0})
+    with pytest.raises(Refusal, match="step 1 made the weights too large"):
+        train_rl(Job(str(glm), tmp_path), Toy(lambda _, drawn: drawn[0]), settings)
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_the_model_is_asked_with_the_system_text_and_the_tools(glm, tmp_path, monkeypatch):
+    source = "{{ tools[0].name if tools }}{% for m in messages %}/{{ m.content }}{% endfor %}<|end|>"
+    (tmp_path / "t.jinja").write_text(source)
+    (tmp_path / "a.jsonl").write_text('{"prompt": "q", "system": "s", "tools": [{"name": "saw"}]}')
+    asked, real = set(), EmbeddedSampler.sample
+    monkeypatch.setattr(
+        EmbeddedSampler,
+        "sample",
+        lambda self, prompts, *a: asked.add(tuple(prompts[0])) or real(self, prompts, *a),
+    )
+    arguments = {"steps": 1, "chat_template": tmp_path / "t.jinja", **QUICK}
+    api.rl(
+        glm, lambda completions: [0] * len(completions), tmp_path / "a.jsonl", tmp_path / "out", **arguments
+    )
+    assert list(map(AutoTokenizer.from_pretrained(glm).decode, map(list, asked))) == ["saw/s/q<|end|>"]

@@ -1,12 +1,14 @@
 import errno
+import fcntl
 import json
 import os
+import shutil
 import signal
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
-from filelock import FileLock
 
 import nibble as api
 from nibble.data import read_chats
@@ -116,7 +118,8 @@ def test_resuming_with_other_settings_data_or_base_is_refused_with_the_differenc
 
 def test_a_second_run_into_a_folder_in_use_is_refused(train, outcome):
     before = outcome(out := train(steps=1))
-    with FileLock(out / ".lock"), pytest.raises(Refusal, match="another run is using"):
+    with (out / ".lock").open() as lock, pytest.raises(Refusal, match="another run is using"):
+        fcntl.flock(lock, fcntl.LOCK_EX)
         train(fresh=True)
     assert outcome(out) == before
 
@@ -164,3 +167,64 @@ def test_the_folder_says_what_made_it(train):
     assert (record["format_version"], record["seed"], record["settings"]["lora"]["rank"]) == (1, 7, 4)
     assert record["versions"]["torch"] == torch.__version__.partition("+")[0]
     assert record["hardware"]["cores"] == os.cpu_count()
+
+
+def test_the_folder_names_its_data_and_its_reward(packed_glm, chats, tmp_path, nibble):
+    (tmp_path / "r.py").write_text("def f(completions):\n    return [0] * len(completions)\n")
+    quick = [f"--set={s}" for s in ("max_tokens=1", "group_size=2", "evaluation_samples=0", "lora.rank=2")]
+    task = f"{tmp_path}/r.py:f"
+    nibble(
+        "rl", "--model", packed_glm, "--data", chats, "--task", task, "--out", tmp_path, "--steps=1", *quick
+    )
+    record = json.loads((tmp_path / "run.json").read_text())
+    assert (record["data"], record["reward"]) == (str(chats), task)
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "cause"),
+    [
+        ("config.json", '"rms_norm_eps": 1e-05', '"rms_norm_eps": 0.1', "config.json's content"),
+        ("tokenizer.json", '"yes"', '"yea"', "the tokenizer's content"),
+        ("generation_config.json", '"eos_token_id": 0', '"eos_token_id": 2', "the tokenizer's content"),
+        ("chat_template.jinja", "|>{{", "|> {{", "the chat template's content"),
+    ],
+)
+def test_resuming_notices_a_changed_file_of_the_model(glm, chats, tmp_path, file, old, new, cause):
+    model = shutil.copytree(glm, tmp_path / "model")
+    api.sft(model, chats, tmp_path / "out", **SETTINGS | {"steps": 1})
+    (model / file).write_text((model / file).read_text().replace(old, new))
+    with pytest.raises(Refusal, match=cause):
+        api.sft(model, chats, tmp_path / "out", **SETTINGS)
+
+
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [({}, {"enable_thinking": False}), ({"enable_thinking": False, "a": 1}, {"enable_thinking": False})],
+)
+def test_resuming_notices_a_template_option_that_came_or_went(train, first, then):
+    train(steps=1, template_options=first)
+    with pytest.raises(Refusal, match=r"template_options\.\w+ was"):
+        train(template_options=then)
+
+
+def test_fresh_keeps_the_earlier_run_until_it_has_taken_a_step(train, packed_glm, chats):
+    def contents():
+        return {file: file.read_bytes() for file in out.rglob("*") if file.is_file()}
+
+    out = train(steps=2)
+    before = contents()
+    with pytest.raises(Refusal, match="max_tokens=5000"):
+        api.rl(packed_glm, lambda completions: [], chats, out, fresh=True, max_tokens=5000)
+    with pytest.raises(Refusal, match="returned 0 rewards"):
+        api.rl(packed_glm, lambda completions: [], chats, out, fresh=True, max_tokens=1)
+    with pytest.raises(Refusal, match="too large"):
+        train(fresh=True, lr=1e30)
+    assert contents() == before
+
+
+@pytest.mark.parametrize("name", ["adapter", "best", "state"])
+def test_a_base_that_lies_in_the_folder_stays_whole(glm, chats, tmp_path, name):
+    model = shutil.copytree(glm, tmp_path / "out" / name)
+    with pytest.raises(Refusal, match="in the way") if name == "adapter" else nullcontext():
+        api.sft(model, chats, tmp_path / "out", fresh=True, **SETTINGS | {"steps": 1})
+    assert all((model / file.name).read_bytes() == file.read_bytes() for file in glm.iterdir())

@@ -106,3 +106,28 @@ def test_a_tool_call_is_trained_as_the_template_spells_it(glm, tmp_path):
     call = {"role": "assistant", "content": "", "tool_calls": [{"name": "f"}]}
     shown = Template(folder, {}).show(Chat([TURNS[1], call], "here", tools=[{"name": "f"}]))
     assert shown.splitlines()[1] == "f<|user|>a?<|end|>.<|assistant|>⟦@⟧⟦f⟧⟦<|end|>⟧"
+
+
+def test_a_row_longer_than_the_models_positions_is_refused(glm, chats, tmp_path):
+    config = shutil.copytree(glm, tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 8}))
+    with pytest.raises(Refusal, match="line 11 has 9 tokens, and the model has 8 positions"):
+        api.sft(config.parent, chats, tmp_path / "out")
+
+
+def test_generate_asks_as_the_adapter_was_trained(glm, chats, nibble, tmp_path, monkeypatch):
+    source = "{{ enable_thinking }}{% for m in messages %}{{ m.content }}<|end|>{% endfor %}"
+    (file := tmp_path / "t.jinja").write_text(source)
+    options = {"chat_template": file, "template_options": {"enable_thinking": True}}
+    adapter = api.export(glm, api.sft(glm, chats, tmp_path / "out", steps=1, **options), tmp_path / "served")
+    asked, real = [], Template.prompt
+    monkeypatch.setattr(Template, "prompt", lambda self, m: asked.append(real(self, m)) or asked[-1])
+    api.generate(glm, ["a"], max_tokens=1, chat_template=file)
+    file.unlink()
+    api.generate(glm, ["a"], max_tokens=1, adapter=adapter)
+    off = "--set=template_options.enable_thinking=false"
+    nibble("generate", "a", "--model", glm, "--adapter", adapter, "--max-tokens=1", off)
+    decode = AutoTokenizer.from_pretrained(glm).decode
+    assert list(map(decode, asked)) == ["a<|end|>", "Truea<|end|>", "Falsea<|end|>"]
+    nibble("export", "--model", glm, "--adapter", adapter, "--out", tmp_path / "merged", "--merge", "bf16")
+    assert AutoTokenizer.from_pretrained(tmp_path / "merged").chat_template == source

@@ -43,7 +43,7 @@ def make_base(out: Path, chats: Sequence[Chat], settings: BaseSettings) -> None:
         config = glm_config(settings.shape, vocabulary)
         files.write_json(folder / "config.json", config)
         files.write_json(folder / "generation_config.json", {"eos_token_id": config["eos_token_id"]})
-        architecture, template = read_architecture(config), Template(folder, settings.template_options)
+        architecture, template = read_architecture(config), Template.from_settings(folder, settings)
         if template.source:
             files.write_text(folder / "chat_template.jinja", template.source)
         data = SftData(chats, template, settings, architecture.max_positions)

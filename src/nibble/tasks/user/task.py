@@ -16,6 +16,7 @@ from nibble.tasks.user.process import RewardProcess
 
 _SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _WITHHELD_COLUMNS = ("prompt", "completion")
+_ROUNDING = 1e-6  # Weights that add up to 1 seldom do so exactly.
 
 
 @dataclass
@@ -38,13 +39,14 @@ class UserTask(Task):
         timeout_seconds: float = 60,
         solved_reward: float | None = 1.0,
     ) -> None:
-        """With `solved_reward` None, 1 means solved in a group that has nothing higher."""
+        """With `solved_reward` None, 1 means solved for as long as nothing has scored higher."""
         if not prompts:
             raise Refusal("a reward function needs prompts, and none were given")
         if not timeout_seconds > 0:
             raise Refusal(f"a reward's time limit must be above 0 seconds, not {timeout_seconds}")
         self._prompts, self.timeout_seconds, self.solved_reward = prompts, timeout_seconds, solved_reward
         self.trainer_state = TrainerState()
+        self._memory: dict[str, Any] = {}
         self._said_unscored = False
         self._said_not_finite: set[str] = set()
         self._reward: RewardFunction | RewardProcess
@@ -66,6 +68,9 @@ class UserTask(Task):
     def begin_step(self, finished: int, steps: int, epoch: float) -> None:
         self.trainer_state = TrainerState(finished, steps, epoch)
 
+    def remember_in(self, memory: dict[str, Any]) -> None:
+        self._memory = memory
+
     def score(
         self, prompt: Prompt, completions: Sequence[str], tokens: Sequence[Sequence[int]] = ()
     ) -> list[Score]:
@@ -78,10 +83,12 @@ class UserTask(Task):
             notice(f"Warning: the reward {self.name} gave only None on {prompt.name}, which teaches nothing.")
             self._said_unscored = True
         neutral = mean(given) if given else 0.0  # None means "cannot judge": it earns no advantage.
+        if max(given, default=0) > 1 + _ROUNDING:
+            self._memory["passed_one"] = True
         figures = self._figures(result.metrics)
         scores = []
         for value, text in zip(result.values, completions, strict=True):
-            solved = value is not None and self._is_solved(value, given)
+            solved = value is not None and self._is_solved(value)
             rates = {"solved_rate": float(solved), "unscored_rate": float(value is None)}
             scores.append(Score(neutral if value is None else value, solved, text, rates | figures))
         return scores
@@ -93,9 +100,11 @@ class UserTask(Task):
         """Ends the reward's process. That also happens when the task is collected or Python exits."""
         self._reward.close()
 
-    def _is_solved(self, value: float, group: Sequence[float]) -> bool:
+    def _is_solved(self, value: float) -> bool:
         """A reward that passes 1 is a sum of parts or a count, and only its author knows its top."""
-        return value == 1 == max(group) if self.solved_reward is None else value >= self.solved_reward
+        if self.solved_reward is None:
+            return value > 1 - _ROUNDING and not self._memory.get("passed_one")
+        return value >= self.solved_reward
 
     def _figures(self, metrics: Mapping[str, Sequence[float]]) -> dict[str, float]:
         figures = {}

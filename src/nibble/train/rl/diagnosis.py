@@ -1,6 +1,5 @@
 """Says why groups have gone uniform or never end, and what to change."""
 
-import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -27,14 +26,11 @@ ADVICE: dict[State, str] = {
 }
 
 
-def diagnose(groups: Sequence[Group], highest_reward: float = -math.inf) -> State:
-    """Judged on the task's own reward, over all the groups that a step drew.
-
-    Where a sample has ever earned `highest_reward`, a lower one does not solve the task.
-    """
+def diagnose(groups: Sequence[Group]) -> State:
+    """Judged on the task's own reward, over all the groups that a step drew."""
     if not all(group.uniform for group in groups):
         return "cut-off" if all_cut_off(groups) else "learning"
-    if not (unsolved := [g for g in groups if not g.solved or float(g.rewards.max()) < highest_reward]):
+    if not (unsolved := [group for group in groups if not group.solved]):
         return "solved"
     return "identical" if all(group.distinct_samples == 1 for group in unsolved) else "one-score"
 

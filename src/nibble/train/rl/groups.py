@@ -75,11 +75,17 @@ class Player:
         self.prompts = trained if self.held_out else task.prompts
         longest = min(settings.max_length, model.architecture.max_positions)
         for prompt in task.prompts:
-            if (length := len(template.prompt(prompt.messages))) + settings.max_tokens > longest:
+            if (length := len(self._checked(prompt))) + settings.max_tokens > longest:
                 raise Refusal(
                     f"{prompt.name}: {length} prompt tokens and max_tokens={settings.max_tokens} pass "
                     f"{longest}, the lesser of max_length and the model's own limit"
                 )
+
+    def _checked(self, prompt: Prompt) -> list[int]:
+        try:
+            return self.template.prompt(prompt.messages, prompt.tools)
+        except Refusal as refusal:
+            raise Refusal(f"{prompt.name}: {refusal}") from None
 
     def play(
         self,
@@ -146,7 +152,7 @@ class Player:
         return take(self.prompts, place, groups, seed), derive_seed("rollouts", seed, place)
 
     def _encode(self, prompts: Sequence[Prompt]) -> list[list[int]]:
-        return [self.template.prompt(prompt.messages) for prompt in prompts]
+        return [self.template.prompt(prompt.messages, prompt.tools) for prompt in prompts]
 
     def _is_over(self, prompts: Sequence[Prompt], number: int, tokens: Sequence[int]) -> bool:
         return self.task.is_over(prompts[number], self.template.decode(tokens, self.task.sees_special_tokens))

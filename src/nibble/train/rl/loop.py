@@ -13,7 +13,8 @@ from nibble.system import files
 from nibble.system.progress import notice
 from nibble.tasks import Task
 from nibble.train.rl import lag
-from nibble.train.rl.diagnosis import Detector, diagnose
+from nibble.train.rl.best import Best
+from nibble.train.rl.diagnosis import Detector, all_cut_off, diagnose
 from nibble.train.rl.evaluation import evaluate
 from nibble.train.rl.groups import Group, Player, outcome_figures, variety_figures
 from nibble.train.rl.sampling import open_sampler
@@ -28,14 +29,13 @@ STEPS_BETWEEN_SAMPLES = 10
 
 def train_rl(job: Job, task: Task, settings: RlSettings) -> dict[str, Any]:
     """Returns what it writes to evaluation.json."""
-    template = Template(locate(job.model), settings.template_options)
+    template = Template.from_settings(locate(job.model), settings)
     model = load_model(job.model, job.adapter, settings.model, settings.lora, settings.seed)
     prompts = [(list(map(dict, prompt.messages)), dict(prompt.columns)) for prompt in task.prompts]
-    run = Run("rl", job, settings, model, {"the data": prompts, "the reward": task.source_digest})
+    inputs = {"the data": prompts, "the reward": task.source_digest}
+    run = Run("rl", job, settings, model, inputs, template, any(prompt.mended for prompt in task.prompts))
     policy, detector, counters = Policy(model, run.optimizer, settings), Detector(), run.counters
-    best = policy.snapshot()
-    for (name, held), tensor in zip(model.trainable.items(), best, strict=True):
-        run.tensors[f"{name}.best"] = tensor, held.shard
+    best = Best(run, policy)
 
     def take_step(step: int) -> dict[str, Any]:
         """Every figure is of the weights that the step began with, or under a lag, that drew its rollouts."""
@@ -48,10 +48,8 @@ def train_rl(job: Job, task: Task, settings: RlSettings) -> dict[str, Any]:
         ahead = lag.draw_ahead(player, counters["groups"] + len(drawn)) if settings.max_lag else None
         counters["groups"] += len(drawn)
         figures, state = outcome_figures(drawn), diagnose(drawn)
-        if step == 1 or figures["reward_mean"] >= counters["best"]["reward_mean"]:
-            counters["best"] = {"step": step, "reward_mean": figures["reward_mean"]}
-            for tensor, parameter in zip(best, run.optimizer.parameters, strict=True):
-                tensor.copy_(parameter.detach())
+        if held_out or not player.held_out:
+            best.consider(step, (held_out or figures)["reward_mean"], is_held_out=bool(held_out))
         with player.stopwatch.timing("update"):
             figures |= policy.update(step, kept)
             sampler.publish(step)
@@ -60,7 +58,7 @@ def train_rl(job: Job, task: Task, settings: RlSettings) -> dict[str, Any]:
         figures |= variety_figures(drawn) | player.stopwatch.lap()
         if model.ranks.device.type == "cuda":
             figures["peak_gb"] = round(torch.cuda.max_memory_allocated() / 1e9, 2)
-        if message := detector.observe(state):
+        if message := detector.observe(state, all_cut_off(drawn)):
             notice(f"Step {step}: {message}")
         figures |= {"rollouts": counters["groups"] * settings.group_size, "state": state}
         figures["rewards"] = [score.reward for score in drawn[0].scores]
@@ -75,20 +73,21 @@ def train_rl(job: Job, task: Task, settings: RlSettings) -> dict[str, Any]:
     with run, open_sampler(job, model, run.optimizer, settings) as sampler:
         sampler.publish(run.step)
         player = Player(sampler, template, task, settings, model)
+        task.remember_in(counters.setdefault("task", {}))
         if run.step == 0:
             task.begin_step(0, settings.steps, 0.0)
             counters.update(groups=0, rollouts_by_prompt={}, before=evaluate(player))
         run.train(take_step)
         task.begin_step(settings.steps, settings.steps, counters["groups"] / len(player.prompts))
-        with policy.as_it_was(best):
-            run.write_adapter("best")
+        if (after := evaluate(player)) and after["held_out"]:
+            best.consider(settings.steps + 1, after["reward_mean"], is_held_out=True)
         [greedy] = player.play(task.prompts[:1], 1, seed=0, greedy=True)
         evaluation = {
             "format_version": FORMAT_VERSION,
             "before": counters["before"],
-            "after": evaluate(player),
+            "after": after,
             "greedy": {"text": greedy.texts[0], "reward": greedy.scores[0].reward, "solved": greedy.solved},
-            "best": counters["best"],
+            "best": best.write(),
         }
         if model.ranks.is_first:
             files.write_json(job.out / "evaluation.json", evaluation)

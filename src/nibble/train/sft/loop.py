@@ -26,7 +26,7 @@ from nibble.train.settings import SftSettings
 def train_sft(job: Job, chats: Sequence[Chat], settings: SftSettings) -> None:
     require_own(job, "sft")
     folder = locate(job.model)
-    template = Template(folder, settings.template_options)
+    template = Template.from_settings(folder, settings)
     data = SftData(chats, template, settings, read_architecture(read_json(folder / CONFIG)).max_positions)
     model = load_model(job.model, job.adapter, settings.model, settings.lora, settings.seed)
     inputs = {"the data": [(chat.messages, chat.tools) for chat in chats]}
