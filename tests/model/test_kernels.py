@@ -9,11 +9,12 @@ from torch.nn import functional
 from nibble.model.architecture import CacheLayout, Experts
 from nibble.model.layers import choices
 from nibble.model.layers.attention import rotate, rotations
+from nibble.sampling.engine import draw
 from nibble.sampling.engine.cache import Cache, EagerStep, KernelStep
 
 pytest.importorskip("triton")
 
-from nibble.model.kernels import paged, routing, rows
+from nibble.model.kernels import logits, paged, routing, rows
 
 
 @pytest.fixture
@@ -87,3 +88,10 @@ def test_attending_over_scattered_slots(normal, monkeypatch, layout, heads, prog
             step.select(0, index_q, say, topk)
         results.append(step.attend(0, q, 0.3, 0))
     torch.testing.assert_close(*results)
+
+
+def test_summarizing_logits_even_where_a_whole_run_is_cut(normal, monkeypatch):
+    monkeypatch.setattr(draw, "runs_triton", lambda _: False)
+    values, temperatures = 5 * normal(2, 40, 128), normal(2, 1).exp()
+    values[0, 3] = torch.finfo(values.dtype).min
+    torch.testing.assert_close(logits.summarize(values, temperatures), draw.summarize(values, temperatures))

@@ -129,14 +129,14 @@ class LanguageModel(nn.Module):
             if projection.lora is not None:
                 projection.lora.publish(self.dtype)
 
-    def logits(self, hidden_ND: Tensor) -> Tensor:
+    def logits(self, hidden_ND: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         scale = self.architecture.logit_scale
         logits_NV = self.head(hidden_ND if scale == 1 else hidden_ND * scale)
         if self.ranks.tp > 1:
             logits_NV = tensor_parallel.gather_from_tensor_model_parallel_region(
                 logits_NV, group=self.ranks.groups.tp
             )
-        return logits_NV.float()
+        return logits_NV.to(dtype)
 
     def score(
         self,

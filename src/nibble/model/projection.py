@@ -155,16 +155,18 @@ class Projection(nn.Module):
         assert self.lora is None or self.lora.published, "decoding needs a published adapter"
         return None if self.lora is None else self.lora.published
 
-    def unpacked(self, dtype: torch.dtype) -> tuple[Tensor, Factors | None]:
-        """For decoding: the weight, and the LoRA that is still to be added."""
-        if self.merged is not None:
-            return self.merged, None
-        return self.base.dequantize(dtype), self.published  # type: ignore[operator]
+    def unpacked(self, dtype: torch.dtype) -> Tensor:
+        return self.base.dequantize(dtype) if self.merged is None else self.merged  # type: ignore[operator]
+
+    @property
+    def beside_unpacked(self) -> Factors | None:
+        """The published LoRA, unless it is merged in."""
+        return self.published if self.merged is None else None
 
     @torch.no_grad()
     def merge(self) -> None:
         """Holds base and published LoRA as one fp32 matrix until `merged` is cleared."""
-        weight, lora = self.unpacked(torch.float32)
+        weight, lora = self.unpacked(torch.float32), self.beside_unpacked
         self.merged = torch.add(weight, lora.b @ lora.a, alpha=lora.scale) if lora else weight
 
     @property
@@ -196,7 +198,7 @@ def fused(
     from nibble.nvfp4.kernels import few_rows
 
     weights = [packed for projection in projections if (packed := projection.packed)]
-    tiling = few_rows.choose(rows_an_expert, x.shape[1], lone=ends is None)
+    tiling = few_rows.choose(rows_an_expert, weights[0])
     return few_rows.multiply(
         x.contiguous(), weights, ends, tiling, [p.published for p in projections], order, gather
     )

@@ -13,14 +13,7 @@ pytest.importorskip("cuda.bindings")
 from nibble.nvfp4.kernels import few_rows
 from nibble.nvfp4.kernels.shrink import shrink
 
-TILINGS = sorted(
-    {
-        few_rows.choose(rows, width, lone)
-        for rows in (1, 4, 8, 16, 64)
-        for width in (768, 2048, 6144)
-        for lone in (False, True)
-    }
-)
+TILINGS = [few_rows.Tiling(tokens, 4, chunk, 2, 3) for tokens in (8, 16, 32) for chunk in (128, 256)]
 COUNTS = [3, 0, 70, 1, 0, 8, 9, 17, 32, *[0, 2] * 14]
 
 
@@ -31,7 +24,7 @@ def factors(experts, rank, shape, device, shared=""):
 
 
 def exact(x, packed, lora, counts):
-    weights = dequantize_reference(packed, torch.float32).double()
+    weights = dequantize_reference(packed, torch.float32).double().view(-1, *packed.shape[-2:])
     weights = weights + lora.scale * lora.b.double() @ lora.a.double() if lora else weights
     return torch.cat([rows.double() @ w.T for rows, w in zip(x.split(counts), weights, strict=True)])
 
@@ -50,9 +43,11 @@ def test_it_compiles_for_other_cards(card):
         "RANK": 6,
         "GATHER": 2,
         "SCATTER": 0,
-        "HINT": few_rows.HINT,
+        "SHRUNK_AS_X": 0,
     }
-    assert few_rows.compile_for(card, few_rows.Tiling(8, 1, 2, 128, 2), **macros).startswith(b"\x7fELF")
+    assert few_rows.compile_for(
+        card, few_rows.Tiling(8, 4, 128, 2, 3, 1 + (card > (9, 0))), **macros
+    ).startswith(b"\x7fELF")
 
 
 def test_shrinking_gathers_its_rows_and_takes_each_experts_factor(triton_device):
@@ -100,3 +95,24 @@ def test_gathering_gating_lora_and_scattering(random_packed, rank, shared, tilin
     assert_close(
         few_rows.multiply(x, [gate], ends, tiling, loras[:1], order)[order], exact(x, gate, loras[0], COUNTS)
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "shape"), [(1, (48, 6144)), (16, (576, 1792)), (50, (1040, 384))])
+def test_a_lone_matrix_is_shared_among_blocks(random_packed, rows, shape):
+    packed, x = random_packed(shape, "cuda"), torch.randn(rows, shape[1], device="cuda").bfloat16()
+    a, b, scale = factors(1, 16, shape, "cuda")
+    y = few_rows.multiply(x, [packed], None, few_rows.choose(rows, packed), [Factors(a[0], b[0], scale)])
+    assert_close(y, exact(x, packed, Factors(a, b, scale), [rows]))
+
+
+@pytest.mark.gpu
+def test_the_form_for_other_cards_matches(random_packed, monkeypatch):
+    """Compiled without Hopper's own instructions, it takes the path that every other card takes."""
+    from nibble.nvfp4.kernels import nvrtc
+
+    monkeypatch.setattr(nvrtc, "OWN_INSTRUCTIONS", {})
+    packed, ends = random_packed((len(COUNTS), 144, 512), "cuda"), torch.tensor(COUNTS).cumsum(0).int().cuda()
+    x = torch.randn(sum(COUNTS), 512, device="cuda").bfloat16()
+    for tiling in TILINGS[::2]:
+        assert_close(few_rows.multiply(x, [packed], ends, tiling), exact(x, packed, None, COUNTS))

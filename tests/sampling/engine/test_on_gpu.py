@@ -46,7 +46,7 @@ class Lively(RandomWeights):
     def read(self, name, *index):
         values = super().read(name, *index)
         if isinstance(values, Packed) or values.ndim == 2:
-            return values * 50 if "embed" in name else values
+            return values * 50 if "embed" in name and not self.architecture.tied_head else values
         return values + 0.2 * torch.randn(values.shape, generator=torch.Generator().manual_seed(len(name)))
 
 
@@ -119,8 +119,7 @@ def test_graphs_in_bf16_follow_updates_and_a_new_cache_with_no_new_capture(name,
         stale = gaps(oracle, prompts, groups).mean()
         update(oracle, version)
         own, rounding = gaps(oracle, prompts, groups).mean(), gaps(model, prompts, groups).mean()
-        print(name, pack, own, rounding, stale)
-        assert max(own, rounding) < min(0.01, stale / 4)
+        assert max(own, rounding) < 2**-9 < stale
         graphs.append(dict(sampler.engine.runner.graphs.captured))
         clutter += [torch.full((n,), torch.nan, device="cuda") for n in range(1000, 200_000, 1000)]
     assert graphs[0] and graphs[0] == graphs[1]

@@ -96,18 +96,8 @@ def _sort(
 def combine(y_PD: Tensor, chosen_BK: Tensor, mixing_BK: Tensor, held: range) -> Tensor:
     (rows, topk), width = chosen_BK.shape, y_PD.shape[1]
     out_BD = y_PD.new_empty(rows, width)
-    _combine[(rows, triton.cdiv(width, COLUMNS_A_PROGRAM))](
-        y_PD,
-        chosen_BK,
-        mixing_BK,
-        out_BD,
-        held.start,
-        held.stop,
-        width,
-        topk,
-        triton.next_power_of_2(topk),
-        COLUMNS_A_PROGRAM,
-    )
+    grid = (rows, triton.cdiv(width, COLUMNS_A_PROGRAM))
+    _combine[grid](y_PD, chosen_BK, mixing_BK, out_BD, held.start, held.stop, width, topk, COLUMNS_A_PROGRAM)
     return out_BD
 
 
@@ -121,17 +111,16 @@ def _combine(
     stop: tl.tensor,
     WIDTH: tl.constexpr,
     TOPK: tl.constexpr,
-    PADDED: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row, place, column = (
-        tl.program_id(0),
-        tl.arange(0, PADDED)[:, None],
-        tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS),
-    )
-    pair = row * TOPK + place
-    expert, share = tl.load(chosen + pair, place < TOPK, -1), tl.load(mixing + pair, place < TOPK, 0.0)
-    values = tl.load(y + pair * WIDTH + column, (place < TOPK) & (column < WIDTH), 0.0).to(tl.float32)
-    # The rows of other ranks' experts were never written, and may hold anything.
-    total = tl.sum(tl.where((first <= expert) & (expert < stop), values * share, 0.0), 0)
+    row, column = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros((COLUMNS,), tl.float32)
+    for place in tl.static_range(TOPK):
+        pair = row * TOPK + place
+        expert, values = (
+            tl.load(chosen + pair),
+            tl.load(y + pair * WIDTH + column, column < WIDTH).to(tl.float32),
+        )
+        # The rows of other ranks' experts were never written, and may hold anything.
+        total += tl.where((first <= expert) & (expert < stop), values * tl.load(mixing + pair), 0.0)
     tl.store(out + row * WIDTH + column, total, column < WIDTH)

@@ -14,7 +14,9 @@ from nibble.model import architecture
 from nibble.model.context import Cached, Context
 from nibble.model.layers.norm import RmsNorm
 from nibble.model.loader import Loader
+from nibble.model.projection import Projection
 from nibble.model.rotary import Rotary
+from nibble.model.streams import together
 from nibble.nvfp4.grouped import runs_triton
 
 LATENT_EPSILON = 1e-6  # These norms do not follow the config's rms_norm_eps.
@@ -80,11 +82,19 @@ class GroupedQueryAttention(nn.Module):
         return self.ranks.scatter_tokens(self.o_proj(out_THV.flatten(1)), len(x_S1D)).unsqueeze(1), None
 
     def decode(self, x_BD: Tensor, step: Cached, turns: Tensor) -> Tensor:
-        shape, heads = self.shape, (len(x_BD), -1, self.shape.key_size)
+        shape = self.shape
         q_norm, k_norm = (self.q_norm, self.k_norm) if shape.norms else (None, None)
-        q_BHK = rotate_rows(self.q_proj.decode(x_BD).view(heads), turns, shape.rotary.interleaved, q_norm)
-        k_BHK = rotate_rows(self.k_proj.decode(x_BD).view(heads), turns, shape.rotary.interleaved, k_norm)
-        step.write(self.layer, "keys", k_BHK.flatten(1), self.v_proj.decode(x_BD))
+
+        def turned(projection: Projection, norm: RmsNorm | None) -> Tensor:
+            x_BHK = projection.decode(x_BD).view(len(x_BD), -1, shape.key_size)
+            return rotate_rows(x_BHK, turns, shape.rotary.interleaved, norm)
+
+        q_BHK, k_BHK, v_BX = together(
+            lambda: turned(self.q_proj, q_norm),
+            lambda: turned(self.k_proj, k_norm),
+            lambda: self.v_proj.decode(x_BD),
+        )
+        step.write(self.layer, "keys", k_BHK.flatten(1), v_BX)
         out_BHV = step.attend(self.layer, q_BHK, shape.scale, None)
         return self.replica.sum(self.o_proj.decode(out_BHV.flatten(1)))
 
@@ -175,18 +185,25 @@ class LatentAttention(nn.Module):
     def decode(self, x_BD: Tensor, step: Cached, turns: Tensor) -> Tensor:
         """No key or value is ever made: `kv_b_proj` moves into the queries and out to the results."""
         shape, interleaved = self.shape, self.shape.rotary.interleaved
-        q_latent_BQ = self.q_a_layernorm.forward(self.q_a_proj.decode(x_BD)) if shape.q_rank else x_BD
-        latent_BC, k_rotary = self.kv_a_proj.decode(x_BD).split_with_sizes(
-            (shape.kv_rank, shape.rotary_size), -1
-        )
-        k_rotary = rotate_rows(k_rotary.unsqueeze(1), turns, interleaved).squeeze(1)
-        step.write(self.layer, "keys", self.kv_a_layernorm.forward(latent_BC), k_rotary)
+        lora = self.kv_b_proj.beside_unpacked
+
+        def query() -> Tensor:
+            return self.q_a_layernorm.forward(self.q_a_proj.decode(x_BD)) if shape.q_rank else x_BD
+
+        def remember() -> Tensor:
+            latent_BC, k_BR = self.kv_a_proj.decode(x_BD).split_with_sizes(
+                (shape.kv_rank, shape.rotary_size), -1
+            )
+            k_BR = rotate_rows(k_BR.unsqueeze(1), turns, interleaved).squeeze(1)
+            step.write(self.layer, "keys", self.kv_a_layernorm.forward(latent_BC), k_BR)
+            return latent_BC
+
+        q_latent_BQ, _, weight = together(query, remember, lambda: self.kv_b_proj.unpacked(x_BD.dtype))
         if self.indexer is not None and step.holds(self.layer, "index"):
             self.indexer.decode(self.layer, x_BD, q_latent_BQ, step, turns)
 
         q_BHK = self.q_b_proj.decode(q_latent_BQ).view(len(x_BD), -1, shape.key_size)
         q_plain, q_rotary = q_BHK.split_with_sizes((shape.plain_size, shape.rotary_size), -1)
-        weight, lora = self.kv_b_proj.unpacked(x_BD.dtype)
 
         def by_head(matrix: Tensor) -> list[Tensor]:
             return list(

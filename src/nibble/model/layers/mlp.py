@@ -12,6 +12,7 @@ from nibble.model.layers.router import Router
 from nibble.model.loader import Loader
 from nibble.model.megatron import MoELayer, MoESubmodules
 from nibble.model.projection import can_fuse, fused
+from nibble.model.streams import together
 
 
 class GatedMlp(nn.Module):
@@ -37,15 +38,19 @@ class SharedExpert(GatedMlp):
         x_TD = self.ranks.gather_tokens(x_S1D.squeeze(1))
         return self.ranks.scatter_tokens(self.down_proj(self.inner(x_TD)), x_S1D.shape[0]).unsqueeze(1)
 
-    def decode(self, x_BD: Tensor, live_N: Tensor | None = None) -> Tensor:
+    def decode_part(self, x_BD: Tensor) -> Tensor:
+        """This tensor rank's."""
         if can_fuse(pair := (self.gate_proj, self.up_proj), x_BD, len(x_BD)):
-            return self.replica.sum(self.down_proj.decode(fused(pair, x_BD, len(x_BD))))
-        return self.replica.sum(self.decode_apart(x_BD))
+            return self.down_proj.decode(fused(pair, x_BD, len(x_BD)))
+        return self.decode_apart(x_BD)
 
 
 class DenseMlp(SharedExpert):
     def forward(self, x_S1D: Tensor, **_: Any) -> tuple[Tensor, None]:
         return super().forward(x_S1D), None
+
+    def decode(self, x_BD: Tensor, live_N: Tensor) -> Tensor:
+        return self.replica.sum(self.decode_part(x_BD))
 
 
 class RoutedExperts(GatedMlp):
@@ -74,11 +79,17 @@ class Mixture(MoELayer):
     def decode(self, x_BD: Tensor, live_N: Tensor) -> Tensor:
         """`live_N` covers the rows that `Replica.gather` gives."""
         replica, shape = self.experts.replica, self.router.shape
-        x_ND = replica.gather(x_BD)
         bias_E = self.router.expert_bias if shape.scoring == "sigmoid" else None
-        chosen_NK, mixing_NK = choices.choose(x_ND, self.router.weight, bias_E, live_N, shape)
-        y_BD = replica.sum_over_experts(self.experts.decode(x_ND, chosen_NK, mixing_NK, shape.count))
-        return y_BD + self.shared_experts.decode(x_BD) if shape.shared_width else y_BD
+
+        def routed() -> Tensor:
+            x_ND = replica.gather(x_BD)
+            chosen_NK, mixing_NK = choices.choose(x_ND, self.router.weight, bias_E, live_N, shape)
+            return replica.sum_over_experts(self.experts.decode(x_ND, chosen_NK, mixing_NK, shape.count))
+
+        if not shape.shared_width:
+            return routed()
+        routed_BD, shared_BD = together(routed, lambda: self.shared_experts.decode_part(x_BD))
+        return routed_BD + replica.sum(shared_BD)
 
 
 def mixture_of_experts(loader: Loader, prefix: str, **megatron_arguments: Any) -> nn.Module:

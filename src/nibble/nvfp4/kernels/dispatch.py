@@ -26,7 +26,7 @@ def multiply(x: Tensor, packed: Packed, ends: Tensor | None, transpose: bool) ->
         return x.new_empty(0, packed.shape[-2 if transpose else -1])
     tokens_an_expert = len(x) / packed.tensor_scale.numel()
     if transpose and tokens_an_expert <= FEW_TOKENS and few_rows.suits(x, packed):
-        tiling = few_rows.choose(tokens_an_expert, x.shape[1], lone=ends is None)
+        tiling = few_rows.choose(tokens_an_expert, packed)
         return few_rows.multiply(x, [packed], ends, tiling)
     if ends is None and packed.shape.numel() <= SMALL_MATRIX:
         return multiply_buffered(x, packed, ends, transpose)

@@ -1,11 +1,11 @@
 // The packed product for few rows an expert, where the time is that of reading the weights.
 //
-// A block takes one tile: up to TOKENS rows of one expert, and 32 rows of weights for each of ACROSS warps.
-// ALONG warps share the summed axis, CHUNK values each at a time. The weights are operand A of the tensor
-// cores, and the tokens operand B. A sum does not mind its order, so each lane decodes the codes that lie
-// together in memory, and takes the values of x that belong to them.
+// A block takes one tile: up to TOKENS rows of one expert, and 32 rows of weights for each of its WARPS. It
+// walks the summed axis CHUNK values at a time, or shares it with the other SPLITS blocks of its cluster.
+// The weights are operand A of the tensor cores, and the tokens operand B. A sum does not mind its order, so
+// each lane decodes the codes that lie together in memory, and x is shuffled to match on its way in.
 //
-// few_rows.py defines: IN, OUT, EXPERTS, TOKENS, ACROSS, ALONG, CHUNK, STAGES, GATED, RANK, GATHER, SCATTER.
+// few_rows.py defines IN, OUT, EXPERTS, GATED, RANK, GATHER, SCATTER, SHRUNK_AS_X, and the tiling's names.
 
 typedef unsigned char byte;
 typedef unsigned short bf16;
@@ -16,7 +16,7 @@ struct Matrix {
     const byte* scales;
     const float* tensor_scale;
     const bf16* lora_b;  // [experts or 1, OUT, RANK], or null
-    const bf16* shrunk;  // [rows, RANK]: x times the LoRA's A and its scale
+    const bf16* shrunk;  // x times the LoRA's A and scale, for each row, or if SHRUNK_AS_X each of x
     long long lora_stride;
 };
 
@@ -29,14 +29,21 @@ struct Problem {
     long long rows;
 };
 
-constexpr int WARPS = ACROSS * ALONG, THREADS = 32 * WARPS, OCTETS = TOKENS / 8;
-constexpr int SPAN = ALONG * CHUNK, STEPS = (IN + SPAN - 1) / SPAN;
+constexpr int THREADS = 32 * WARPS, OCTETS = TOKENS / 8, STEPS = IN / CHUNK / SPLITS;
 // A piece is 16 bytes, which is what a lane copies or loads at once.
-constexpr int ROW_PIECES = CHUNK / 32, X_PIECES = SPAN / 8;
-constexpr int X_COPIES = (TOKENS * X_PIECES + THREADS - 1) / THREADS;
-constexpr int ROW_SCALES = CHUNK / 16, CODE_BYTES = 32 * CHUNK / 2, WARP_BYTES = CODE_BYTES + 32 * ROW_SCALES;
-constexpr int X_OFFSET = WARPS * WARP_BYTES, STAGE_BYTES = X_OFFSET + TOKENS * SPAN * 2;
+constexpr int ROW_PIECES = CHUNK / 32, CODE_BYTES = 32 * CHUNK / 2;
+// A row's scales are so few that those of SCALE_STEPS chunks are copied at once, in units of up to a piece.
+constexpr int ROW_SCALES = SCALE_STEPS * CHUNK / 16, UNIT = ROW_SCALES < 16 ? ROW_SCALES : 16, UNITS = ROW_SCALES / UNIT;
+// Shared memory holds each warp's STAGES chunks of codes and two sets of scales, and then two chunks of x.
+constexpr int WARP_BYTES = STAGES * CODE_BYTES + 2 * 32 * ROW_SCALES;
+constexpr int OCTET_BYTES = 8 * CHUNK * 2, X_BYTES = OCTETS * OCTET_BYTES;
+constexpr int X_TURNS = (TOKENS * ROW_PIECES + THREADS - 1) / THREADS;
+static_assert(STEPS % SCALE_STEPS == 0 && STAGES <= SCALE_STEPS + 1, "two sets of scales must do");
 constexpr float SHORTFALL = 256.0f;  // See hopper_decode.py, which decodes in the same way.
+
+__device__ int source_row(const Problem& problem, int row) {
+    return GATHER ? problem.order[row] / max(GATHER, 1) : row;
+}
 
 struct Tile {
     int expert, first, count;
@@ -73,18 +80,18 @@ __device__ Tile locate(const int* ends, int rows, int number, int lane) {
             __shfl_sync(~0u, tile.count, owner)};
 }
 
-// Where a piece lies in shared memory. Eight lanes that load together then meet no bank twice.
+// Where a piece of codes lies in shared memory. Eight lanes that load together then meet no bank twice.
 __device__ int code_place(int row, int piece) { return 16 * ((row * ROW_PIECES + piece) ^ ((row & 2) << 1)); }
-__device__ int x_place(int token, int piece) {
-    return X_OFFSET + 16 * (token * X_PIECES + (piece ^ ((piece >> 3) & 1) ^ ((token & 1) << 1)));
-}
+
+__device__ int scale_place(int row, int number) { return (number / UNIT * 32 + row) * UNIT + number % UNIT; }
+
+__device__ word address(const void* shared) { return __cvta_generic_to_shared(shared); }
 
 template <int BYTES> __device__ void copy(byte* target, const void* source) {
-    word place = __cvta_generic_to_shared(target);
     if (BYTES == 16)
-        asm volatile("cp.async.cg.shared.global" HINT " [%0], [%1], 16;" ::"r"(place), "l"(source) : "memory");
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(address(target)), "l"(source) : "memory");
     else
-        asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 8;" ::"r"(place), "l"(source) : "memory");
+        asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 8;" ::"r"(address(target)), "l"(source) : "memory");
 }
 
 __device__ word times(word pair, word other) {
@@ -115,12 +122,73 @@ __device__ void mma(float (&total)[4], word a0, word a1, word a2, word a3, word 
 // 2 * (lane / 4) and the next, and the tokens 2 * (lane % 4) and the next.
 typedef float Totals[2][OCTETS][4];
 
-// Adds one stage, for the first `octets` octets of tokens. The recursion makes that number a constant.
-template <int USED = OCTETS>
-__device__ __forceinline__ void accumulate(Totals& totals, const byte* stage, int warp, int lane, int octets) {
-    if constexpr (USED > 1)
-        if (octets < USED) return accumulate<USED - 1>(totals, stage, warp, lane, octets);
-    const byte* weights = stage + warp * WARP_BYTES;
+// Operand A for one word of each lane: [half][weight row][NUMBER].
+typedef word Decoded[2][2][4];
+
+// `x` has, for each octet and NUMBER, 8 tokens of 16 bytes: the two values for each of a row's four lanes.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define OCTET(n) "+f"(total[n][0]), "+f"(total[n][1]), "+f"(total[n][2]), "+f"(total[n][3])
+#define WGMMA(n, operands, ...)                                                                      \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 " operands ", 1, 1, 1, 0;" \
+                 : __VA_ARGS__                                                                       \
+                 : "r"(a[0][first]), "r"(a[1][first]), "r"(a[0][first + 1]), "r"(a[1][first + 1]), "l"(layout))
+
+__device__ __forceinline__ void wgmma(float (&total)[OCTETS][4], const word (&a)[2][4], int first, const byte* x) {
+    // Its start, the distance to the next NUMBER and that to the next octet, each in pieces. In a cluster,
+    // an address has the block's number in its high bits.
+    long long layout = (address(x) % (1 << 18) / 16 + 8 * first) | 8 << 16 | (long long)(OCTET_BYTES / 16) << 32;
+#if TOKENS == 8
+    WGMMA(8, "{%0,%1,%2,%3}, {%4,%5,%6,%7}, %8", OCTET(0));
+#elif TOKENS == 16
+    WGMMA(16, "{%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12", OCTET(0), OCTET(1));
+#else
+    WGMMA(32, "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20",
+          OCTET(0), OCTET(1), OCTET(2), OCTET(3));
+#endif
+}
+
+__device__ __forceinline__ void finish_products(Totals& totals) {
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+#pragma unroll
+    for (int i = 0; i < 8 * OCTETS; i++) asm volatile("" : "+f"(totals[i % 2][i / 8][i / 2 % 4]));
+}
+
+// On Hopper the products run on while the next word is decoded.
+__device__ __forceinline__ void start_products(Totals& totals, Decoded& a, const byte* x, int lane) {
+#pragma unroll
+    for (int i = 0; i < 16; i++) asm volatile("" : "+r"(a[i / 8][i / 4 % 2][i % 4]));  // Decoded by here.
+    finish_products(totals);
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+    for (int i = 0; i < 4; i++) wgmma(totals[i % 2], a[i % 2], i / 2 * 2, x);
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+__device__ void show_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+#else
+__device__ __forceinline__ void start_products(Totals& totals, Decoded& a, const byte* x, int lane) {
+#pragma unroll
+    for (int octet = 0; octet < OCTETS; octet++) {
+        word b[4];
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                     : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
+                     : "r"(address(x + octet * OCTET_BYTES + 16 * lane))
+                     : "memory");
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            int half = i % 2, n = i / 2 * 2;
+            mma(totals[half][octet], a[half][0][n], a[half][1][n], a[half][0][n + 1], a[half][1][n + 1], b[n], b[n + 1]);
+        }
+    }
+}
+
+__device__ void finish_products(Totals&) {}
+__device__ void show_to_tensor_cores() {}
+#endif
+
+// Adds one chunk. Of each 128 values, the four lanes of a row take 32 each, in four words.
+__device__ __forceinline__ void accumulate(Totals& totals, const byte* weights, const byte* block_scales, int step,
+                                           const byte* x, int lane) {
 #pragma unroll
     for (int part = 0; part < CHUNK / 128; part++) {
         int piece = 4 * part + lane % 4;
@@ -128,76 +196,100 @@ __device__ __forceinline__ void accumulate(Totals& totals, const byte* stage, in
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             int row = 16 * (i / 2) + 2 * (lane / 4) + i % 2;
-            uint4 loaded = *(const uint4*)(weights + code_place(row, piece));
-            codes[i][0] = loaded.x, codes[i][1] = loaded.y, codes[i][2] = loaded.z, codes[i][3] = loaded.w;
-            scales[i] = scale_pair(*(const bf16*)(weights + CODE_BYTES + row * ROW_SCALES + 2 * piece));
+            *(uint4*)codes[i] = *(const uint4*)(weights + code_place(row, piece));
+            scales[i] = scale_pair(*(const bf16*)(block_scales + scale_place(row, step % SCALE_STEPS * (CHUNK / 16) + 2 * piece)));
         }
 #pragma unroll
         for (int w = 0; w < 4; w++) {
-            word x[USED][4];  // Values n and n + 4 of the word's eight.
+            Decoded a;
 #pragma unroll
-            for (int octet = 0; octet < USED; octet++) {
-                int place = x_place(8 * octet + lane / 4, warp / ACROSS * (CHUNK / 8) + 4 * piece + w);
-                uint4 plain = *(const uint4*)(stage + place);
-                x[octet][0] = __byte_perm(plain.x, plain.z, 0x5410), x[octet][1] = __byte_perm(plain.x, plain.z, 0x7632);
-                x[octet][2] = __byte_perm(plain.y, plain.w, 0x5410), x[octet][3] = __byte_perm(plain.y, plain.w, 0x7632);
+            for (int i = 0; i < 4; i++) {
+                word(&pairs)[4] = a[i / 2][i % 2];
+                word scale = __byte_perm(scales[i], 0, w < 2 ? 0x1010 : 0x3232);
+                pairs[0] = decode<0>(codes[i][w], scale), pairs[1] = decode<1>(codes[i][w], scale);
+                pairs[2] = decode<2>(codes[i][w], scale), pairs[3] = decode<3>(codes[i][w], scale);
             }
-#pragma unroll
-            for (int half = 0; half < 2; half++) {
-                word a[2][4];
-#pragma unroll
-                for (int i = 0; i < 2; i++) {
-                    word eight = codes[2 * half + i][w];
-                    word scale = __byte_perm(scales[2 * half + i], 0, w < 2 ? 0x1010 : 0x3232);
-                    a[i][0] = decode<0>(eight, scale), a[i][1] = decode<1>(eight, scale);
-                    a[i][2] = decode<2>(eight, scale), a[i][3] = decode<3>(eight, scale);
-                }
-#pragma unroll
-                for (int n = 0; n < 4; n += 2)
-#pragma unroll
-                    for (int octet = 0; octet < USED; octet++)
-                        mma(totals[half][octet], a[0][n], a[1][n], a[0][n + 1], a[1][n + 1], x[octet][n], x[octet][n + 1]);
-            }
+            start_products(totals, a, x + 512 * (4 * part + w), lane);
         }
     }
+    finish_products(totals);
 }
 
-// Leaves the sum over the ALONG warps with the first of them.
-__device__ __forceinline__ void reduce(Totals& totals, float4* shared, int warp, int lane) {
-    __syncthreads();
+// Brings the tile's rows of x into shared memory through registers, where it shuffles them. In one turn a
+// thread takes a token's values for the same word of four lanes. Tokens that the tile lacks are left out:
+// what lies in their place reaches only their own results.
+struct Inputs {
+    const bf16* sources[X_TURNS];
+    word held[X_TURNS][4][4];
+
+    __device__ Inputs(const Problem& problem, const Tile& tile, int along) {
 #pragma unroll
-    for (int i = 0; i < 2 * OCTETS; i++) {
-        float(&own)[4] = totals[i / OCTETS][i % OCTETS];
-        shared[i * THREADS + 32 * warp + lane] = make_float4(own[0], own[1], own[2], own[3]);
-    }
-    __syncthreads();
-    if (warp >= ACROSS) return;
-#pragma unroll
-    for (int i = 0; i < 2 * OCTETS; i++) {
-        float(&own)[4] = totals[i / OCTETS][i % OCTETS];
-#pragma unroll
-        for (int along = 1; along < ALONG; along++) {
-            float4 other = shared[i * THREADS + 32 * (warp + along * ACROSS) + lane];
-            own[0] += other.x, own[1] += other.y, own[2] += other.z, own[3] += other.w;
+        for (int turn = 0; turn < X_TURNS; turn++) {
+            int number = turn * THREADS + threadIdx.x, piece = number / 8 % ROW_PIECES;
+            int token = number % 8 + number / (8 * ROW_PIECES) * 8, row = tile.first + token;
+            sources[turn] = nullptr;
+            if (token < tile.count)
+                sources[turn] = problem.x + (long long)source_row(problem, row) * IN + along + piece / 4 * 128 + piece % 4 * 8;
         }
     }
-}
 
-// `b` is the first of the 16 rows of the LoRA's B, and `shrunk` the tile's first row.
-__device__ __forceinline__ void add_lora(float (&totals)[OCTETS][4], const bf16* b, const bf16* shrunk, int count, int lane) {
+    __device__ void load(int step) {
+#pragma unroll
+        for (int i = 0; i < 4 * X_TURNS; i++)
+            if (sources[i / 4]) *(uint4*)held[i / 4][i % 4] = __ldg((const uint4*)(sources[i / 4] + step * CHUNK + i % 4 * 32));
+    }
+
+    __device__ void store(byte* x) {
+#pragma unroll
+        for (int i = 0; i < 4 * X_TURNS; i++) {
+            int turn = i / 4, n = i % 4, number = turn * THREADS + threadIdx.x;
+            auto pair = [&](int lane) {
+                return __byte_perm(held[turn][lane][n / 2], held[turn][lane][n / 2 + 2], n % 2 ? 0x7632 : 0x5410);
+            };
+            if (sources[turn]) *(uint4*)(x + number / 8 * 512 + n * 128 + number % 8 * 16) = {pair(0), pair(1), pair(2), pair(3)};
+        }
+        show_to_tensor_cores();
+    }
+};
+
+#if SPLITS > 1
+#define CLUSTER __cluster_dims__(1, 1, SPLITS)
+__device__ void meet() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// Leaves the sum over the cluster with its first block, always in the same order.
+__device__ __forceinline__ void reduce(Totals& totals, float4* shared) {
+    float4* own = (float4*)totals;
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < 2 * OCTETS; i++) shared[i * THREADS + threadIdx.x] = own[i];
+    meet();
+#pragma unroll
+    for (int i = 0; i < 2 * OCTETS * (SPLITS - 1) && blockIdx.z == 0; i++) {
+        int part = i % (2 * OCTETS);
+        float4 other = *(float4*)__cluster_map_shared_rank(shared + part * THREADS + threadIdx.x, 1 + i / (2 * OCTETS));
+        own[part].x += other.x, own[part].y += other.y, own[part].z += other.z, own[part].w += other.w;
+    }
+    meet();  // A block's memory ends with it.
+}
+#else
+#define CLUSTER
+__device__ void reduce(Totals&, float4*) {}
+#endif
+
+// `b` is the first of 16 rows of the LoRA's B.
+__device__ __forceinline__ void add_lora(float (&totals)[OCTETS][4], const bf16* b, const bf16* shrunk,
+                                         const int (&shrunk_rows)[OCTETS], int lane) {
 #pragma unroll
     for (int start = 0; start < RANK; start += 16) {
-        auto pair = [&](const bf16* matrix, int row, int offset) {
+        auto pair = [&](const bf16* matrix, long long row, int offset) {
             int column = start + offset + 2 * (lane % 4);
             return column < RANK ? *(const word*)(matrix + row * RANK + column) : 0u;
         };
         int row = 2 * (lane / 4);
         word a0 = pair(b, row, 0), a1 = pair(b, row + 1, 0), a2 = pair(b, row, 8), a3 = pair(b, row + 1, 8);
 #pragma unroll
-        for (int octet = 0; octet < OCTETS; octet++) {
-            int token = min(8 * octet + lane / 4, count - 1);
-            mma(totals[octet], a0, a1, a2, a3, pair(shrunk, token, 0), pair(shrunk, token, 8));
-        }
+        for (int octet = 0; octet < OCTETS; octet++)
+            mma(totals[octet], a0, a1, a2, a3, pair(shrunk, shrunk_rows[octet], 0), pair(shrunk, shrunk_rows[octet], 8));
     }
 }
 
@@ -207,57 +299,50 @@ __device__ void store_pair(bf16* target, float first, float second) {
 
 __device__ float gate(float gating, float value) { return __fdividef(gating, 1.0f + __expf(-gating)) * value; }
 
-extern "C" __global__ void __launch_bounds__(THREADS) product(const Problem problem) {
+extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, BLOCKS) product(const Problem problem) {
     extern __shared__ __align__(128) byte shared[];
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, along = warp / ACROSS * CHUNK;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, along = blockIdx.z * (STEPS * CHUNK);
     const Tile tile = locate(problem.ends, problem.rows, blockIdx.y, lane);
     if (tile.count <= 0) return;
 
-    const int left = (blockIdx.x * ACROSS + warp % ACROSS) * (GATED ? 16 : 32);
+    const int left = (blockIdx.x * WARPS + warp) * (GATED ? 16 : 32);
     int columns[2];  // Of y, where each half starts. A half beyond the edge repeats the last, and is not stored.
-    const byte* codes[2];
+    const byte *codes[2], *scales[2];
     float tensor_scales[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const Matrix& matrix = problem.matrices[half];
         columns[half] = min(left + (GATED ? 0 : 16 * half), OUT - 16);
-        long long row = (long long)tile.expert * OUT + columns[half] + lane / ROW_PIECES;
-        codes[half] = matrix.codes + row * (IN / 2) + along / 2 + 16 * (lane % ROW_PIECES);
+        long long first = ((long long)tile.expert * OUT + columns[half]) * IN + along;
+        codes[half] = matrix.codes + first / 2 + lane / ROW_PIECES * (IN / 2) + 16 * (lane % ROW_PIECES);
+        scales[half] = matrix.scales + first / 16;
         tensor_scales[half] = matrix.tensor_scale[tile.expert] * SHORTFALL;
     }
-    const long long own_row = (long long)tile.expert * OUT + (lane < 16 ? columns[0] : columns[1]) + lane % 16;
-    const byte* scales = (lane < 16 ? problem.matrices[0].scales : problem.matrices[1].scales) + own_row * (IN / 16) + along / 16;
-    int x_rows[X_COPIES];
-#pragma unroll
-    for (int i = 0; i < X_COPIES; i++) {
-        int token = (i * THREADS + threadIdx.x) / X_PIECES, row = tile.first + token;
-        x_rows[i] = token >= tile.count ? -1 : GATHER ? problem.order[row] / max(GATHER, 1) : row;
-    }
-
-    // Tokens that the tile lacks are not copied. What lies in their place reaches only their own results.
+    auto weights = [&](int step) { return shared + warp * WARP_BYTES + step % STAGES * CODE_BYTES; };
+    auto block_scales = [&](int step) { return weights(0) + STAGES * CODE_BYTES + step / SCALE_STEPS % 2 * 32 * ROW_SCALES; };
+    auto x = [&](int step) { return shared + WARPS * WARP_BYTES + step % 2 * X_BYTES; };
     auto fetch = [&](int step) {
-        byte* stage = shared + step % STAGES * STAGE_BYTES;
-        if (step * SPAN + along < IN) {
-            byte* weights = stage + warp * WARP_BYTES;
+        if (step < STEPS) {
 #pragma unroll
-            for (int i = 0; i < ROW_PIECES; i++) {
-                int row = i * (32 / ROW_PIECES);
-                copy<16>(weights + code_place(row + lane / ROW_PIECES, lane % ROW_PIECES),
-                         codes[row / 16] + row % 16 * (IN / 2) + step * (SPAN / 2));
-            }
-            copy<ROW_SCALES>(weights + CODE_BYTES + lane * ROW_SCALES, scales + step * (SPAN / 16));
+            for (int row = 0; row < 32; row += 32 / ROW_PIECES)
+                copy<16>(weights(step) + code_place(row + lane / ROW_PIECES, lane % ROW_PIECES),
+                         codes[row / 16] + row % 16 * (IN / 2) + step * (CHUNK / 2));
         }
+        if (step < STEPS && step % SCALE_STEPS == 0) {
 #pragma unroll
-        for (int i = 0; i < X_COPIES; i++) {
-            int number = i * THREADS + threadIdx.x, column = step * SPAN + 8 * (number % X_PIECES);
-            if (x_rows[i] >= 0 && column < IN)
-                copy<16>(stage + x_place(number / X_PIECES, number % X_PIECES), problem.x + (long long)x_rows[i] * IN + column);
+            for (int i = 0; i < UNITS; i++) {
+                int row = (32 * i + lane) / UNITS, number = lane % UNITS * UNIT;
+                copy<UNIT>(block_scales(step) + scale_place(row, number),
+                           (row < 16 ? scales[0] : scales[1]) + row % 16 * (IN / 16) + step * (CHUNK / 16) + number);
+            }
         }
         asm volatile("cp.async.commit_group;" ::: "memory");
     };
 
 #pragma unroll
-    for (int step = 0; step < STAGES - 1; step++) fetch(step);
+    for (int step = 0; step < STAGES; step++) fetch(step);
+    Inputs inputs(problem, tile, along);
+    inputs.load(0);
     const bf16* lora_b[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
@@ -265,17 +350,26 @@ extern "C" __global__ void __launch_bounds__(THREADS) product(const Problem prob
         lora_b[half] = matrix.lora_b + tile.expert * matrix.lora_stride + columns[half] * RANK;
         if (RANK && matrix.lora_b && lane < RANK) asm volatile("prefetch.global.L2 [%0];" ::"l"(lora_b[half] + 16 * lane));
     }
-    Totals totals = {};
+    alignas(16) Totals totals = {};
 #pragma unroll 1
     for (int step = 0; step < STEPS; step++) {
-        asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
-        __syncthreads();  // All have this stage, and none still reads the one that is filled next.
-        fetch(step + STAGES - 1);
-        if (step * SPAN + along < IN) accumulate(totals, shared + step % STAGES * STAGE_BYTES, warp, lane, (tile.count + 7) / 8);
+        inputs.store(x(step));
+        if (step + 1 < STEPS) inputs.load(step + 1);
+        asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory");
+        __syncthreads();
+        accumulate(totals, weights(step), block_scales(step), step, x(step), lane);
+        __syncwarp();  // A warp's weights are its own.
+        fetch(step + STAGES);
     }
-    if (ALONG > 1) reduce(totals, (float4*)shared, warp, lane);
-    if (warp >= ACROSS) return;
+    reduce(totals, (float4*)shared);
+    if (blockIdx.z > 0) return;
 
+    int shrunk_rows[OCTETS];
+#pragma unroll
+    for (int octet = 0; octet < OCTETS; octet++) {
+        int row = tile.first + min(8 * octet + lane / 4, tile.count - 1);
+        shrunk_rows[octet] = SHRUNK_AS_X ? source_row(problem, row) : row;
+    }
 #if RANK && __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");  // Until here, the kernel that makes `shrunk` ran beside this.
 #endif
@@ -284,7 +378,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) product(const Problem prob
 #pragma unroll
         for (int i = 0; i < 4 * OCTETS; i++) totals[half][i / 4][i % 4] *= tensor_scales[half];
         const Matrix& matrix = problem.matrices[half];
-        if (RANK && matrix.lora_b) add_lora(totals[half], lora_b[half], matrix.shrunk + (long long)tile.first * RANK, tile.count, lane);
+        if (RANK && matrix.lora_b) add_lora(totals[half], lora_b[half], matrix.shrunk, shrunk_rows, lane);
     }
 #pragma unroll
     for (int i = 0; i < 2 * OCTETS; i++) {

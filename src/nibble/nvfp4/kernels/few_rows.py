@@ -1,6 +1,7 @@
 """Launches few_rows.cu, the forward product for decoding, with what surrounds it in an MLP folded in."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
@@ -12,24 +13,28 @@ from torch import Tensor
 
 from nibble.nvfp4.format import Packed
 from nibble.nvfp4.grouped import Factors, capability
+from nibble.nvfp4.kernels.schedule import multiprocessors
 from nibble.nvfp4.kernels.shrink import shrink
 
 MOST_TILES = 2**16 - 1  # The second axis of a grid.
-HINT = '".L2::128B"'
+MOST_SPLITS = 8  # The blocks of a cluster.
 
 
 class Tiling(NamedTuple):
     """few_rows.cu explains the names."""
 
     tokens: int
-    across: int
-    along: int
+    warps: int
     chunk: int
     stages: int
+    blocks: int
+    """To run at once on a multiprocessor, which limits the registers."""
+    splits: int = 1
+    scale_steps: int = 1
 
     @property
-    def stage_bytes(self) -> int:
-        return self.along * self.chunk * (18 * self.across + 2 * self.tokens)
+    def shared_bytes(self) -> int:
+        return self.chunk * (self.warps * (16 * self.stages + 4 * self.scale_steps) + 4 * self.tokens)
 
 
 class _Matrix(ctypes.Structure):
@@ -63,11 +68,18 @@ def _runs(device: torch.device) -> bool:
     return capability(device) >= (8, 0) and bool(find_spec("cuda") and find_spec("cuda.bindings"))
 
 
-def choose(rows_an_expert: float, in_features: int, lone: bool) -> Tiling:
-    tokens = 8 if rows_an_expert <= 2 else 16 if rows_an_expert <= 8 else 32
-    if lone:
-        return Tiling(16, across=1, along=4 if in_features < 2048 else 8, chunk=128, stages=3)
-    return Tiling(tokens, across=4, along=1, chunk=128, stages=4)
+def choose(rows_an_expert: float, packed: Packed) -> Tiling:
+    out_features, in_features = packed.shape[-2:]
+    chunk = 128 if in_features % 256 else 256
+    if packed.codes.ndim == 3:
+        tokens = 8 if rows_an_expert <= 4 else 16 if rows_an_expert <= 8 else 32
+        return Tiling(tokens, warps=4, chunk=chunk, stages=2, blocks=3)
+    # A lone matrix has too few tiles to fill the card, so clusters of blocks share each.
+    tokens, device = 16 if rows_an_expert <= 16 else 32, packed.codes.device
+    tiles = triton.cdiv(out_features, 128) * math.ceil(rows_an_expert / tokens)
+    most = min(MOST_SPLITS, 3 * multiprocessors(device) // tiles) if capability(device) >= (9, 0) else 1
+    splits = max((n for n in range(1, most + 1) if in_features // chunk % n == 0), default=1)
+    return Tiling(tokens, warps=4, chunk=chunk, stages=2, blocks=3, splits=splits)
 
 
 def multiply(
@@ -88,6 +100,8 @@ def multiply(
     experts, (out_features, in_features) = weights[0].tensor_scale.numel(), weights[0].shape[-2:]
     y = x.new_empty(rows, out_features)
     adapted = [lora for lora in loras if lora]
+    # An A that all experts share meets each row of x once, and not once for each of its experts.
+    shrunk_as_x = bool(adapted) and math.prod(adapted[0].a.shape[:-2]) == 1
     kernel = _kernel(
         x.device,
         tiling,
@@ -98,9 +112,10 @@ def multiply(
         RANK=adapted[0].b.shape[-1] if adapted else 0,
         GATHER=gather,
         SCATTER=int(order is not None and not gather),
-        HINT=HINT,
+        SHRUNK_AS_X=int(shrunk_as_x),
     )
-    shrunk = list(shrink(x, adapted, ends, order, gather, tiling.tokens)) if adapted else []
+    groups = (None, None, 0) if shrunk_as_x else (ends, order, gather)
+    shrunk = list(shrink(x, adapted, *groups, tiling.tokens)) if adapted else []
     matrices, parts = [], iter(shrunk)
     for packed, lora in zip(weights, loras, strict=True):
         matrix = _Matrix(*map(_address, (packed.codes, packed.block_scales, packed.tensor_scale)))
@@ -110,9 +125,9 @@ def multiply(
         matrices.append(matrix)
     problem = _Problem((matrices[0], matrices[-1]), *map(_address, (x, y, ends, order)), rows)
     tiles = min(rows, (rows + experts * (tiling.tokens - 1)) // tiling.tokens)
-    columns = tiling.across * (16 if gated else 32)
+    columns = tiling.warps * (16 if gated else 32)
     early = bool(adapted) and capability(x.device) >= (9, 0)
-    kernel.launch((triton.cdiv(out_features, columns), tiles), problem, early)
+    kernel.launch((triton.cdiv(out_features, columns), tiles, tiling.splits), problem, early)
     return y
 
 
@@ -127,10 +142,8 @@ def compile_for(card: tuple[int, int], tiling: Tiling, **macros: object) -> byte
 def _kernel(device: torch.device, tiling: Tiling, **macros: object) -> Any:
     from nibble.nvfp4.kernels.nvrtc import Kernel
 
-    room = torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
-    tiling = tiling._replace(stages=min(tiling.stages, room // tiling.stage_bytes))
-    code, threads = compile_for(capability(device), tiling, **macros), 32 * tiling.across * tiling.along
-    return Kernel(code, "product", threads, tiling.stages * tiling.stage_bytes, device)
+    code = compile_for(capability(device), tiling, **macros)
+    return Kernel(code, "product", 32 * tiling.warps, tiling.shared_bytes, device)
 
 
 def _address(tensor: Tensor | None) -> int | None:

@@ -8,13 +8,16 @@ from typing import Any
 import torch
 from cuda.bindings import driver, nvrtc
 
+OWN_INSTRUCTIONS = {(9, 0): "90a"}  # The target that allows those of Hopper, which later cards lack.
+
 
 def compile_source(file: str, macros: Mapping[str, object], capability: tuple[int, int]) -> bytes:
     """Machine code, from a file of this package."""
     source = resources.files(__package__).joinpath(file).read_bytes()
     [program] = _checked(nvrtc.nvrtcCreateProgram(source, file.encode(), 0, [], []))
     try:
-        options = ["--std=c++17", "--gpu-architecture=sm_{}{}".format(*capability)]
+        target = OWN_INSTRUCTIONS.get(capability, "{}{}".format(*capability))
+        options = ["--std=c++17", f"--gpu-architecture=sm_{target}"]
         options += [f"-D{name}={value}" for name, value in macros.items()]
         [status] = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         if status:
@@ -40,10 +43,10 @@ class Kernel:
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
 
-    def launch(self, grid: tuple[int, int], argument: ctypes.Structure, early: bool = False) -> None:
+    def launch(self, grid: tuple[int, int, int], argument: ctypes.Structure, early: bool = False) -> None:
         """On torch's stream. If `early`, it starts once the kernel before it allows, which needs Hopper."""
         config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid
         config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
         config.sharedMemBytes = self.shared_bytes
         config.hStream = driver.CUstream(torch.cuda.current_stream(self.device).cuda_stream)

@@ -14,6 +14,7 @@ from nibble.nvfp4.kernels.schedule import group_end
 
 RANKS_A_PROGRAM = 16
 DEPTH = 256
+LONE_DEPTH = 512  # With few programs, each must have more on its way.
 STAGES = 3
 
 
@@ -24,7 +25,12 @@ def shrink(
     a, rows = loras[0].a, len(x if order is None else order)
     rank, width = a.shape[-2:]
     shrunk = x.new_empty(len(loras), rows, rank)
-    grid = (triton.cdiv(rank, RANKS_A_PROGRAM), len(loras), 1 if ends is None else len(ends))
+    tokens, depth = (16, LONE_DEPTH) if ends is None else (max(tokens, 16), DEPTH)
+    grid = (
+        triton.cdiv(rank, RANKS_A_PROGRAM),
+        len(loras),
+        triton.cdiv(rows, tokens) if ends is None else len(ends),
+    )
     with torch.cuda.device_of(x):
         _shrink[grid](
             x,
@@ -35,13 +41,13 @@ def shrink(
             order,
             rows,
             loras[0].scale,
-            STRIDE=a.stride(0) if a.ndim == 3 and len(a) > 1 else 0,
+            STRIDE=0 if ends is None else a.stride(0),
             RANK=rank,
             WIDTH=width,
             GATHER=gather,
-            TOKENS=max(tokens, 16),
+            TOKENS=tokens,
             RANKS=RANKS_A_PROGRAM,
-            DEPTH=DEPTH,
+            DEPTH=depth,
             OVERLAPS=capability(x.device) >= (9, 0),
             num_stages=STAGES,
             num_warps=2,
@@ -75,9 +81,12 @@ def _shrink(
     if which == 1:
         a = second_a
     a += expert.to(tl.int64) * STRIDE
-    start, end = 0, group_end(ends, expert, rows)
-    if expert > 0:
-        start = group_end(ends, expert - 1, rows)
+    if ends is None:  # Then the programs share out the rows.
+        start, end = expert * TOKENS, tl.minimum(expert * TOKENS + TOKENS, rows)
+    else:
+        start, end = 0, group_end(ends, expert, rows)
+        if expert > 0:
+            start = group_end(ends, expert - 1, rows)
     while start < end:
         row = start + tl.arange(0, TOKENS)
         source = row

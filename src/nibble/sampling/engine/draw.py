@@ -1,10 +1,15 @@
-"""Drawing one token for each row, on the device of the logits."""
+"""Drawing one token for each row, on the device of the logits.
+
+First a run of tokens is drawn and then one within it, so that no sum over the vocabulary is serial.
+"""
 
 import math
 
+import torch
 from torch import Tensor
 
 from nibble.model.truncation import is_kept
+from nibble.nvfp4.grouped import runs_triton
 
 LONGEST_RUN = 128
 
@@ -22,22 +27,37 @@ def draw(
     A temperature of 0 takes the likeliest token. `candidates` is the most that any row's truncation needs.
     """
     greedy_B1 = (temperature_B == 0).unsqueeze(1)
-    likeliest_B1 = logits_BV.argmax(-1, keepdim=True)
-    logprobs_BV = (logits_BV / temperature_B.float().unsqueeze(1).where(~greedy_B1, 1.0)).log_softmax(-1)
-    shares_BV = logprobs_BV.exp()
+    temperature_B1 = temperature_B.float().unsqueeze(1).where(~greedy_B1, 1.0)
     if candidates:
-        shares_BV *= is_kept(logprobs_BV, candidates, top_k_B.unsqueeze(1), top_p_B.float().unsqueeze(1))
-    # First a run of tokens and then one within it, so that no sum over the vocabulary is serial or in fp64.
+        logprobs_BV = (logits_BV / temperature_B1).log_softmax(-1)
+        kept_BV = is_kept(logprobs_BV, candidates, top_k_B.unsqueeze(1), top_p_B.float().unsqueeze(1))
+        logits_BV = logits_BV.where(kept_BV, torch.finfo(logits_BV.dtype).min)
     run = math.gcd(logits_BV.shape[1], LONGEST_RUN)
-    shares_BNR = shares_BV.unflatten(1, (-1, run))
-    runs_BN = shares_BNR.sum(-1).double()
+    logits_BNR = logits_BV.unflatten(1, (-1, run))
+    peaks_BN, masses_BN = summarize(logits_BNR, temperature_B1)
+    peak_B1, best_B1 = peaks_BN.max(-1, keepdim=True)
+    runs_BN = (masses_BN * ((peaks_BN - peak_B1) / temperature_B1).exp()).double()
     run_B1, left_B1 = _passing(runs_BN, luck_B.unsqueeze(1))
-    within_B1, _ = _passing(
-        shares_BNR.gather(1, run_B1.unsqueeze(2).expand(-1, 1, run)).squeeze(1).double(), left_B1
+    run_B1 = best_B1.where(greedy_B1, run_B1)
+    scaled_BR = (
+        logits_BNR.gather(1, run_B1.unsqueeze(2).expand(-1, 1, run)).squeeze(1) - peak_B1
+    ) / temperature_B1
+    within_B1 = scaled_BR.argmax(-1, keepdim=True).where(
+        greedy_B1, _passing(scaled_BR.exp().double(), left_B1)[0]
     )
-    tokens_B1 = likeliest_B1.where(greedy_B1, run_B1 * run + within_B1)
-    logprobs_B = logprobs_BV.gather(1, tokens_B1).squeeze(1)
-    return tokens_B1.squeeze(1), logprobs_B - runs_BN.sum(-1).log() if candidates else logprobs_B
+    return (run_B1 * run + within_B1).squeeze(1), scaled_BR.gather(1, within_B1).squeeze(1) - runs_BN.sum(
+        -1
+    ).log()
+
+
+def summarize(logits_BNR: Tensor, temperature_B1: Tensor) -> tuple[Tensor, Tensor]:
+    """Each run's largest logit, and its probability in units of that token's."""
+    if runs_triton(logits_BNR.device):
+        from nibble.model.kernels import logits
+
+        return logits.summarize(logits_BNR, temperature_B1)
+    peaks_BN1 = logits_BNR.amax(-1, keepdim=True).float()
+    return peaks_BN1.squeeze(2), (logits_BNR - peaks_BN1).div_(temperature_B1.unsqueeze(2)).exp_().sum(-1)
 
 
 def _passing(shares_BN: Tensor, luck_B1: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """Replays a step as a CUDA graph, captured the first time that its sizes come up."""
 
+import warnings
 from collections.abc import Callable, Hashable
 
 import torch
@@ -42,8 +43,10 @@ class Graphs:
 def _without_waiting(work: Callable[[], None]) -> None:
     """torch then refuses a wait for the card before CUDA does, which would leave the capture broken."""
     mode = torch.cuda.get_sync_debug_mode()
-    torch._C._cuda_set_sync_debug_mode(2)  # The public call warns that it is a prototype.
-    try:
-        work()
-    finally:
-        torch._C._cuda_set_sync_debug_mode(mode)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            work()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)

@@ -103,7 +103,7 @@ class Runner:
         hidden_BD = self.model.decode(tokens_B, step)
         if draws:
             luck_B, temperature_B, top_k_B, top_p_B = self._rows_FB[4:, :draws]
-            logits_BV = self.model.logits(hidden_BD[:draws])
+            logits_BV = self.model.logits(hidden_BD[:draws], hidden_BD.dtype)
             drawn = draw(logits_BV, luck_B, temperature_B, top_k_B, top_p_B, candidates)
             self._drawn_2S[0, :draws], self._drawn_2S[1, :draws] = drawn
             self.model.replica.agree(self._drawn_2S)
