@@ -111,3 +111,11 @@ def test_an_emoji_that_json_escaped_is_one_character_and_half_of_one_is_refused(
 def test_another_trainers_name_is_answered_with_ours(kind, values, advice):
     with pytest.raises(Refusal, match=advice):
         kind.parse(values)
+
+
+@pytest.mark.parametrize(
+    "values", [{"clip_high": 1e300}, {"importance_cap": 1e300}, {"scratch_gb": 1e300}, {"groups": 2**70}]
+)
+def test_a_number_that_would_overflow_or_hang_is_refused(values):
+    with pytest.raises(Refusal, match=f"{next(iter(values))}: .*less than or equal"):
+        RlSettings.parse(values)

@@ -4,6 +4,7 @@ import gc
 import tempfile
 from collections.abc import Iterator
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -45,8 +46,10 @@ def round_trip(sampler: str, model: str | None, settings: RlSettings, out: Path)
         except Refusal as refusal:
             if not (log := folder / "sglang.log").exists():
                 raise
-            files.write_text(out / LOG, log.read_text(encoding="utf-8"))
-            raise Refusal(f"{refusal} (the server's log is {out / LOG})") from None
+            names = (out / (f"{number}-{LOG}" if number else LOG) for number in count())
+            kept = next(name for name in names if not name.exists())
+            files.write_text(kept, log.read_text(encoding="utf-8"))
+            raise Refusal(f"{refusal} (the server's log is {kept})") from None
 
 
 def _on_each_backend(sampler: str, base: str, settings: RlSettings, folder: Path) -> Iterator[Finding]:

@@ -10,9 +10,11 @@ from nibble.sampling.engine.settings import EngineSettings
 from nibble.sampling.settings import Stop, TopK, TopP
 from nibble.sampling.sglang.settings import SglangSettings
 
+LARGEST = 3e38  # In fp32.
+
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Count = Annotated[int, Field(ge=1, le=2**24)]
-"""Of things that a step holds at once. Without a limit, a slip would hang until memory ran out."""
+"""Of things in one step. Without a limit, a slip would hang until memory ran out."""
 
 
 class TrainSettings(TemplateSettings):
@@ -53,7 +55,7 @@ class RlSettings(TrainSettings):
     lr: PositiveFloat = 1e-4
     group_size: Annotated[int, Field(ge=2, le=2**24)] = 16
     groups: Count = 1
-    updates: PositiveInt = 1
+    updates: Count = 1
     temperature: PositiveFloat = 1.0
     top_k: TopK = 0
     top_p: TopP = 1.0
@@ -62,15 +64,15 @@ class RlSettings(TrainSettings):
     dynamic_sampling: bool = True
     max_draws: PositiveInt = 4
     clip_low: Fraction = 0.2
-    clip_high: NonNegativeFloat = 0.28
+    clip_high: Annotated[float, Field(ge=0, le=LARGEST)] = 0.28
     token_level_loss: bool = True
     entropy_bonus: NonNegativeFloat = 0.0
     kl_coefficient: NonNegativeFloat = 0.0
     max_lag: Annotated[int, Field(ge=0, le=1)] = 0
-    importance_cap: Annotated[float, Field(ge=1)] = 2.0
+    importance_cap: Annotated[float, Field(ge=1, le=LARGEST)] = 2.0
     split_gradients: bool = True
     evaluation_samples: Annotated[int, Field(ge=0, le=2**24)] = 64
-    scratch_gb: NonNegativeFloat = 1.0
+    scratch_gb: Annotated[float, Field(ge=0, le=LARGEST)] = 1.0
     overlong_tokens: NonNegativeInt = 0
     overlong_penalty: NonNegativeFloat = 1.0
     mask_truncated: bool = False

@@ -131,3 +131,12 @@ def test_generate_asks_as_the_adapter_was_trained(glm, chats, nibble, tmp_path, 
     assert list(map(decode, asked)) == ["a<|end|>", "Truea<|end|>", "Falsea<|end|>"]
     nibble("export", "--model", glm, "--adapter", adapter, "--out", tmp_path / "merged", "--merge", "bf16")
     assert AutoTokenizer.from_pretrained(tmp_path / "merged").chat_template == source
+
+
+def test_a_warm_start_under_other_template_options_gets_a_warning(glm, chats, tmp_path, capsys):
+    thinking = {"steps": 1, "template_options": {"enable_thinking": True}}
+    adapter = api.sft(glm, chats, tmp_path / "first", **thinking)
+    api.sft(glm, chats, tmp_path / "same", adapter=adapter, **thinking)
+    assert "other template settings" not in capsys.readouterr().err
+    api.sft(glm, chats, tmp_path / "other", adapter=adapter, steps=1)
+    assert "other template settings" in capsys.readouterr().err

@@ -15,7 +15,7 @@ from typing import Any, Self
 import torch
 
 from nibble.checkpoint import locate
-from nibble.checkpoint.adapter import is_trained_here, save_adapter
+from nibble.checkpoint.adapter import is_trained_here, save_adapter, trained_template
 from nibble.data.template import Template
 from nibble.errors import Refusal
 from nibble.model.adapters import extract_adapter
@@ -63,6 +63,12 @@ class Run:
             **{name: identity.digest(value) for name, value in inputs.items()},
         }
         self._digests = digests
+        earlier = trained_template(job.adapter) if job.adapter else None
+        if template and earlier and self.ranks.is_first and not _agrees(earlier, template.arguments):
+            notice(
+                f"Warning: {job.adapter} was trained with other template settings than this run has; "
+                f"its template_options were {earlier['options']}."
+            )
         self._identity = identity.identity(kind, self.settings, digests)
         self._states = self._keyed_states(job.states) if job.states else job.out / "state"
         self._log = job.out / ownership.LOG
@@ -254,6 +260,10 @@ def _lock(out: Path) -> Iterator[None]:
         except BlockingIOError:
             raise Refusal(f"another run is using {out}") from None
         yield
+
+
+def _agrees(part: Mapping[str, Any], whole: Mapping[str, Any]) -> bool:
+    return all(whole[key] == value for key, value in part.items())
 
 
 def _loggable(value: Any) -> Any:
