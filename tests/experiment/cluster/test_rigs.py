@@ -15,7 +15,7 @@ from nibble.train.settings import SftSettings
 
 RIGS = Path(__file__).parents[3] / "workflow/rigs"
 NVIDIA = "nvidia/GLM-5.2-NVFP4"
-GLM_RIGS = ("glm52", "glm52-5layer")
+GLM_RIGS = ("glm52", "glm52-5layer", "glm52-one-node")
 
 
 def rig(name, **config):
@@ -163,7 +163,7 @@ def test_demonstrations_carry_the_prompt_of_rl(nibble, tmp_path):
     assert asked == run.rig.rl.mario.prompt.replace("{level}", "1-1")
 
 
-@pytest.mark.parametrize("name, layers", [("glm52", 78 + 1), ("glm52-5layer", 5)])
+@pytest.mark.parametrize("name, layers", [("glm52", 78 + 1), ("glm52-one-node", 78 + 1), ("glm52-5layer", 5)])
 def test_the_stated_disk_is_that_of_the_architecture(name, layers):
     """The release's multi-token-prediction layer counts as one more, which is never packed."""
     from nibble.memory.setup import SHAPES
@@ -182,3 +182,18 @@ def test_by_the_planner_the_whole_model_fits_a_b200(nibble):
     arguments = rig("glm52").main.memory_arguments
     plan = json.loads(nibble("memory", "glm52", "--pack", "experts", "--json", *arguments))
     assert 60 < plan["weights_gb"] < plan["peak_gb"] < 180
+
+
+def test_by_the_planner_one_node_of_any_of_three_cards_holds_the_sampler_too(nibble):
+    runs = rig("glm52-one-node")
+    settings = [f"--set={setting}" for setting in overrides(runs.main.arguments("rl"))]
+    plan = json.loads(nibble("memory", "glm52", "--rl", "--pack", runs.rig.pack, "--json", *settings))
+    assert plan["cards"] == ["H100", "H200", "B200"] and plan["parts_gb"]["sampler"] > 0
+    assert any(line.startswith("Nodes: 1 of 8 GPUs") for line in describe_needs(runs))
+
+
+def test_the_one_node_rig_runs_the_same_experiment():
+    one, two = (rig(name).rig.model_dump() for name in ("glm52-one-node", "glm52"))
+    for stage in ("sft", "rl"):
+        assert one[stage] | {"model": None} == two[stage] | {"model": None}
+    assert all(one[key] == two[key] for key in ("model", "pack", "study", "default_arms"))

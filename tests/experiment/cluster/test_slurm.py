@@ -1,4 +1,4 @@
-"""The five-layer rig, shortened, through a real Slurm of two nodes, with a real SGLang on the CPU."""
+"""Shortened rigs through a real Slurm: on two nodes with a real SGLang on the CPU, and on one node."""
 
 import json
 import os
@@ -87,6 +87,11 @@ class Cluster:
     def ask(self, *command):
         return subprocess.check_output(self.inside(*command), env=self.env, text=True, timeout=PATIENCE)
 
+    def jobs(self):
+        """All that there have been, by number."""
+        listed = self.ask("squeue", "--noheader", "--states=all", "--format=%i %k %T %D %l %b")
+        return dict(line.split(" ", 1) for line in listed.replace("gres/", "gres:").splitlines())
+
     def running_job(self):
         return self.ask("squeue", "--noheader", "--states=running", "--format=%i").strip()
 
@@ -155,15 +160,16 @@ def finished(cluster, glm, tmp_path_factory):
     rig = merge(read_yaml(CHECKOUT / "workflow/rigs/glm52-5layer.yaml"), SHORTENED)
     rig |= {"model": "glm", "study": {"dapo": {}}, "default_arms": ["dapo"]}
     (folder / "short.yaml").write_text(yaml.safe_dump(rig))
+    earlier = cluster.jobs()
     workflow = Workflow(cluster, folder, "--config", "rig=short.yaml", "rl={steps: 2}")
     workflow.expect_status(0)
     cluster.wait_until_empty()
-    workflow.jobs = cluster.ask("squeue", "--noheader", "--states=all", "--format=%k %T %D %l %b")
+    workflow.jobs = [job for number, job in cluster.jobs().items() if number not in earlier]
     return workflow
 
 
 def test_each_job_runs_once_with_the_rigs_nodes_cards_and_time(finished):
-    assert sorted(finished.jobs.replace("gres/", "gres:").splitlines()) == [
+    assert sorted(finished.jobs) == [
         "rule_memory COMPLETED 1 1:00:00 gres:gpu:1",
         "rule_quantize COMPLETED 1 1:00:00 N/A",
         "rule_rl COMPLETED 2 3:00:00 gres:gpu:8",
@@ -194,12 +200,12 @@ def test_the_results_are_whole(finished):
 
 def test_another_profile_does_not_send_the_laptops_rig_to_the_cluster(cluster, tmp_path):
     (tmp_path / "config.yaml").write_text("executor: slurm\njobs: 2\n")
-    before = cluster.ask("squeue", "--noheader", "--states=all", "--format=%i")
+    before = cluster.jobs().keys()
     command = [sys.executable, "-m", "snakemake", "--snakefile", CHECKOUT / "workflow/Snakefile"]
     command = cluster.inside(*command, "--profile", tmp_path, cwd=tmp_path)
     done = subprocess.run(command, env=cluster.env, capture_output=True, text=True, timeout=PATIENCE)
     assert done.returncode == 2 and "--config rig=NAME" in done.stderr, done.stderr
-    assert cluster.ask("squeue", "--noheader", "--states=all", "--format=%i") == before
+    assert cluster.jobs().keys() == before
 
 
 def test_a_job_saves_before_its_limit_and_resumes_and_when_cancelled_leaves_no_process(
@@ -226,3 +232,34 @@ def test_a_job_saves_before_its_limit_and_resumes_and_when_cancelled_leaves_no_p
     cluster.ask("scancel", cluster.running_job())
     workflow.expect_status(1)
     cluster.wait_until_empty()
+
+
+def test_the_one_node_rig_trains_on_eight_ranks_and_starts_no_server(cluster, glm, tmp_path):
+    from transformers import GlmMoeDsaConfig, GlmMoeDsaForCausalLM
+
+    config = GlmMoeDsaConfig.from_pretrained(glm, num_attention_heads=8, num_key_value_heads=8)
+    GlmMoeDsaForCausalLM(config).bfloat16().save_pretrained(shutil.copytree(glm, tmp_path / "glm"))
+    shortened = {key: SHORTENED[key] for key in ("threads", "memory_tokens", "memory_glm52", "sft")}
+    shortened["training"] = {"lora": {"rank": 8}, "model": {"backend": "torch"}}
+    shortened["rl"] = {key: value for key, value in SHORTENED["rl"].items() if key != "sglang"}
+    rig = merge(read_yaml(CHECKOUT / "workflow/rigs/glm52-one-node.yaml"), shortened)
+    rig |= {"model": "glm", "study": {"dapo": {}}, "default_arms": ["dapo"]}
+    (tmp_path / "short.yaml").write_text(yaml.safe_dump(rig))
+    earlier = cluster.jobs()
+
+    # Random weights write no plan, so only the bonus gives a gradient.
+    workflow = Workflow(cluster, tmp_path, "--config", "rig=short.yaml", "rl={steps: 2, entropy_bonus: 0.1}")
+    workflow.expect_status(0)
+    cluster.wait_until_empty()
+    assert sorted(job for number, job in cluster.jobs().items() if number not in earlier) == [
+        "rule_memory COMPLETED 1 1:00:00 gres:gpu:1",
+        "rule_quantize COMPLETED 1 12:00:00 N/A",
+        "rule_rl COMPLETED 1 12:00:00 gres:gpu:8",
+        "rule_sft COMPLETED 1 2:00:00 gres:gpu:8",
+    ]
+    assert not {name for name, *_ in lines(tmp_path / "commands.jsonl")} & {"serve", "slurm-rl"}
+    record = json.loads((workflow.results / "rl/run.json").read_text())
+    assert record["ranks"] == 8 and record["settings"]["model"]["parallel"] == {"tp": 8, "ep": 8, "etp": 1}
+    steps = lines(workflow.results / "rl/metrics.jsonl")
+    assert [step["grad_norm"] > 0 and step["logprob_gap"] < 1e-3 for step in steps] == [True] * 2
+    assert (workflow.results / "report.html").is_file()

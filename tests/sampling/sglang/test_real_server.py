@@ -9,21 +9,28 @@ import struct
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
 
 from nibble.checkpoint.layouts import MODELOPT, declare
+from nibble.data.template import Template
 from nibble.errors import Refusal
 from nibble.memory.setup import SHAPES
 from nibble.model.language_model import LanguageModel
-from nibble.model.settings import LoraSettings
+from nibble.model.load import load_model
+from nibble.model.settings import LoraSettings, ModelSettings
+from nibble.sampling import Sampling
 from nibble.sampling.sglang import link
 from nibble.sampling.sglang.client import Client
 from nibble.sampling.sglang.flags import VERSION, server_flags
+from nibble.sampling.sglang.probe import trainer_logprobs
 from nibble.sampling.sglang.server import Server
+from nibble.sampling.sglang.session import open_sglang
 from nibble.sampling.sglang.settings import SglangSettings
+from nibble.sampling.stops import StopStrings
 
 pytestmark = pytest.mark.slow
 
@@ -89,6 +96,39 @@ class TestAttached:
         done = subprocess.run(command, capture_output=True, text=True, timeout=1800)
         assert done.returncode == 0, done.stderr
         assert [row["logprob_gap"] < 0.05 and row["grad_norm"] > 0 for row in metrics()] == [True] * 3
+
+    def test_a_lag_of_one_step_on_two_ranks(self, base, rl, metrics):
+        layout = {"lora.experts": "shared-outer", "model.parallel.ep": 2, "max_lag": 1}
+        command = [sys.executable, "-m", "nibble", *rl(base, URL, 3, SETTINGS | layout), "--gpus=2"]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=1800)
+        assert done.returncode == 0, done.stderr
+        assert [(row["lag"], row["grad_norm"] > 0) for row in metrics()] == [(0, True), (1, True), (1, True)]
+
+    def test_top_k_top_p_and_stop_limit_tokens_and_leave_log_probabilities_whole(self, base, tmp_path):
+        lora = LoraSettings(rank=8, experts="shared-outer")
+        model, template = load_model(base, None, ModelSettings(device="cpu"), lora), Template(base, {})
+        prompt, decode = [5, 6, 7], partial(template.decode, special_tokens=True)
+        with open_sglang(URL, model, str(base), SglangSettings(start_seconds=900), tmp_path) as sampler:
+
+            def draw(count, length, **options):
+                return sampler.sample([prompt], count, Sampling(length, frozenset(), **options), seed=0)[0]
+
+            assert len({rollout.tokens[0] for rollout in draw(16, 1)}) > 8
+            for options in ({"top_k": 2}, {"top_p": 0.02}):
+                rollouts = draw(16, 1, **options)
+                assert len({rollout.tokens[0] for rollout in rollouts}) <= options.get("top_k", 7)
+                for rollout in rollouts[:4]:
+                    assert rollout.before_truncation
+                    assert trainer_logprobs(model, prompt, rollout) == pytest.approx(
+                        rollout.logprobs, abs=0.2
+                    )
+
+            [whole] = draw(1, 24, temperature=0)
+            letter = next(letter for letter in decode(whole.tokens) if letter.isascii() and letter.isalpha())
+            [cut] = draw(1, 24, temperature=0, stop=StopStrings((letter,), decode))
+        assert len(cut.tokens) < 24 and cut.tokens == whole.tokens[: len(cut.tokens)]
+        assert letter in decode(cut.tokens) and letter not in decode(cut.tokens[:-1])
+        assert len(cut.routes) == len(prompt) + len(cut.tokens) - 1
 
     @pytest.mark.parametrize(
         ("misnamed", "message"),
