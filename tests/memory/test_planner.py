@@ -87,7 +87,6 @@ def test_the_constants_that_the_planner_repeats_are_the_trainers():
         (("--layouts", 3), "model.layouts"),
         (("--etp", 8, "--pack", "all"), "inside a block of 16"),
         (("--set", "lora.rnak=8"), "did you mean 'rank'"),
-        (("--rl", "--measure"), "cannot go with --rl"),
         (("--out", "."), "is a folder"),
     ],
 )

@@ -49,6 +49,22 @@ def test_the_plan_is_within_5_percent_of_the_allocator(small, overrides):
         assert plan(replace(setup, load=load)).peak == pytest.approx(reading.peak, rel=0.05)
 
 
+@pytest.mark.parametrize(("tokens", "scratch_gb"), [(128, 0), (32, 1)], ids=["the update", "the sampler"])
+def test_the_plan_of_rl_is_within_5_percent_of_the_allocator_whichever_half_needs_more(
+    nibble, small, tokens, scratch_gb
+):
+    settings = (
+        "model.device=cpu",
+        "lora.rank=8",
+        "group_size=16",
+        "max_tokens=16",
+        f"scratch_gb={scratch_gb}",
+    )
+    arguments = ("--pack=all", "--rl", "--measure", f"--tokens={tokens}", "--prompt-tokens=8", "--json")
+    record = json.loads(nibble("memory", small, *arguments, *(f"--set={one}" for one in settings)))
+    assert record["planned_peak_gb"] == pytest.approx(record["peak_gb"], rel=0.05)
+
+
 def test_one_rank_of_eight_trains_under_both_loads(small):
     steps = profiler.measure(on_cpu(small, 32, *EIGHT_RANKS)).steps
     balanced, skewed = steps["balanced"][1], steps["skewed"][1]

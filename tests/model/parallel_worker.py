@@ -17,6 +17,7 @@ from tiny_models import adapted, random_tokens
 from nibble.data.template import Example
 from nibble.sampling import Sampling
 from nibble.sampling.engine.sampler import EmbeddedSampler
+from nibble.sampling.engine.settings import EngineSettings
 from nibble.tasks import Prompt, Score
 from nibble.train.optimizer import Optimizer
 from nibble.train.rl.groups import Group
@@ -55,7 +56,11 @@ def work(rank, base, folder, job):
     results |= {f"update {name}": value - before[name] for name, value in whole("master").items()}
 
     prompt = [7, 8, 9]
-    [rollouts] = EmbeddedSampler(model).sample([prompt], 5, Sampling(7, frozenset(range(0, 320, 12))), seed=0)
+    sampler, submitted = EmbeddedSampler(model, settings=EngineSettings(seats=2)), []
+    submit = sampler.engine.submit
+    sampler.engine.submit = lambda request: submitted.append(request) or submit(request)
+    [rollouts] = sampler.sample([prompt], 5, Sampling(7, frozenset(range(0, 320, 12)), top_k=200), seed=0)
+    results["drawn once"] = model.ranks.total(torch.tensor(len(submitted) / model.ranks.tp))
     results["samples"] = torch.tensor([p for rollout in rollouts for p in rollout.logprobs])
     for rollout in rollouts:  # Routes that no router would choose, and that depend on the position alone.
         rollout.routes = np.arange((len(rollout.tokens) + 2) * 6).reshape(-1, 3, 2) * 3 % 8

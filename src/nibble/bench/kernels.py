@@ -1,9 +1,11 @@
-"""The packed products beside bf16 `torch._grouped_mm` and beside dequantize-then-multiply, on one card."""
+"""The packed products beside bf16 `torch._grouped_mm`, dequantize-then-multiply and humming-kernels."""
 
 import random
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from importlib import metadata
+from importlib.util import find_spec
 from itertools import product
 from typing import Any
 
@@ -26,12 +28,15 @@ SAMPLE_MS = 5.0
 TARGETS = {1: 0.30, 4: 0.30, 16: 0.30, 64: 0.45, 256: 1.1, 1024: 1.1}
 TARGET_SHAPES = ((64, 2048, 6144), (64, 6144, 2048))
 
+MIXTURES = ((64, 2048, 6144), (128, 768, 2048))
+"""Experts, their width and the model's: a quarter of GLM-5.2's, and Qwen3-30B-A3B's."""
+
 Row = dict[str, Any]
 Call = Callable[[], Any]
 
 
-def measure(experts: int, width: int, hidden: int, tokens: Sequence[int]) -> dict[str, Any]:
-    if min(experts, width, hidden, *tokens) < 1 or width % 16 or hidden % 16:
+def measure(mixtures: Sequence[tuple[int, int, int]], tokens: Sequence[int]) -> dict[str, Any]:
+    if min(tokens) < 1 or any(min(sizes) < 1 or sizes[1] % 16 or sizes[2] % 16 for sizes in mixtures):
         raise Refusal("sizes must be positive, and 16 must divide --width and --hidden")
     if not torch.cuda.is_available() or capability(torch.device("cuda")) < (8, 0):
         raise Refusal("the kernels' benchmark needs a CUDA card of compute capability 8.0 or more")
@@ -39,22 +44,22 @@ def measure(experts: int, width: int, hidden: int, tokens: Sequence[int]) -> dic
     torch.manual_seed(0)
     codec, products, layers = [], [], []
     # A CUDA graph cannot be captured on the default stream.
-    with torch.cuda.stream(torch.cuda.Stream()), progress("kernels", 10 * len(tokens)) as advance:
-        for shape in ((experts, width, hidden), (experts, hidden, width)):
-            codec.append(_codec(shape))
-            for row in _products(shape, tokens):
-                products.append(row)
+    with (
+        torch.cuda.stream(torch.cuda.Stream()),
+        progress("kernels", 10 * len(tokens) * len(mixtures)) as advance,
+    ):
+        for experts, width, hidden in mixtures:
+            for shape in ((experts, width, hidden), (experts, hidden, width)):
+                codec.append(_codec(shape))
+                for row in _products(shape, tokens):
+                    products.append(row)
+                    advance()
+            for row in _layers(experts, width, hidden, tokens):
+                layers.append({"shape": [experts, width, hidden], **row})
                 advance()
-        for row in _layers(experts, width, hidden, tokens):
-            layers.append(row)
-            advance()
-    settings = {
-        "experts": experts,
-        "width": width,
-        "hidden": hidden,
-        "rounds": ROUNDS,
-        "lora_rank": LORA_RANK,
-    }
+    humming = metadata.version("humming-kernels") if find_spec("humming") else None
+    settings: Row = {"experts": mixtures[0][0], "width": mixtures[0][1], "hidden": mixtures[0][2]}
+    settings |= {"rounds": ROUNDS, "lora_rank": LORA_RANK, "humming": humming}
     results = {"codec": codec, "products": products, "layers": layers}
     return {"format_version": 1, **provenance(), "settings": settings, **results}
 
@@ -141,6 +146,7 @@ def _codec(shape: tuple[int, int, int]) -> Row:
 def _products(shape: tuple[int, int, int], tokens: Sequence[int]) -> Iterator[Row]:
     layer = _layer(*shape)
     dense = layer.dequantize(torch.bfloat16)
+    humming = _humming(layer) if find_spec("humming") else None
 
     def bf16(x: Tensor, ends: Tensor, forward: bool, weight: Tensor | None) -> Tensor:
         weight = layer.dequantize(torch.bfloat16) if weight is None else weight
@@ -154,9 +160,32 @@ def _products(shape: tuple[int, int, int], tokens: Sequence[int]) -> Iterator[Ro
             "dequantize_then_multiply": partial(bf16, x, ends, forward, None),
             "packed": partial(layer.output if forward else layer.input_gradient, x, ends),
         }
+        if humming and forward:  # It has no other pass.
+            calls["humming"] = partial(humming, x, expert_layout=F.pad(ends.long(), (1, 0)))
+            torch.testing.assert_close(
+                calls["humming"]().float().norm(dim=1), calls["bf16"]().float().norm(dim=1), rtol=0.01, atol=0
+            )
         case = {"shape": list(shape), "pass": "forward" if forward else "input gradient", "routing": routing}
         target = TARGETS.get(count) if routing == "even" and shape in TARGET_SHAPES else None
         yield {**case, "tokens": count, **_compared(calls), "target": target}
+
+
+def _humming(layer: PackedLayer) -> Callable[..., Tensor]:
+    """A back end of vLLM. It rearranges the weights into a copy of its own, which backward could not read."""
+    from humming.layer import HummingLayer
+
+    (experts, rows, columns), packed = layer.shape, layer.rowwise.packed
+    options = {
+        "torch_dtype": torch.bfloat16,
+        "weight_config": {"quant_method": "modelopt", "quant_algo": "nvfp4"},
+    }
+    peer = HummingLayer(shape_n=rows, shape_k=columns, num_experts=experts, **options).cuda()
+    scales = packed.block_scales.view(torch.float8_e4m3fn)
+    peer.load_from_tensors(
+        {"weight": packed.codes, "weight_scale": scales, "weight_scale_2": packed.tensor_scale}
+    )
+    peer.transform()
+    return partial(peer, compute_config={"gemm_type": "grouped_contiguous"})
 
 
 def _layers(experts: int, width: int, hidden: int, tokens: Sequence[int]) -> Iterator[Row]:

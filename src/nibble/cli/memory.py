@@ -36,6 +36,7 @@ def memory(
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting, as in training.")
     ] = None,
     rl: Annotated[bool, typer.Option("--rl", help="Plan for RL, with its sampler, rather than SFT.")] = False,
+    prompt_tokens: Annotated[int, typer.Option(min=0, help="With --rl, the length of each prompt.")] = 0,
     measure: Annotated[
         bool, typer.Option("--measure", help="Train one rank here, on random weights.")
     ] = False,
@@ -55,15 +56,17 @@ def memory(
     settings = (RlCommandSettings if rl else TrainSettings).load(
         None, [*(overrides or ()), *given], micro_batch_tokens=tokens
     )
-    if rl and measure:
-        raise Refusal("--measure takes SFT steps, so it cannot go with --rl")
     _check_out(out)
     from nibble.memory import records
     from nibble.memory.fit import choose_device
     from nibble.memory.setup import read_setup
     from nibble.memory.tables import table
 
-    setup = replace(read_setup(model, settings, settings.micro_batch_tokens, layers), load=load)
+    setup = replace(
+        read_setup(model, settings, settings.micro_batch_tokens, layers),
+        load=load,
+        prompt_tokens=prompt_tokens,
+    )
     if measure or settings.model.device == "cpu":
         setup = replace(setup, device=choose_device(settings.model))
     if measure and setup.device == "cpu" and "micro_batch_tokens" not in settings.model_fields_set:

@@ -14,7 +14,13 @@ from nibble.memory.lone_rank import StandIn, absent_peers, steered
 from nibble.memory.planner import plan
 from nibble.memory.setup import Load, Setup
 from nibble.model.language_model import LanguageModel
+from nibble.sampling import Sampling
+from nibble.sampling.engine.sampler import EmbeddedSampler
+from nibble.tasks import Prompt, Score
 from nibble.train.optimizer import Optimizer
+from nibble.train.rl.groups import Group
+from nibble.train.rl.update import Policy
+from nibble.train.settings import RlSettings
 from nibble.train.sft.loop import mean_loss
 
 MICRO_BATCHES = 2  # Only from the second on are all gradients there while the activations are.
@@ -54,6 +60,11 @@ def _build_and_train(setup: Setup, meter: Meter, measurement: Measurement) -> No
     if setup.device == "cpu" and plan(replace(setup, load="skewed")).peak > room_here("cpu"):
         return
     optimizer = Optimizer(model, settings)
+    if isinstance(settings, RlSettings):
+        with meter.stretch() as reading:
+            figures = _rl_step(model, optimizer, setup, settings)
+        measurement.steps[setup.load] = reading, figures
+        return
     # A rank that has all the experts gets as many rows under either load.
     for step, load in enumerate(get_args(Load) if setup.layout.ep > 1 else [setup.load], 1):
         with meter.stretch() as reading, steered(model, replace(setup, load=load)) as seen:
@@ -80,6 +91,45 @@ def _step(step: int, model: LanguageModel, optimizer: Optimizer, setup: Setup) -
         "updates": optimizer.updates,
         "factors": len(before),
         "factors_moved": moved,
+        "seconds": round(time.monotonic() - began, 2),
+    }
+
+
+def _rl_step(
+    model: LanguageModel, optimizer: Optimizer, setup: Setup, settings: RlSettings
+) -> dict[str, Any]:
+    """Every sample runs to `max_tokens`. Routers choose freely, since the engine has no load to be dealt."""
+    settings = settings.model_copy(update={"micro_batch_tokens": setup.tokens})
+    sampler, policy = (
+        EmbeddedSampler(model, settings.scratch_gb, settings.engine),
+        Policy(model, optimizer, settings),
+    )
+    vocabulary, size = setup.architecture.vocabulary // setup.layout.tp, settings.group_size
+    shape, generator = (settings.groups, max(setup.prompt_tokens or 0, 1)), torch.Generator().manual_seed(0)
+    prompts = torch.randint(vocabulary, shape, generator=generator).tolist()
+    began, best = time.monotonic(), policy.snapshot()
+    drawn = sampler.sample(
+        prompts,
+        size,
+        Sampling(settings.max_tokens, frozenset(), settings.temperature, settings.top_k, settings.top_p),
+        0,
+    )
+    scores = [Score(number, False, "") for number in range(size)]
+    groups = [
+        Group(Prompt("", ()), prompt, rollouts, [""] * size, scores, [False] * size)
+        for prompt, rollouts in zip(prompts, drawn, strict=True)
+    ]
+    norm = policy.update(1, groups)["grad_norm"]
+    moved = sum(
+        not now.detach().cpu().equal(before) for now, before in zip(optimizer.parameters, best, strict=True)
+    )
+    if not (math.isfinite(norm) and moved):
+        raise RuntimeError(f"the measured step trained nothing: gradient norm {norm}")
+    micro_batches = math.ceil(settings.groups * size * settings.max_tokens / setup.tokens / model.ranks.dp)
+    return {
+        "grad_norm": norm,
+        "factors_moved": moved,
+        "micro_batches": micro_batches,
         "seconds": round(time.monotonic() - began, 2),
     }
 

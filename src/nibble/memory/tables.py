@@ -44,9 +44,14 @@ def _variants(variants: list[dict[str, Any]], after_plan: bool) -> Iterator[str]
         )
         for load, step in variant.get("steps", {}).items():
             reserved = f", {_size(step['reserved_gb']).strip()} reserved" if step["reserved_gb"] else ""
+            rows = (
+                f"{step['rows']} rows, {step['busiest_expert']} for the busiest expert"
+                if "rows" in step
+                else "RL"
+            )
             yield (
                 f"  {load + ' load':42}{_size(step['peak_gb'])}{_size(step['planned_peak_gb'])}"
-                f"  {step['rows']} rows, {step['busiest_expert']} for the busiest expert{reserved}"
+                f"  {rows}{reserved}"
             )
     if any(variant["peak_gb"] is None for variant in variants):
         yield "A dash was not measured, or did not fit."

@@ -13,7 +13,11 @@ pytest.importorskip("cuda.bindings")
 from nibble.nvfp4.kernels import few_rows
 from nibble.nvfp4.kernels.shrink import shrink
 
-TILINGS = [few_rows.Tiling(tokens, 4, chunk, 2, 3) for tokens in (8, 16, 32) for chunk in (128, 256)]
+TILINGS = [
+    few_rows.Tiling(tokens, 4, chunk, 2, blocks)
+    for tokens in (8, 16, 32)
+    for chunk, blocks in ((128, 5), (256, 3))
+] + [few_rows.Tiling(8, 4, 512, 2, 2)]
 COUNTS = [3, 0, 70, 1, 0, 8, 9, 17, 32, *[0, 2] * 14]
 
 
@@ -65,10 +69,10 @@ def test_shrinking_gathers_its_rows_and_takes_each_experts_factor(triton_device)
 @pytest.mark.parametrize("tiling", TILINGS, ids=str)
 def test_every_tiling_matches_and_repeats_itself(random_packed, tiling):
     packed, ends = (
-        random_packed((len(COUNTS), 208, 1280), "cuda"),
+        random_packed((len(COUNTS), 208, 1536), "cuda"),
         torch.tensor(COUNTS).cumsum(0).int().cuda(),
     )
-    x = torch.randn(sum(COUNTS), 1280, device="cuda").bfloat16()
+    x = torch.randn(sum(COUNTS), 1536, device="cuda").bfloat16()
     y = few_rows.multiply(x, [packed], ends, tiling)
     assert_close(y, exact(x, packed, None, COUNTS))
     assert all(few_rows.multiply(x, [packed], ends, tiling).equal(y) for _ in range(20))
@@ -76,7 +80,7 @@ def test_every_tiling_matches_and_repeats_itself(random_packed, tiling):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("rank", "shared", "tiling"), [(16, "", TILINGS[0]), (64, "a", TILINGS[-1]), (6, "b", TILINGS[1])]
+    ("rank", "shared", "tiling"), [(16, "", TILINGS[0]), (64, "a", TILINGS[5]), (6, "b", TILINGS[1])]
 )
 def test_gathering_gating_lora_and_scattering(random_packed, rank, shared, tiling):
     shape, ends = (len(COUNTS), 80, 768), torch.tensor(COUNTS).cumsum(0).int().cuda()

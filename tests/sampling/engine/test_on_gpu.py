@@ -1,6 +1,9 @@
 """The engine on a card, with its kernels and graphs, against the trainer on the CPU."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -15,6 +18,7 @@ from nibble.nvfp4 import Packed
 from nibble.sampling import Sampling
 from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.sampling.engine.settings import EngineSettings
+from nibble.sampling.sglang.server import free_port
 
 pytestmark = pytest.mark.gpu
 
@@ -149,3 +153,62 @@ def test_a_step_that_cannot_be_captured_says_why_once_and_runs_without(capfd):
     model.decode = lambda tokens, step: tokens.tolist() and decode(tokens, step)
     assert EmbeddedSampler(model).sample(*arguments) == expected
     assert capfd.readouterr().err.count("without CUDA graphs") == 1
+
+
+def test_ranks_that_share_experts_over_nccl_draw_what_one_rank_draws(packed_glm, tmp_path):
+    """NCCL lets ranks share one card if each claims to be another host. They talk over loopback."""
+    (tmp_path / "reward.py").write_text(
+        "def low(completion_ids, **_):\n    return [sum(t) / 1e3 for t in completion_ids]\n"
+    )
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "yes"}\n{"prompt": "no no no yes"}\n')
+    command = [
+        sys.executable,
+        "-m",
+        "nibble",
+        "rl",
+        f"--model={packed_glm}",
+        "--task=reward.py:low",
+        "--data=prompts.jsonl",
+        "--steps=2",
+    ]
+    settings = (
+        "model.dtype=fp32",
+        "max_tokens=6",
+        "groups=2",
+        "group_size=3",
+        "evaluation_samples=0",
+        "held_out=0",
+    )
+    command += [f"--set={setting}" for setting in settings]
+    shared = {
+        "WORLD_SIZE": "4",
+        "LOCAL_RANK": "0",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+    }
+    shared |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    runs = [(["--out=one"], {})] + [
+        (
+            ["--out=four", "--set=model.parallel={tp: 2, ep: 2, etp: 2}"],
+            shared | {"RANK": str(rank), "NCCL_HOSTID": f"host{rank}"},
+        )
+        for rank in range(4)
+    ]
+    with (tmp_path / "errors").open("w") as errors:
+        processes = [
+            subprocess.Popen(command + more, cwd=tmp_path, env=os.environ | env, stderr=errors)
+            for more, env in runs
+        ]
+    try:
+        assert [process.wait(150) for process in processes] == [0] * 5
+    finally:
+        for process in processes:
+            process.kill()
+        print(said := (tmp_path / "errors").read_text())
+    assert "without CUDA graphs" not in said
+    one, four = (
+        [json.loads(line) for line in (tmp_path / out / "metrics.jsonl").read_text().splitlines()]
+        for out in ("one", "four")
+    )
+    assert [line["rewards"] for line in four] == [line["rewards"] for line in one]
+    assert max(line["logprob_gap"] for line in four) < 1e-4

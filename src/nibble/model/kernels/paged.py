@@ -18,7 +18,6 @@ MOST_SPLITS = 16
 PROGRAMS_A_MULTIPROCESSOR = 2
 TILE_BYTES = 2**14
 STAGES = 3
-WARPS = 4
 KEYS_TO_SCORE = 64
 
 # The interpreter cannot run `range` of a tensor, so there a loop goes to the limit, behind its mask.
@@ -91,7 +90,7 @@ def attend(
         HEADS_A_PROGRAM,
         KEYS=min(max(TILE_BYTES // (padded * q_BHK.itemsize), 16), 64),
         num_stages=STAGES if q_BHK.itemsize == 2 else 1,
-        num_warps=WARPS,
+        num_warps=2 if padded <= 128 else 4,
     )
     if logs_BHS is not None:
         _merge[(rows * heads,)](parts_BHSV, logs_BHS, out_BHV, splits, size, padded, num_warps=1)

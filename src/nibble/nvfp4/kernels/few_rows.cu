@@ -31,14 +31,11 @@ struct Problem {
 
 constexpr int THREADS = 32 * WARPS, OCTETS = TOKENS / 8, STEPS = IN / CHUNK / SPLITS;
 // A piece is 16 bytes, which is what a lane copies or loads at once.
-constexpr int ROW_PIECES = CHUNK / 32, CODE_BYTES = 32 * CHUNK / 2;
-// A row's scales are so few that those of SCALE_STEPS chunks are copied at once, in units of up to a piece.
-constexpr int ROW_SCALES = SCALE_STEPS * CHUNK / 16, UNIT = ROW_SCALES < 16 ? ROW_SCALES : 16, UNITS = ROW_SCALES / UNIT;
-// Shared memory holds each warp's STAGES chunks of codes and two sets of scales, and then two chunks of x.
-constexpr int WARP_BYTES = STAGES * CODE_BYTES + 2 * 32 * ROW_SCALES;
-constexpr int OCTET_BYTES = 8 * CHUNK * 2, X_BYTES = OCTETS * OCTET_BYTES;
+constexpr int ROW_PIECES = CHUNK / 32, ROW_SCALES = CHUNK / 16;
+constexpr int CODE_BYTES = 32 * CHUNK / 2, WARP_BYTES = CODE_BYTES + 32 * ROW_SCALES;
+// Shared memory holds STAGES chunks of weights, and then two of x.
+constexpr int STAGE_BYTES = WARPS * WARP_BYTES, OCTET_BYTES = 8 * CHUNK * 2, X_BYTES = OCTETS * OCTET_BYTES;
 constexpr int X_TURNS = (TOKENS * ROW_PIECES + THREADS - 1) / THREADS;
-static_assert(STEPS % SCALE_STEPS == 0 && STAGES <= SCALE_STEPS + 1, "two sets of scales must do");
 constexpr float SHORTFALL = 256.0f;  // See hopper_decode.py, which decodes in the same way.
 
 __device__ int source_row(const Problem& problem, int row) {
@@ -83,12 +80,11 @@ __device__ Tile locate(const int* ends, int rows, int number, int lane) {
 // Where a piece of codes lies in shared memory. Eight lanes that load together then meet no bank twice.
 __device__ int code_place(int row, int piece) { return 16 * ((row * ROW_PIECES + piece) ^ ((row & 2) << 1)); }
 
-__device__ int scale_place(int row, int number) { return (number / UNIT * 32 + row) * UNIT + number % UNIT; }
-
 __device__ word address(const void* shared) { return __cvta_generic_to_shared(shared); }
 
+// Copies 8 bytes, or of more, the first piece.
 template <int BYTES> __device__ void copy(byte* target, const void* source) {
-    if (BYTES == 16)
+    if (BYTES >= 16)
         asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(address(target)), "l"(source) : "memory");
     else
         asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 8;" ::"r"(address(target)), "l"(source) : "memory");
@@ -187,8 +183,7 @@ __device__ void show_to_tensor_cores() {}
 #endif
 
 // Adds one chunk. Of each 128 values, the four lanes of a row take 32 each, in four words.
-__device__ __forceinline__ void accumulate(Totals& totals, const byte* weights, const byte* block_scales, int step,
-                                           const byte* x, int lane) {
+__device__ __forceinline__ void accumulate(Totals& totals, const byte* weights, const byte* x, int lane) {
 #pragma unroll
     for (int part = 0; part < CHUNK / 128; part++) {
         int piece = 4 * part + lane % 4;
@@ -197,7 +192,7 @@ __device__ __forceinline__ void accumulate(Totals& totals, const byte* weights, 
         for (int i = 0; i < 4; i++) {
             int row = 16 * (i / 2) + 2 * (lane / 4) + i % 2;
             *(uint4*)codes[i] = *(const uint4*)(weights + code_place(row, piece));
-            scales[i] = scale_pair(*(const bf16*)(block_scales + scale_place(row, step % SCALE_STEPS * (CHUNK / 16) + 2 * piece)));
+            scales[i] = scale_pair(*(const bf16*)(weights + CODE_BYTES + row * ROW_SCALES + 2 * piece));
         }
 #pragma unroll
         for (int w = 0; w < 4; w++) {
@@ -318,23 +313,18 @@ extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, BLOCKS) product(co
         scales[half] = matrix.scales + first / 16;
         tensor_scales[half] = matrix.tensor_scale[tile.expert] * SHORTFALL;
     }
-    auto weights = [&](int step) { return shared + warp * WARP_BYTES + step % STAGES * CODE_BYTES; };
-    auto block_scales = [&](int step) { return weights(0) + STAGES * CODE_BYTES + step / SCALE_STEPS % 2 * 32 * ROW_SCALES; };
-    auto x = [&](int step) { return shared + WARPS * WARP_BYTES + step % 2 * X_BYTES; };
+    const byte* own_scales = (lane < 16 ? scales[0] : scales[1]) + lane % 16 * (IN / 16);
+    auto weights = [&](int step) { return shared + step % STAGES * STAGE_BYTES + warp * WARP_BYTES; };
+    auto x = [&](int step) { return shared + STAGES * STAGE_BYTES + step % 2 * X_BYTES; };
     auto fetch = [&](int step) {
         if (step < STEPS) {
 #pragma unroll
             for (int row = 0; row < 32; row += 32 / ROW_PIECES)
                 copy<16>(weights(step) + code_place(row + lane / ROW_PIECES, lane % ROW_PIECES),
                          codes[row / 16] + row % 16 * (IN / 2) + step * (CHUNK / 2));
-        }
-        if (step < STEPS && step % SCALE_STEPS == 0) {
 #pragma unroll
-            for (int i = 0; i < UNITS; i++) {
-                int row = (32 * i + lane) / UNITS, number = lane % UNITS * UNIT;
-                copy<UNIT>(block_scales(step) + scale_place(row, number),
-                           (row < 16 ? scales[0] : scales[1]) + row % 16 * (IN / 16) + step * (CHUNK / 16) + number);
-            }
+            for (int first = 0; first < ROW_SCALES; first += 16)
+                copy<ROW_SCALES>(weights(step) + CODE_BYTES + lane * ROW_SCALES + first, own_scales + step * ROW_SCALES + first);
         }
         asm volatile("cp.async.commit_group;" ::: "memory");
     };
@@ -357,7 +347,7 @@ extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, BLOCKS) product(co
         if (step + 1 < STEPS) inputs.load(step + 1);
         asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory");
         __syncthreads();
-        accumulate(totals, weights(step), block_scales(step), step, x(step), lane);
+        accumulate(totals, weights(step), x(step), lane);
         __syncwarp();  // A warp's weights are its own.
         fetch(step + STAGES);
     }

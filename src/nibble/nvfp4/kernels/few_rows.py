@@ -30,11 +30,10 @@ class Tiling(NamedTuple):
     blocks: int
     """To run at once on a multiprocessor, which limits the registers."""
     splits: int = 1
-    scale_steps: int = 1
 
     @property
     def shared_bytes(self) -> int:
-        return self.chunk * (self.warps * (16 * self.stages + 4 * self.scale_steps) + 4 * self.tokens)
+        return self.chunk * (18 * self.warps * self.stages + 4 * self.tokens)
 
 
 class _Matrix(ctypes.Structure):
@@ -69,17 +68,27 @@ def _runs(device: torch.device) -> bool:
 
 
 def choose(rows_an_expert: float, packed: Packed) -> Tiling:
+    """The quickest of those tried on an H100. All fit the shared memory of any card from Ampere on."""
     out_features, in_features = packed.shape[-2:]
-    chunk = 128 if in_features % 256 else 256
-    if packed.codes.ndim == 3:
+    is_lone, device = packed.codes.ndim == 2, packed.codes.device
+    if is_lone:
+        tokens = 16 if rows_an_expert <= 16 else 32
+    else:  # About twice the mean, since routing is never even.
         tokens = 8 if rows_an_expert <= 4 else 16 if rows_an_expert <= 8 else 32
-        return Tiling(tokens, warps=4, chunk=chunk, stages=2, blocks=3)
+    if in_features % 256 or (tokens == 32 and in_features < 1024):
+        tiling = Tiling(tokens, warps=4, chunk=128, stages=2, blocks=5)
+    elif tokens == 8 and in_features % 512 == 0 and in_features > 2048:
+        tiling = Tiling(tokens, warps=4, chunk=512, stages=2, blocks=2)
+    else:
+        tiling = Tiling(tokens, warps=4, chunk=256, stages=2, blocks=3)
+    if not is_lone or capability(device) < (9, 0):
+        return tiling
     # A lone matrix has too few tiles to fill the card, so clusters of blocks share each.
-    tokens, device = 16 if rows_an_expert <= 16 else 32, packed.codes.device
-    tiles = triton.cdiv(out_features, 128) * math.ceil(rows_an_expert / tokens)
-    most = min(MOST_SPLITS, 3 * multiprocessors(device) // tiles) if capability(device) >= (9, 0) else 1
-    splits = max((n for n in range(1, most + 1) if in_features // chunk % n == 0), default=1)
-    return Tiling(tokens, warps=4, chunk=chunk, stages=2, blocks=3, splits=splits)
+    tiles = triton.cdiv(out_features, 32 * tiling.warps) * math.ceil(rows_an_expert / tokens)
+    most = min(MOST_SPLITS, 2 * multiprocessors(device) // tiles)
+    return tiling._replace(
+        splits=max((n for n in range(1, most + 1) if in_features // tiling.chunk % n == 0), default=1)
+    )
 
 
 def multiply(
