@@ -45,7 +45,7 @@ def measure(
 
 
 def _with_nibble(shape: Shape, parts: Sequence[str], rate: float) -> dict[str, list[dict[str, Any]]]:
-    found = {}
+    found: dict[str, list[dict[str, Any]]] = {}
     notice(f"{shape.name}: building the model")
     with shape.model() as model:
         if "sampling" in parts:

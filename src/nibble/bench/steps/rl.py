@@ -70,10 +70,11 @@ def time_rl(shape: Shape) -> dict[str, Any]:
 def _write_model(folder: Path, shape: Shape) -> list[str]:
     """A shard for each layer, in ModelOpt's layout. Returns the words that are one token each."""
     folder.mkdir()
-    architecture, weights, shards = shape.setup.architecture, StandIn(shape.setup), {}
+    architecture, weights = shape.setup.architecture, StandIn(shape.setup)
+    shards: dict[str, str] = {}
     layers = groupby(architecture.weights.items(), key=lambda entry: entry[0].split(".")[:3])
     for number, (_, entries) in enumerate(layers):
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for entry, weight in entries:
             for name in [expert_name(entry, expert) for expert in range(weight.experts)] or [entry]:
                 if isinstance(value := weights.read(name), Packed):
