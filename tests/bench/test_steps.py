@@ -64,6 +64,13 @@ def test_the_record_has_nibble_beside_its_peers(nibble, shape):
     assert "times the floor" in printed and "uneven lengths" in printed
 
 
+def test_one_rank_of_a_layout_is_timed_with_its_peers_absent(nibble, shape, monkeypatch):
+    layout = {"model": {"parallel": {"tp": 2, "ep": 2, "etp": 2}}, "lora": {"experts": "shared-outer"}}
+    monkeypatch.setattr(workload, "ONE_CARD", replace(workload.ONE_CARD, settings=layout))
+    printed = nibble("bench", "steps", "--shape", shape, "--rows", 8)
+    assert "sampling 8 rows" in printed and "SFT of 2 x 16" in printed and "transformers" not in printed
+
+
 @pytest.mark.slow
 def test_rl_runs_on_a_checkpoint_of_random_weights(nibble, shape, monkeypatch):
     monkeypatch.setattr(rl, "SETTINGS", rl.SETTINGS | {"groups": 2, "max_tokens": 8})

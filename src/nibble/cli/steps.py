@@ -39,9 +39,9 @@ def steps(
         raise Refusal(f"--part takes {', '.join(PARTS)}, not {min(unknown)!r}")
     from nibble.bench.steps import measure
 
-    record = measure(shape or ["qwen3-30b", "glm52"], part or PARTS[:2], rows or (), layers, peers)
-    if out:
-        write_json(out, record)
+    for record in measure(shape or ["qwen3-30b", "glm52"], part or PARTS[:2], rows or (), layers, peers):
+        if out:
+            write_json(out, record)
     print("\n".join(lines(record)))
 
 
