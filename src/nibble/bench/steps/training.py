@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,11 +25,11 @@ def measure(model: LanguageModel, shape: Shape) -> dict[str, Any]:
         shape.tokens(recipe.sequences * model.ranks.dp, recipe.length),
     )
     examples = [Example([number], tokens) for number, tokens in enumerate(drawn)]
-    # Absent peers only repeat this rank's tokens, so there the experts' load is dealt out.
-    with steered(model, shape.setup) if model.ranks.size > 1 else nullcontext():
-        found = timed(
-            lambda: optimizer.step(1, mean_loss(model, examples, settings.micro_batch_tokens)), shape
-        )
+    # Absent peers only repeat this rank's tokens, so there the experts' load is dealt, a sequence at a time.
+    is_rank = model.ranks.size > 1
+    budget = recipe.length if is_rank else settings.micro_batch_tokens
+    with steered(model, replace(shape.setup, tokens=budget)) if is_rank else nullcontext():
+        found = timed(lambda: optimizer.step(1, mean_loss(model, examples, budget)), shape)
     return {"sequences": recipe.sequences, "length": recipe.length, **found, "peers": {}}
 
 
