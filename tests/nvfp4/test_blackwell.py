@@ -107,6 +107,7 @@ def cpu_engine(engine, reference, monkeypatch):
 
     gemm = inspect.getmodule(engine.cpp_extensions.general_grouped_gemm)
     monkeypatch.setattr(engine.NVFP4Quantizer, "quantize_impl", quantize)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: "cpu")
     monkeypatch.setattr(gemm.tex, "te_general_grouped_gemm", product)
     monkeypatch.setattr(gemm, "get_sm_count", lambda: 148)
     monkeypatch.setattr(gemm, "get_cublas_workspace", lambda *_: [torch.empty(1)])
