@@ -7,7 +7,7 @@ import typer
 
 from nibble.cli.bench import bench
 from nibble.errors import Refusal
-from nibble.system.files import write_json
+from nibble.system.records import write_record
 
 PARTS = ("sampling", "training", "rl")
 
@@ -41,7 +41,7 @@ def steps(
 
     for record in measure(shape or ["qwen3-30b", "glm52"], part or PARTS[:2], rows or (), layers, peers):
         if out:
-            write_json(out, record)
+            write_record(out, record)
     print("\n".join(lines(record)))
 
 

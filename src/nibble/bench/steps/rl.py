@@ -24,14 +24,7 @@ from nibble.settings import flatten
 from nibble.system.files import write_json
 from nibble.train.settings import RlSettings
 
-SETTINGS = {
-    "steps": 3,
-    "groups": 32,
-    "group_size": GROUP,
-    "max_tokens": 512,
-    "held_out": 0,
-    "evaluation_samples": 0,
-}
+SETTINGS = {"steps": 3, "groups": 32, "group_size": GROUP, "max_tokens": 512}
 REWARD = 'def sevens(completions, **_):\n    return [text.count("7") / 100 for text in completions]\n'
 LOGGED = ("step", "completion_tokens", "logprob_gap", "peak_gb")
 
@@ -47,7 +40,7 @@ def time_rl(shape: Shape) -> dict[str, Any]:
         # The chat template adds two tokens.
         prompts = (
             "".join(words[n % len(words)] for n in row)
-            for row in shape.tokens(settings.groups, PROMPT_TOKENS - 2)
+            for row in shape.tokens(4 * settings.groups, PROMPT_TOKENS - 2)
         )
         (folder / "prompts.jsonl").write_text(
             "".join(json.dumps({"prompt": text}) + "\n" for text in prompts)
