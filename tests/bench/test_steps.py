@@ -62,6 +62,9 @@ def test_the_record_has_nibble_beside_its_peers(nibble, shape):
     )
     assert [row["sampler"] < row["next_adapter"] for row in record["agreement"]] == [True, True]
     assert "times the floor" in printed and "uneven lengths" in printed
+    nibble("bench", "steps", "--shape", shape, "--part=training", "--no-peers", "--out", shape / "steps.json")
+    again = json.loads((shape / "steps.json").read_text())
+    assert again["sampling"] == [drawn] and [entry["peers"] for entry in again["training"]] == [{}]
 
 
 def test_one_rank_of_a_layout_is_timed_with_its_peers_absent(nibble, shape, monkeypatch):

@@ -11,7 +11,7 @@ from nibble.memory import profiler
 from nibble.memory.allocator import metered
 from nibble.memory.planner import plan
 from nibble.memory.setup import read_setup
-from nibble.model import context
+from nibble.model import context, language_model
 from nibble.model.load import load_model
 from nibble.model.settings import ModelSettings
 from nibble.report.records import Memory, read_record
@@ -133,3 +133,15 @@ def test_what_does_not_fit_is_not_given_a_figure(nibble, small, monkeypatch, tmp
     monkeypatch.setattr(profiler, "room_here", lambda _: 0)
     with pytest.raises(Refusal, match="do not fit here"):
         nibble(*arguments)
+
+
+def test_an_entropy_that_is_only_logged_leaves_no_logits_behind(glm, monkeypatch):
+    monkeypatch.setattr(language_model, "LOGITS_A_CHUNK", 320 * 16)
+    model, hidden = (
+        load_model(glm, settings=ModelSettings(device="cpu")),
+        torch.randn(256, 64, requires_grad=True),
+    )
+    with metered("cpu") as meter, meter.stretch() as reading:
+        scores = model.score(hidden, torch.arange(256))
+        scores.logprobs.sum().backward()
+    assert reading.held < 256 * 320 * 4 / 2

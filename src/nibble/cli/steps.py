@@ -1,5 +1,6 @@
 """`nibble bench steps`."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,7 +8,7 @@ import typer
 
 from nibble.cli.bench import bench
 from nibble.errors import Refusal
-from nibble.system.records import write_record
+from nibble.system.records import holds_record, write_record
 
 PARTS = ("sampling", "training", "rl")
 
@@ -31,17 +32,19 @@ def steps(
     layers: Annotated[int | None, typer.Option(min=1, help="Keep only the first layers.")] = None,
     peers: Annotated[bool, typer.Option(help="Time transformers too.")] = True,
     out: Annotated[
-        Path | None, typer.Option(dir_okay=False, help="Also write the figures to this JSON file.")
+        Path | None,
+        typer.Option(dir_okay=False, help="Write the figures to this JSON file, or add them to it."),
     ] = None,
 ) -> None:
     """Time whole steps with random weights, beside transformers and beside what the memory's speed allows."""
     if unknown := set(part or ()) - set(PARTS):
         raise Refusal(f"--part takes {', '.join(PARTS)}, not {min(unknown)!r}")
-    from nibble.bench.steps import measure
+    from nibble.bench.steps import TABLES, added_to, measure
 
+    earlier = json.loads(out.read_bytes()) if out and holds_record(out, TABLES) else {}
     for record in measure(shape or ["qwen3-30b", "glm52"], part or PARTS[:2], rows or (), layers, peers):
         if out:
-            write_record(out, record)
+            write_record(out, added_to(earlier, record))
     print("\n".join(lines(record)))
 
 

@@ -72,6 +72,15 @@ class Activations:
         size, tokens = QUERIES_A_CHUNK[self.setup.device], self.setup.tokens
         return [(min(size, tokens - start), min(start + size, tokens)) for start in range(0, tokens, size)]
 
+    def _longest_sample(self) -> int:
+        """Of RL's sequences. Elsewhere a micro-batch counts as one."""
+        settings = self.setup.settings
+        return (
+            (self.setup.prompt_tokens or 0) + settings.max_tokens
+            if isinstance(settings, RlSettings)
+            else self.setup.tokens
+        )
+
     def _attention(self, layer: int) -> Cost:
         setup, shape, size = self.setup, self.architecture.attention, self.size
         tokens, heads = setup.tokens, shape.heads // setup.layout.tp
@@ -83,6 +92,13 @@ class Activations:
         chunk = max(queries * keys for queries, keys in self._chunks())
         if tokens <= KEYS_WORTH_RECOMPUTING:
             kept += v + pair * sum(queries * keys for queries, keys in self._chunks())
+        elif (longest := self._longest_sample()) <= KEYS_WORTH_RECOMPUTING:
+            # A chunk meets its first token's ancestors too, whose keys and values it gathers into a copy.
+            key = shape.kv_heads // setup.layout.tp * (shape.key_size + shape.value_size) * size
+            kept += v + sum(
+                (pair * queries + key) * min(keys, queries + longest * 2 // 3)
+                for queries, keys in self._chunks()
+            )
         passing = 3 * (q + v) + chunk * (3 * pair + 2)
         if shape.indexer and self._choice(layer):
             index_queries = tokens * shape.indexer.heads * shape.indexer.head_size * size

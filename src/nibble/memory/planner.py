@@ -94,7 +94,7 @@ def _sampler_bytes(setup: Setup, settings: RlSettings, prompt_tokens: int) -> tu
     if settings.engine.cache_gb:
         cache = min(cache, int(settings.engine.cache_gb * GB))
     scratch = 0
-    if setup.value_bytes == 4:
+    if setup.value_bytes == 4 and setup.device == "cpu":
         shapes = {name: setup.shard_shape(weight) for name, weight in architecture.weights.items()}
         merged = 4 * sum(math.prod(shape) for name, shape in shapes.items() if _is_projection(name, shape))
         scratch = min(int(settings.scratch_gb * GB), merged)

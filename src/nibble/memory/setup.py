@@ -31,7 +31,7 @@ class Setup:
     """The entries of `architecture.weights` that are in NVFP4."""
     settings: TrainSettings
     tokens: int
-    """In a micro-batch. They count as one sequence, which costs the most."""
+    """In a micro-batch. In SFT they count as one sequence."""
     device: Literal["cpu", "cuda"] = "cuda"
     load: Load = "balanced"
     stored_bytes: int = 2

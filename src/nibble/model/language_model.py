@@ -165,11 +165,20 @@ class LanguageModel(nn.Module):
         rows = max(LOGITS_A_CHUNK // self.architecture.vocabulary, 1)
         if len(targets_N) <= rows:
             return Scores(*score_chunk(hidden_ND, targets_N))
+        # Stacked, so that a backward pass through one part goes through all. Otherwise what was recomputed
+        # for an unused entropy stays alive, and that is twice the logits of the whole micro-batch.
         chunks = [
-            checkpoint(score_chunk, *chunk, use_reentrant=False, preserve_rng_state=False, early_stop=False)
+            checkpoint(
+                lambda *x: torch.stack(score_chunk(*x)),
+                *chunk,
+                use_reentrant=False,
+                preserve_rng_state=False,
+                early_stop=False,
+            )
             for chunk in zip(hidden_ND.split(rows), targets_N.split(rows), strict=True)
         ]
-        return Scores(*map(torch.cat, zip(*chunks, strict=True)))
+        logprobs_N, entropy_N, kept_N = torch.cat(chunks, 1)
+        return Scores(logprobs_N, entropy_N, kept_N.detach())
 
     @contextmanager
     def merged(self, budget_bytes: float) -> Iterator[None]:

@@ -212,3 +212,14 @@ def test_ranks_that_share_experts_over_nccl_draw_what_one_rank_draws(packed_glm,
     )
     assert [line["rewards"] for line in four] == [line["rewards"] for line in one]
     assert max(line["logprob_gap"] for line in four) < 1e-4
+
+
+def test_graphs_in_fp32_read_no_scratch_of_an_earlier_call():
+    model, prompts = build("glm", "cuda", pack="all"), [[5, 6, 7]]
+    sampler = EmbeddedSampler(model, scratch_gb=1)
+    for version in (1, 2):
+        clutter = [torch.full((n,), torch.nan, device="cuda") for n in range(100, 20_000, 100)]
+        update(model, version)
+        sampler.publish(version)
+        assert gaps(model, prompts, sampler.sample(prompts, 2, Sampling(5, frozenset()), 0)).max() < 3e-5
+        del clutter

@@ -13,6 +13,8 @@ from nibble.errors import Refusal
 from nibble.system.progress import notice
 from nibble.system.provenance import provenance
 
+TABLES = ("sampling", "uneven", "agreement", "training", "rl")
+
 Found = dict[str, list[dict[str, Any]]]
 
 
@@ -27,14 +29,32 @@ def measure(
     origin = provenance()
     record = {"format_version": 1, "card": origin["hardware"].get("gpu"), **origin}
     record |= {"copy_gb_per_second": round(rate / 1e9)}
-    record |= {part: [] for part in ("sampling", "uneven", "agreement", "training", "rl")}
+    record |= {part: [] for part in TABLES}
     for shape in opened:
         for found in _measure_shape(shape, parts, rate, peers):
-            heading = {"shape": shape.name, "layers": shape.setup.architecture.layers}
+            heading = {
+                "shape": shape.name,
+                "layers": shape.setup.architecture.layers,
+                "commit": origin["commit"],
+            }
             for part, entries in found.items():
                 record[part] += [heading | entry for entry in entries]
             yield record
             _free()
+
+
+def added_to(earlier: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
+    """Keeps what an earlier record from the same kind of card has for other shapes and parts."""
+    if "card" not in earlier or earlier["card"] != record["card"]:
+        return record
+    tables = {}
+    for table in TABLES:
+        shapes = {entry["shape"] for entry in record[table]}
+        kept = [
+            {"commit": earlier["commit"]} | entry for entry in earlier[table] if entry["shape"] not in shapes
+        ]
+        tables[table] = record[table] + kept
+    return record | tables
 
 
 def _measure_shape(shape: Shape, parts: Sequence[str], rate: float, peers: bool) -> Iterator[Found]:

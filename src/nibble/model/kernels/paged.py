@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nibble.model.architecture import CacheLayout
+from nibble.nvfp4.kernels.early import early, take_turn
 from nibble.nvfp4.kernels.portable import dot
 from nibble.nvfp4.kernels.schedule import multiprocessors
 
@@ -33,7 +34,9 @@ def write(address: Tensor, slots_B: Tensor, *parts_BX: Tensor) -> None:
     """One or two parts, side by side."""
     first, second = parts_BX[0].contiguous(), parts_BX[-1].contiguous()
     widths = first.shape[1], second.shape[1] * (len(parts_BX) - 1)
-    _write[(len(slots_B),)](address, slots_B, first, second, *widths, triton.next_power_of_2(max(widths)))
+    _write[(len(slots_B),)](
+        address, slots_B, first, second, *widths, triton.next_power_of_2(max(widths)), **early(first.device)
+    )
 
 
 @triton.jit
@@ -45,7 +48,9 @@ def _write(
     FIRST: tl.constexpr,
     SECOND: tl.constexpr,
     PADDED: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    take_turn(EARLY)
     row, column = tl.program_id(0), tl.arange(0, PADDED)
     target = _open(address, first) + tl.load(slots + row) * (FIRST + SECOND) + column
     left = tl.load(first + row * FIRST + column, column < FIRST)
@@ -91,9 +96,12 @@ def attend(
         KEYS=min(max(TILE_BYTES // (padded * q_BHK.itemsize), 16), 64),
         num_stages=STAGES if q_BHK.itemsize == 2 else 1,
         num_warps=2 if padded <= 128 else 4,
+        **early(q_BHK.device),
     )
     if logs_BHS is not None:
-        _merge[(rows * heads,)](parts_BHSV, logs_BHS, out_BHV, splits, size, padded, num_warps=1)
+        _merge[(rows * heads,)](
+            parts_BHSV, logs_BHS, out_BHV, splits, size, padded, num_warps=1, **early(q_BHK.device)
+        )
     return out_BHV
 
 
@@ -122,8 +130,10 @@ def _attend(
     PADDED_REST: tl.constexpr,
     BLOCK: tl.constexpr,
     KEYS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """A key is as wide as a value, and may have a rest. With VALUES_AT = 0, the value is that first part."""
+    take_turn(EARLY)
     SHARERS: tl.constexpr = HEADS // KEY_HEADS
     row, split, key_head = tl.program_id(1), tl.program_id(2), tl.program_id(0) % KEY_HEADS
     sharer = tl.program_id(0) // KEY_HEADS * BLOCK + tl.arange(0, BLOCK)
@@ -172,7 +182,9 @@ def _merge(
     SPLITS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    take_turn(EARLY)
     part, column = tl.program_id(0) * SPLITS + tl.arange(0, SPLITS), tl.arange(0, PADDED)
     values, masses = tl.load(parts + part[:, None] * SIZE + column, column < SIZE, 0.0), tl.load(logs + part)
     masses = tl.exp(masses - tl.max(masses))

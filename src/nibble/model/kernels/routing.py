@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nibble.model.architecture import Experts
+from nibble.nvfp4.kernels.early import early, take_turn
 
 COLUMNS_A_PROGRAM = 512
 
@@ -27,6 +28,7 @@ def choose(logits_BE: Tensor, bias_E: Tensor | None, live_B: Tensor, shape: Expe
         shape.topk,
         *padded,
         num_warps=1,
+        **early(logits_BE.device),
     )
     return chosen_BK, mixing_BK
 
@@ -44,7 +46,9 @@ def _choose(
     TOPK: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
     PADDED_TOPK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    take_turn(EARLY)
     row, expert, place = tl.program_id(0), tl.arange(0, PADDED_EXPERTS), tl.arange(0, PADDED_TOPK)
     is_live = tl.load(live + row)
     ratings = tl.load(logits + row * EXPERTS + expert, expert < EXPERTS, -float("inf"))
@@ -69,7 +73,9 @@ def _choose(
 def sort(chosen_BK: Tensor, held: range) -> tuple[Tensor, Tensor]:
     order_P, ends_E = chosen_BK.new_empty(chosen_BK.numel()), chosen_BK.new_empty(len(held))
     padded = triton.next_power_of_2(len(order_P))
-    _sort[(len(held) + 1,)](chosen_BK, order_P, ends_E, len(order_P), held.start, len(held), padded)
+    _sort[(len(held) + 1,)](
+        chosen_BK, order_P, ends_E, len(order_P), held.start, len(held), padded, **early(chosen_BK.device)
+    )
     return order_P, ends_E
 
 
@@ -82,8 +88,10 @@ def _sort(
     first: tl.tensor,
     EXPERTS: tl.constexpr,
     PADDED: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Each program places one expert's choices. The last places those that are not this rank's."""
+    take_turn(EARLY)
     expert, pair = tl.program_id(0), tl.arange(0, PADDED)
     owner = tl.load(chosen + pair, pair < pairs, -1) - first
     owner = tl.where((owner < 0) | (owner >= EXPERTS), EXPERTS, owner)
@@ -97,7 +105,18 @@ def combine(y_PD: Tensor, chosen_BK: Tensor, mixing_BK: Tensor, held: range) -> 
     (rows, topk), width = chosen_BK.shape, y_PD.shape[1]
     out_BD = y_PD.new_empty(rows, width)
     grid = (rows, triton.cdiv(width, COLUMNS_A_PROGRAM))
-    _combine[grid](y_PD, chosen_BK, mixing_BK, out_BD, held.start, held.stop, width, topk, COLUMNS_A_PROGRAM)
+    _combine[grid](
+        y_PD,
+        chosen_BK,
+        mixing_BK,
+        out_BD,
+        held.start,
+        held.stop,
+        width,
+        topk,
+        COLUMNS_A_PROGRAM,
+        **early(y_PD.device),
+    )
     return out_BD
 
 
@@ -112,7 +131,9 @@ def _combine(
     WIDTH: tl.constexpr,
     TOPK: tl.constexpr,
     COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    take_turn(EARLY)
     row, column = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((COLUMNS,), tl.float32)
     for place in tl.static_range(TOPK):

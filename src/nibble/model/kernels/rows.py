@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nibble.nvfp4.kernels.early import early, take_turn
+
 
 def add_and_norm(
     x_BD: Tensor, added_BD: Tensor, scale: float, weight_D: Tensor, eps: float
@@ -12,7 +14,17 @@ def add_and_norm(
     total_BD, normed_BD, width = torch.empty_like(x_BD), torch.empty_like(x_BD), x_BD.shape[1]
     padded = triton.next_power_of_2(width)
     _add_and_norm[(len(x_BD),)](
-        x_BD, added_BD, weight_D, total_BD, normed_BD, scale, eps, width, padded, num_warps=8
+        x_BD,
+        added_BD,
+        weight_D,
+        total_BD,
+        normed_BD,
+        scale,
+        eps,
+        width,
+        padded,
+        num_warps=8,
+        **early(x_BD.device),
     )
     return total_BD, normed_BD
 
@@ -28,7 +40,9 @@ def _add_and_norm(
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    take_turn(EARLY)
     column = tl.arange(0, PADDED)
     place, inside = tl.program_id(0) * WIDTH + column, column < WIDTH
     gains = tl.load(weight + column, inside).to(tl.float32)
@@ -46,7 +60,15 @@ def rotate(x_BHR: Tensor, turns: Tensor, interleaved: bool, weight_R: Tensor | N
     out_BHR = x_BHR.new_empty(rows, heads, size)
     sizes = (heads, size, triton.next_power_of_2(heads), triton.next_power_of_2(size))
     _rotate[(rows,)](
-        x_BHR, torch.view_as_real(turns), weight_R, out_BHR, *x_BHR.stride()[:2], eps, interleaved, *sizes
+        x_BHR,
+        torch.view_as_real(turns),
+        weight_R,
+        out_BHR,
+        *x_BHR.stride()[:2],
+        eps,
+        interleaved,
+        *sizes,
+        **early(x_BHR.device),
     )
     return out_BHR
 
@@ -65,7 +87,9 @@ def _rotate(
     SIZE: tl.constexpr,
     PADDED_HEADS: tl.constexpr,
     PADDED: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    take_turn(EARLY)
     row, head, pair = (
         tl.program_id(0),
         tl.arange(0, PADDED_HEADS)[:, None],

@@ -37,8 +37,8 @@ def rotate(x_THR: Tensor, turns: Tensor, interleaved: bool = True) -> Tensor:
     """Pairs always come out as neighbours. A score does not mind, since query and key agree."""
     if interleaved:
         pairs = torch.view_as_complex(x_THR.float().unflatten(-1, (-1, 2)))
-    else:
-        pairs = torch.complex(*x_THR.float().chunk(2, -1))
+    else:  # `torch.complex` would keep both halves, in fp32, for backward.
+        pairs = torch.view_as_complex(torch.stack(x_THR.float().chunk(2, -1), -1))
     return torch.view_as_real(pairs * turns).flatten(-2).to(x_THR.dtype)
 
 

@@ -362,6 +362,7 @@ extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, BLOCKS) product(co
     }
 #if RANK && __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");  // Until here, the kernel that makes `shrunk` ran beside this.
+    asm volatile("griddepcontrol.launch_dependents;");
 #endif
 #pragma unroll
     for (int half = 0; half < 2; half++) {

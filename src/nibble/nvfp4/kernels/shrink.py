@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents
 
-from nibble.nvfp4.grouped import Factors, capability
+from nibble.nvfp4.grouped import Factors
+from nibble.nvfp4.kernels.early import early, take_turn
 from nibble.nvfp4.kernels.portable import dot
 from nibble.nvfp4.kernels.schedule import group_end
 
@@ -48,9 +48,9 @@ def shrink(
             TOKENS=tokens,
             RANKS=RANKS_A_PROGRAM,
             DEPTH=depth,
-            OVERLAPS=capability(x.device) >= (9, 0),
             num_stages=STAGES,
             num_warps=2,
+            **early(x.device),
         )
     return shrunk
 
@@ -72,10 +72,9 @@ def _shrink(
     TOKENS: tl.constexpr,
     RANKS: tl.constexpr,
     DEPTH: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
-    if OVERLAPS:  # The packed product may start now. It waits for this kernel only at its end.
-        gdc_launch_dependents()
+    take_turn(EARLY)  # The packed product may start now. It waits for this kernel only at its end.
     ranks, which, expert = tl.program_id(0) * RANKS + tl.arange(0, RANKS), tl.program_id(1), tl.program_id(2)
     a = first_a
     if which == 1:

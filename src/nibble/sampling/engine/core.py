@@ -26,6 +26,8 @@ class Engine:
 
     def __init__(self, model: LanguageModel, settings: EngineSettings, scratch_gb: float = 1.0) -> None:
         self.model, self.settings, self.scratch_bytes = model, settings, scratch_gb * 1e9
+        if model.ranks.device.type == "cuda":
+            self.scratch_bytes = 0  # Merged weights are made anew each time, and a graph would keep the old.
         self.looks_ahead = model.ranks.device.type == "cuda"
         """Whether a step starts before the last one's tokens are seen, so that the card never waits."""
         self.runner: Runner | None = None
