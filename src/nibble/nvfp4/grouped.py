@@ -1,23 +1,13 @@
 """The dense grouped product: each expert's rows times that expert's matrix, in one call."""
 
-import os
-from functools import cache
-from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from nibble.errors import Refusal
-
-
-class Factors(NamedTuple):
-    """A LoRA. Either factor is a matrix, a stack of one that all experts share, or one for each."""
-
-    a: Tensor
-    b: Tensor
-    scale: float
+from nibble.nvfp4.cards import capability, runs_triton
 
 
 def grouped_matmul(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
@@ -79,21 +69,6 @@ def _weight_gradient(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
     if _aligned(x, k, n):
         return torch._grouped_mm(_rows(grad).T, _rows(x), ends)
     return torch._grouped_mm(_padded(grad).T, _padded(x), ends)[:, :n, :k]
-
-
-@cache
-def runs_triton(device: torch.device) -> bool:
-    """True for a card with bf16 tensor cores, and for any device under Triton's interpreter."""
-    if os.environ.get("TRITON_INTERPRET") != "1" and not (
-        device.type == "cuda" and capability(device) >= (8, 0)
-    ):
-        return False
-    return find_spec("triton") is not None
-
-
-@cache
-def capability(device: torch.device) -> tuple[int, int]:
-    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
 
 
 def _torch_has_a_kernel(x: Tensor, weight: Tensor) -> bool:

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from nibble.errors import Refusal
 from nibble.nvfp4 import blackwell
+from nibble.nvfp4.cards import capability, runs_triton
 from nibble.nvfp4.format import Packed, dequantize, quantize
-from nibble.nvfp4.grouped import capability, check_groups, check_input, multiply_groups, runs_triton
+from nibble.nvfp4.grouped import check_groups, check_input, multiply_groups
 
 Backend = Literal["auto", "torch", "triton", "te"]
 

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from nibble.nvfp4 import dequantize_reference
-from nibble.nvfp4.grouped import Factors
+from nibble.nvfp4.factors import Factors
 
 pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")

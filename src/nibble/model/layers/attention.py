@@ -17,7 +17,7 @@ from nibble.model.loader import Loader
 from nibble.model.projection import Projection
 from nibble.model.rotary import Rotary
 from nibble.model.streams import together
-from nibble.nvfp4.grouped import runs_triton
+from nibble.nvfp4.cards import runs_triton
 
 LATENT_EPSILON = 1e-6  # These norms do not follow the config's rms_norm_eps.
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nibble.model.loader import Loader
-from nibble.nvfp4.grouped import runs_triton
+from nibble.nvfp4.cards import runs_triton
 
 
 class RmsNorm(nn.Module):

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibble.nvfp4.grouped import Factors
+from nibble.nvfp4.factors import Factors
 from nibble.nvfp4.kernels.early import early, take_turn
 from nibble.nvfp4.kernels.portable import dot
 from nibble.nvfp4.kernels.schedule import group_end

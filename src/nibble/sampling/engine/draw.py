@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nibble.model.truncation import is_kept
-from nibble.nvfp4.grouped import runs_triton
+from nibble.nvfp4.cards import runs_triton
 
 LONGEST_RUN = 128
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nibble.model.language_model import LanguageModel
 from nibble.model.truncation import Truncation
-from nibble.nvfp4.grouped import runs_triton
+from nibble.nvfp4.cards import runs_triton
 from nibble.sampling.engine.cache import Cache, EagerStep, KernelStep
 from nibble.sampling.engine.draw import draw
 from nibble.sampling.engine.graphs import Graphs
