@@ -62,7 +62,7 @@ class Sampler(Protocol):
     ) -> list[list[Rollout]]:
         """`count` rollouts for each prompt, each ending at a stop, at `is_over` or at `max_tokens`.
 
-        Rollout n of all draws from `derive_seed(seed, n)`. Every rank makes the same call and gets them all.
+        Rollout n's luck comes from `seed` and n alone. Every rank makes the same call and gets them all.
         """
         ...
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
+import torch
+
 from nibble.errors import Refusal
 from nibble.model.language_model import LanguageModel
 from nibble.sampling import IsOver, Rollout, Sampling, check_prompt
@@ -11,7 +13,6 @@ from nibble.sampling.engine.core import Engine
 from nibble.sampling.engine.scheduler import Request
 from nibble.sampling.engine.settings import EngineSettings
 from nibble.sampling.engine.sizes import pages_to_sample
-from nibble.system.seeds import derive_seed
 
 
 class EmbeddedSampler:
@@ -35,27 +36,23 @@ class EmbeddedSampler:
         for prompt in prompts:  # Other replicas' too, so that all refuse together.
             check_prompt(prompt, self.engine.model.architecture.vocabulary)
         engine, total = self.engine, len(prompts) * count
-        requests = [
-            Request(
-                prompts[n // count], sampling, derive_seed(seed, n), is_over and partial(is_over, n // count)
-            )
-            for n in range(total)
-        ]
         # Neighbours stay together, so that few groups' prompts are computed on more than one rank.
         size = -(-total // self.ranks.dp)
-        shares = [requests[rank * size : (rank + 1) * size] for rank in range(self.ranks.dp)]
-        pages = max(
-            pages_to_sample(
-                [len(p) for p in {tuple(r.tokens) for r in share}],
-                len(share),
-                sampling.max_tokens,
-                engine.settings.seats,
-            )
-            for share in shares
-        )
-        mine = shares[self.replica.number]
+        shares = [range(total)[rank * size : (rank + 1) * size] for rank in range(self.ranks.dp)]
+
+        def pages(share: range) -> int:
+            lengths = [len(prompt) for prompt in {tuple(prompts[n // count]) for n in share}]
+            return pages_to_sample(lengths, len(share), sampling.max_tokens, engine.settings.seats)
+
         drawn: dict[Request, Rollout] = {}
-        with engine.open(max(request.length for request in requests), pages):
+        with engine.open(max(map(len, prompts)) + sampling.max_tokens - 1, max(map(pages, shares))):
+            # Row n depends on the seed and on n alone. Recorded and stored runs were drawn with this luck.
+            generator = torch.Generator().manual_seed(seed % 2**64)
+            luck_NL = torch.rand(total, sampling.max_tokens, generator=generator).numpy()
+            mine = [
+                Request(prompts[n // count], sampling, luck_NL[n], is_over and partial(is_over, n // count))
+                for n in shares[self.replica.number]
+            ]
             for request in mine:
                 engine.submit(request)
             while engine.busy:

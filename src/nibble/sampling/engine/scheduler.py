@@ -19,7 +19,8 @@ from nibble.sampling.engine.pages import Holding, Pages, pages_for, pages_to_fin
 class Request:
     tokens: Sequence[int]
     sampling: Sampling
-    seed: int
+    seed: int | np.ndarray
+    """Or in its place the luck that a seed would give: a number from 0 to 1 for each token."""
     is_over: Callable[[Sequence[int]], bool] | None = None
 
     @property
@@ -36,7 +37,8 @@ class Progress:
     def __init__(self, request: Request, version: int) -> None:
         self.request, self.tokens, self.rollout = request, list(request.tokens), Rollout(version=version)
         # Drawn beforehand, so that its luck does not depend on its neighbours or on being preempted.
-        self.luck = np.random.default_rng(request.seed).random(request.sampling.max_tokens)
+        seed, count = request.seed, request.sampling.max_tokens
+        self.luck = seed if isinstance(seed, np.ndarray) else np.random.default_rng(seed).random(count)
         self.seat = 0
         """From 1 while it runs."""
         self.row = 0
