@@ -21,22 +21,24 @@ rl:
   max_tokens: 49 # 48 moves and a stop.
   evaluation_samples: 256
   save_seconds: 30
+  max_step_kl: 1 # Without it, some runs reach the flag and then collapse. The study's arms go without.
 
 study:
   # Seeds 5 to 9 were added, all at once, because the first five left precision-rl inconclusive.
-  nvfp4: {seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]}
-  bf16: {seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9], quantized: false}
+  nvfp4: {seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9], rl: &unguarded {max_step_kl: null}}
+  bf16: {seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9], quantized: false, rl: *unguarded}
   wide:
     seeds: [0, 1, 2]
     base:
       shape: {hidden_size: 384, intermediate_size: 1024, moe_intermediate_size: 192, num_attention_heads: 8}
+    rl: *unguarded
   prompts:
     seeds: [0, 1, 2]
-    rl: {groups: 4, mario: {levels: [1-1, 2-1, 3-1, 4-1]}}
+    rl: {<<: *unguarded, groups: 4, mario: {levels: [1-1, 2-1, 3-1, 4-1]}}
   dapo:
     seeds: [0, 1, 2, 3, 4]
     # The one setting of all four arms. The sweep chose it before any of these seeds ran.
-    rl: &dapo {lr: 0.0015, clip_grad: 0.15, updates: 1, evaluation_samples: 0}
+    rl: &dapo {<<: *unguarded, lr: 0.0015, clip_grad: 0.15, updates: 1, evaluation_samples: 0}
   dapo-entropy:
     seeds: [0, 1, 2, 3, 4]
     rl: {<<: *dapo, entropy_bonus: 0.1}

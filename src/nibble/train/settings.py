@@ -69,6 +69,7 @@ class RlSettings(TrainSettings):
     entropy_bonus: NonNegativeFloat = 0.0
     kl_coefficient: NonNegativeFloat = 0.0
     max_lag: Annotated[int, Field(ge=0, le=1)] = 0
+    max_step_kl: PositiveFloat | None = None
     importance_cap: Annotated[float, Field(ge=1, le=LARGEST)] = 2.0
     split_gradients: bool = True
     evaluation_samples: Annotated[int, Field(ge=0, le=2**24)] = 64

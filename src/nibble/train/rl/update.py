@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,10 +10,11 @@ from torch import Tensor
 from nibble.data.template import Example
 from nibble.model.language_model import LanguageModel
 from nibble.model.truncation import Truncation
-from nibble.train.batches import micro_batches
+from nibble.train.batches import MicroBatch, micro_batches
 from nibble.train.optimizer import Optimizer
 from nibble.train.rl import objective
 from nibble.train.rl.groups import Group
+from nibble.train.rl.guard import shrink_update
 from nibble.train.settings import RlSettings
 
 
@@ -59,6 +61,7 @@ class Policy:
 
         # With no gradient, a step would only wear down Adam's estimates and make a later one too large.
         learns = bool(advantages_S[counted_S].any() or settings.entropy_bonus or settings.kl_coefficient)
+        before = self.snapshot() if learns and settings.max_step_kl else []
         figures: dict[str, float] = {}
         for update in range(settings.updates if learns else 1):
             sums = torch.zeros(3, device=ranks.device)
@@ -101,7 +104,19 @@ class Policy:
                 "logprob_gap": gap_sum / count,
                 **norms,
             }
+        if before and settings.max_step_kl:
+            movement = partial(self._movement, batches, old_N, len(rollouts))
+            figures |= shrink_update(self.optimizer.parameters, before, movement, settings.max_step_kl)
         return figures
+
+    def _movement(self, batches: Sequence[MicroBatch], old_N: Tensor, samples: int) -> float:
+        """The KL from the weights that the step began with, in nats a sample. All ranks get one value."""
+        settings, ranks = self.settings, self.model.ranks
+        truncation, total = Truncation(settings.top_k, settings.top_p), old_N.new_zeros(())
+        for batch in batches:
+            new_N = batch.score(settings.temperature, False, truncation).logprobs
+            total += objective.kl_estimate(old_N[batch.span], new_N).sum()
+        return float(ranks.total(total)) / ranks.tp / samples
 
     def _shaped(self, group: Group) -> Tensor:
         settings, lengths_G = self.settings, torch.tensor([len(rollout.tokens) for rollout in group.rollouts])
