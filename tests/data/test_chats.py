@@ -217,3 +217,34 @@ def test_sharegpts_text_and_calls_in_a_row_are_one_turn(tmp_path):
     row = {"conversations": [{"from": role, "value": value} for role, value in turns]}
     expected = assistant("b", tool_calls=[{"type": "function", "function": call} for call in calls])
     assert messages(save(tmp_path / "a.jsonl", [row])) == [[user("a"), expected]]
+
+
+def test_a_flag_on_a_row_leaves_its_turns_out(tmp_path):
+    flags = [
+        {"weight": 0},
+        {"Train": "false"},
+        {"masked": True},
+        {"weight": 0.5},
+        {"loss": 0},
+        {"train": True},
+    ]
+    rows = [LAYOUTS[layout] | flag for layout in ("messages", "text") for flag in flags]
+    (file := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert [chat.messages[-1].get("train", True) for chat in read_chats(file)] == (
+        [False] * 3 + [True] * 3
+    ) * 2
+
+
+@pytest.mark.parametrize(
+    ("turn", "cause"),
+    [
+        (assistant([{"type": "text", "text": "a", "train": False}, {"text": "b"}]), "only a whole turn"),
+        (assistant("a", toolCalls=[{"name": "f", "arguments": {}}]), "name it tool_calls"),
+        (assistant("a", reasoningContent="r"), "name it reasoning_content"),
+        (assistant("a", reasoning_details=[{"text": "r"}]), "put its text in reasoning_content"),
+    ],
+)
+def test_what_would_be_trained_or_dropped_against_its_writers_wish_is_refused(tmp_path, turn, cause):
+    (file := tmp_path / "rows.jsonl").write_text(json.dumps({"messages": [user("q"), turn]}))
+    with pytest.raises(Refusal, match=cause):
+        read_chats(file)

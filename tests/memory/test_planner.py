@@ -87,6 +87,7 @@ def test_the_constants_that_the_planner_repeats_are_the_trainers():
         (("--layouts", 3), "model.layouts"),
         (("--etp", 8, "--pack", "all"), "inside a block of 16"),
         (("--set", "lora.rnak=8"), "did you mean 'rank'"),
+        (("--rl", "--set", "engine.cache_gb=1e-6"), "needs a cache of"),
         (("--out", "."), "is a folder"),
     ],
 )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from nibble.data.flags import is_left_out
 from nibble.data.formats import read_rows
 from nibble.data.messages import (
     Message,
@@ -52,6 +53,11 @@ def _chat(row: Row) -> Chat:
         raise row.refuse("the answer's cell is empty; fill it or remove the row")  # It may be a footer.
     if messages[0]["role"] == "assistant":
         raise row.refuse("the assistant speaks first, with no prompt")
+    if is_left_out(row.values):
+        messages, row.mended = (
+            [m | {"train": False} if m["role"] == "assistant" else m for m in messages],
+            True,
+        )
     return Chat(messages, row.origin, read_tools(row) if "tools" in present else None, row.mended)
 
 

@@ -15,6 +15,16 @@ _WORDS = {
 }
 
 
+def is_left_out(values: Mapping[str, Any]) -> bool:
+    """For a row or a part of a message, where `loss` may be a measured figure, and a weight anything."""
+    words = {
+        fold(key): _WORDS.get(fold(str(given)))
+        for key, given in values.items()
+        if fold(key) in (*TRAINS, *SKIPS)
+    }
+    return any(word is (name in SKIPS) for name, word in words.items() if name != "loss")
+
+
 def read_flags(row: Row, message: Mapping[str, Any], what: str) -> dict[str, bool]:
     """`train` and `partial`, where the message says anything of them. One flag that leaves it out decides."""
     flags: dict[str, bool] = {}

@@ -6,7 +6,7 @@ import re
 import warnings
 from typing import Any
 
-from nibble.data.flags import read_flags
+from nibble.data.flags import is_left_out, read_flags
 from nibble.data.row import Row
 from nibble.errors import Refusal
 from nibble.system.text import fold, look_up, parse_json
@@ -22,6 +22,7 @@ _ROLES_BY_NAME = {
 }
 _SPOKEN_KEYS = {"role", "content", "from", "value"}
 _KNOWN_KEYS = {"tool_calls", "function_call", "tool_call_id", "name", *REASONING_KEYS}
+_CAMEL_KEYS = {key.replace("_", ""): key for key in _KNOWN_KEYS if "_" in key}
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
 _LONGEST_LITERAL = 1_000_000  # Python's parser needs some hundred bytes for each character.
 _STORED_CONVERSATION = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", re.IGNORECASE)
@@ -109,8 +110,14 @@ def _message(row: Row, given: Any, what: str) -> Message:
         if value is not None and fold(key) in _KNOWN_KEYS:
             rest[fold(key)] = look_up(given, fold(key), row.origin)
             row.mended |= key != fold(key)
+        elif value and (known := _CAMEL_KEYS.get(fold(key))):
+            raise row.refuse(f"{what} has {key}, which no chat template reads; name it {known}")
         elif value is not None and fold(key) not in _SPOKEN_KEYS:
             rest[key] = value
+    if rest.get("reasoning_details") and not any(rest.get(key) for key in REASONING_KEYS):
+        raise row.refuse(
+            f"{what} has reasoning_details, which no chat template reads; put its text in reasoning_content"
+        )
     if _ROLES_BY_NAME[role] == "assistant":
         rest |= read_flags(row, rest, what)
     elif rest.get("weight") == 0 or rest.get("train") == 0:
@@ -128,6 +135,8 @@ def _message(row: Row, given: Any, what: str) -> Message:
 
 def _content(row: Row, content: Any, role: str, what: str) -> str:
     if isinstance(content, list) and all(map(_is_text_part, content)):
+        if _ROLES_BY_NAME[role] == "assistant" and any(map(is_left_out, content)):
+            raise row.refuse(f"{what} has a part that is flagged to be left out; only a whole turn can be")
         return "".join(part["text"] for part in content)
     is_parts = isinstance(content, list) and any(isinstance(p, dict) and "type" in p for p in content)
     if _ROLES_BY_NAME[role] == "tool" and isinstance(content, dict | list) and not is_parts:

@@ -94,5 +94,5 @@ def _require(labels: Mapping[str, str], written: str) -> None:
                 raise Refusal(f"{part} would be left out: {NO_TOOLS}")
             remedy = "remove it, or set chat_template to a file that writes it"
             if "reasoning" in part:
-                remedy = f"try template_options.enable_thinking=true, or {remedy}"
+                remedy = f"if thinking is off, try template_options.enable_thinking=true; or {remedy}"
             raise Refusal(f"the chat template would leave out {part}; {remedy}")

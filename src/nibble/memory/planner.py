@@ -3,6 +3,7 @@
 import math
 from dataclasses import astuple, dataclass
 
+from nibble.errors import Refusal
 from nibble.memory.activations import Activations
 from nibble.memory.setup import Setup
 from nibble.model.architecture import EMBEDDING
@@ -86,13 +87,20 @@ def _sampler_bytes(setup: Setup, settings: RlSettings, prompt_tokens: int) -> tu
     )
     length = prompt_tokens + settings.max_tokens - 1
     width, pages = sizes.padded_length(length), pages_to_finish(length)
+    page, limit = (
+        sizes.page_bytes(architecture, layout.tp, width, setup.value_bytes),
+        (settings.engine.cache_gb or math.inf) * GB,
+    )
+    if pages * page > limit:
+        raise Refusal(
+            f"a sample of {length + 1:,} tokens needs a cache of {pages * page / GB:.3g} GB, "
+            f"and engine.cache_gb is {limit / GB:.3g}; raise that, or lower max_tokens"
+        )
     if not setup.least_cache:
         pages = max(
             pages, sizes.pages_to_sample([prompt_tokens] * prompts, samples, settings.max_tokens, seats)
         )
-    cache = pages * sizes.page_bytes(architecture, layout.tp, width, setup.value_bytes)
-    if settings.engine.cache_gb:
-        cache = min(cache, int(settings.engine.cache_gb * GB))
+    cache = int(min(pages * page, limit))
     scratch = 0
     if setup.value_bytes == 4 and setup.device == "cpu":
         shapes = {name: setup.shard_shape(weight) for name, weight in architecture.weights.items()}

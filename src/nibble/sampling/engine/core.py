@@ -119,11 +119,16 @@ class Engine:
         page = sizes.page_bytes(model.architecture, model.ranks.tp, width, model.dtype.itemsize)
         room = self.settings.cache_gb * 1e9 if self.settings.cache_gb else self._free_bytes(width)
         if (pages := model.replica.least_of_all(min(max(wanted, needed), int(room // page)))) < needed:
-            source = "engine.cache_gb holds" if self.settings.cache_gb else "the free memory holds"
+            source, remedy = (
+                "the free memory, less what a step of that length works in,",
+                "shorten the prompt",
+            )
+            if self.settings.cache_gb:
+                source, remedy = "engine.cache_gb", "raise engine.cache_gb"
             raise Refusal(
                 f"a sample of up to {longest + 1:,} tokens, prompt included, needs a cache of "
-                f"{needed * page / 1e9:.3g} GB, and {source} {pages * page / 1e9:.3g} GB "
-                f"({max(pages - 1, 0) * PAGE:,} tokens); lower max_tokens, or shorten the prompt"
+                f"{needed * page / 1e9:.3g} GB, and {source} holds {pages * page / 1e9:.3g} GB "
+                f"({max(pages - 1, 0) * PAGE:,} tokens); {remedy}, or lower max_tokens"
             )
         return pages
 

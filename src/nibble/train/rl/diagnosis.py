@@ -12,7 +12,8 @@ ADVICE: dict[State, str] = {
     "solved": "The task is solved: every sample succeeds. Stop, or add harder prompts.",
     "identical": (
         "The policy has frozen: a group's samples are identical and do not solve the task, so the policy "
-        "gradient is zero. Start again with a lower lr or clip_grad, a higher temperature, or more prompts."
+        "gradient is zero. Start again with max_step_kl=1, a lower lr or clip_grad, a higher temperature, "
+        "or more prompts."
     ),
     "one-score": (
         "The policy has frozen on one score: samples differ, but the reward cannot tell them apart. Read "
