@@ -1,8 +1,10 @@
 import pytest
 
 import nibble as api
+from nibble.data.template import Template
 from nibble.errors import Refusal
 from nibble.sampling.stops import StopStrings
+from nibble.train.settings import TrainSettings
 
 WORDS = ["a", "<", "/an", "swer>\n", "é", "x" * 9]
 
@@ -19,6 +21,12 @@ def test_a_stop_string_may_span_tokens_and_end_inside_one():
 
 def test_the_text_is_cut_after_the_stop_that_ends_first():
     assert StopStrings(("abcd", "bc"), decode).cut("xabcd") == "xabc"
+
+
+def test_a_special_token_stops_a_sample_only_if_it_is_named_whole(glm):
+    template = Template.from_settings(glm, TrainSettings())
+    user = template.tokenizer.convert_tokens_to_ids("<|user|>")
+    assert [StopStrings.of([s], template).just_came([user]) for s in ("<|user|>", "user")] == [True, False]
 
 
 def test_generate_ends_each_sample_with_its_first_stop_string(glm, nibble):

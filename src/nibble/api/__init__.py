@@ -102,7 +102,7 @@ def generate(
 
     template = open_template(locate(base), folder, asked)
     encoded = [template.prompt(messages) for messages in conversations]
-    strings = StopStrings(asked.stop, partial(template.decode, special_tokens=True)) if asked.stop else None
+    strings = StopStrings.of(asked.stop, template)
     sampling = Sampling(
         asked.max_tokens, template.stop_tokens, asked.temperature, asked.top_k, asked.top_p, strings
     )

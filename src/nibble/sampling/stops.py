@@ -2,7 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Self
+
+if TYPE_CHECKING:  # It imports transformers, which the planner does without.
+    from nibble.data.template import Template
 
 # A tail's first tokens may decode otherwise than they do in place: half a character, or a dropped space.
 SPARE_TOKENS = 4
@@ -12,7 +16,18 @@ SPARE_TOKENS = 4
 class StopStrings:
     strings: tuple[str, ...]
     decode: Callable[[Sequence[int]], str]
-    """It spells special tokens out, so that they can be stop strings too."""
+    tokens: frozenset[int] = frozenset()
+    """The special tokens that a stop string spells whole. The text may leave those out."""
+
+    @classmethod
+    def of(
+        cls, strings: Sequence[str], template: "Template", sees_special_tokens: bool = False
+    ) -> Self | None:
+        if not strings:
+            return None
+        added = template.tokenizer.get_added_vocab()
+        tokens = frozenset(added[string] for string in strings if string in added)
+        return cls(tuple(strings), partial(template.decode, special_tokens=sees_special_tokens), tokens)
 
     def just_came(self, tokens: Sequence[int]) -> bool:
         """For asking after each token. It reads the whole text only once the tail has a match."""
@@ -25,7 +40,7 @@ class StopStrings:
 
     def are_in(self, tokens: Sequence[int]) -> bool:
         text = self.decode(tokens)
-        return any(string in text for string in self.strings)
+        return any(string in text for string in self.strings) or not self.tokens.isdisjoint(tokens)
 
     @cached_property
     def _tail(self) -> int:

@@ -30,6 +30,7 @@ def describe_needs(runs: Runs) -> list[str]:
         hours = sum(counts[name] * job.nodes * job.gpus * job.minutes for name, job in jobs.items()) / 60
         lines.append(
             f"Nodes: {largest.nodes} of {largest.gpus} GPUs; the time limits add up to {hours:,.0f} GPU-hours"
+            " for the default target"
         )
         lines += [
             f"  {counts[name]} x {name:8}  {job.nodes} node{'s' if job.nodes > 1 else ' '}  {job.gpus} GPUs"

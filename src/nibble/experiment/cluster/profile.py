@@ -67,4 +67,6 @@ def users_placement() -> dict[str, Any]:
         return {}
     taken = placement(profile)
     notice(f"From {profile}, nibble's profile takes only: {describe(taken)}")
+    if "default-resources" in taken:
+        notice("--default-resources on the command line replaces those resources, so it must repeat them.")
     return taken

@@ -57,11 +57,7 @@ class Player:
     ) -> None:
         self.sampler, self.template, self.task, self.settings = sampler, template, task, settings
         self.ranks = model.ranks
-        stop = (
-            StopStrings(settings.stop, partial(template.decode, special_tokens=True))
-            if settings.stop
-            else None
-        )
+        stop = StopStrings.of(settings.stop, template, task.sees_special_tokens)
         self.sampling = Sampling(
             settings.max_tokens,
             template.stop_tokens,
