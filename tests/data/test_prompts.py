@@ -3,6 +3,7 @@ import json
 import pytest
 
 from nibble.data import read_prompts
+from nibble.data.prompts import read_options
 from nibble.errors import Refusal
 from nibble.tasks import Prompt
 
@@ -77,3 +78,9 @@ def test_a_column_is_one_whatever_its_case_unless_a_row_has_both(read):
 def test_a_tools_column_of_mere_names_is_for_the_reward_alone(read):
     [prompt] = read("a.csv", "prompt,tools\na,hammer\n")
     assert (prompt.tools, prompt.columns["tools"]) == (None, "hammer")
+
+
+def test_an_environments_rows_need_no_prompt(tmp_path):
+    (tmp_path / "rows.csv").write_text("\ufefflevel;size\r\n1-1;3\r\n1-2;4\r\n")
+    rows = read_options(tmp_path / "rows.csv")
+    assert [row.columns for row in rows] == [{"level": "1-1", "size": 3}, {"level": "1-2", "size": 4}]

@@ -18,7 +18,7 @@ _OTHER_FORMATS = {b"PK\x03\x04": "a workbook or a zip archive", b"\x1f\x8b": "co
 
 
 def read_rows(file: Path, headers: Sequence[set[str]]) -> Iterator[Row]:
-    """A table's header is the line that names every column of one of `headers`."""
+    """A table's header is the line that names every column of one of `headers`, or with none, the first."""
     if not file.is_file():
         raise Refusal(f"there is no data file {file}")
     try:

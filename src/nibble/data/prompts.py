@@ -40,9 +40,28 @@ def read_prompts(file: Path) -> list[Prompt]:
     return [_prompt(row, numbers) for row in rows]
 
 
-def _prompt(row: Row, numbers: Collection[str]) -> Prompt:
+def read_options(file: Path) -> list[Prompt]:
+    """Rows for an environment, which writes the prompt itself. A row may have one all the same."""
+    rows = list(read_rows(Path(file), []))
+    if not rows:
+        raise Refusal(f"{file} has no rows")
+    _spell_columns_alike(rows)
+    numbers = _columns_of_numbers(rows) if rows[0].from_table else set()
+    return [
+        _prompt(row, numbers)
+        if row.get("prompt") or row.get("messages")
+        else Prompt(row.origin, (), _columns(row, numbers))
+        for row in rows
+    ]
+
+
+def _columns(row: Row, numbers: Collection[str]) -> dict[str, Any]:
     columns = {name: value for name, value in row.values.items() if fold(name) != "prompt"}
-    columns |= {name: json.loads(columns[name].strip() or "null") for name in numbers}
+    return columns | {name: json.loads(columns[name].strip() or "null") for name in numbers}
+
+
+def _prompt(row: Row, numbers: Collection[str]) -> Prompt:
+    columns = _columns(row, numbers)
     if row.get("prompt") is not None:
         messages = read_turns(row, "prompt", "user")
         columns["prompt"] = messages if holds_conversation(row, "prompt") else messages[0]["content"]

@@ -87,11 +87,15 @@ def _find_header(
 ) -> tuple[int, list[str], dict[str, Any]]:
     """Its line, its names, and how it separates them. What stands above it is a title."""
     filled = [(number, _as_header(line, headers)) for number, line in enumerate(top, 1) if line.strip()]
+    if not headers:
+        del filled[1:]
     for (number, header), (next_number, next_header) in pairwise([*filled, (0, None)]):
         if header and next_header and header != next_header:
             raise Refusal(f"{file}, line {next_number}: both this and line {number} look like the header")
         if header:
             return number, *header
+    if not headers:
+        raise Refusal(f"{file} is empty")
     wanted = "; or ".join(" and ".join(sorted(header)) for header in headers)
     raise Refusal(f"{file} has no header in its first {LAST_HEADER_LINE} lines with the columns {wanted}")
 
@@ -101,7 +105,7 @@ def _as_header(line: str, headers: Sequence[set[str]]) -> tuple[list[str], dict[
         # Spaces after a delimiter are part of the text, unless the header has them too.
         dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}
         names = _trim(next(csv.reader([line], **dialect), []))
-        if any(header <= set(map(fold, names)) for header in headers):
+        if not headers or any(header <= set(map(fold, names)) for header in headers):
             return names, dialect if delimiter in line else {"delimiter": _NO_DELIMITER}
     return None
 

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from nibble.data import Chat
+from nibble.data.between import Between
 from nibble.data.dialect import Dialect
 from nibble.data.omissions import Omissions
 from nibble.data.settings import TemplateSettings
@@ -29,6 +30,12 @@ class Example:
     """The loss covers these alone."""
     routes: np.ndarray | None = None
     """Experts to replay, as in `Rollout`."""
+    mask: Sequence[bool] | None = None
+    """For a completion of many turns: which of its tokens the loss covers. The last is one of them."""
+
+    @property
+    def trained(self) -> int:
+        return len(self.completion) if self.mask is None else sum(self.mask)
 
 
 class Template:
@@ -50,6 +57,7 @@ class Template:
         self._dialect = Dialect(self._vocabulary, source, options, allow_control_tokens)
         self._turns = Turns(self._vocabulary, self._dialect)
         self._omissions = Omissions(self._dialect, self._turns)
+        self._between = Between(self._vocabulary, self._dialect, self._turns, self._omissions)
         self.stop_tokens, self.end_of_turn = frozenset(self._turns.stops), self._turns.end_of_turn
         self._said: set[str] = set()
         for name in options.keys() - {"enable_thinking", "chat_template"}:
@@ -90,6 +98,10 @@ class Template:
     def prompt(self, messages: Messages, tools: Any = None) -> list[int]:
         self._check(messages, None, tools)
         return self.encode(self._dialect.write(messages, tools, open_a_turn=True))
+
+    def between(self, last_drawn: int, messages: Messages, tools: Any = None) -> list[int]:
+        """What to append to the model's turn, so that it reads `messages` and answers again."""
+        return self._between.tokens(last_drawn, messages, tools)
 
     def examples(self, chat: Chat) -> Iterator[Example]:
         """One for each assistant turn, whose prompt is what a server would build for that turn."""

@@ -20,10 +20,12 @@ class MicroBatch:
     ):
         self.model, self.tree, self.padded = model, tree, padded
         self.span = span
-        """Which of the step's completion tokens, laid end to end, are scored here."""
+        """Which of the step's trained tokens, laid end to end, are scored here."""
         nodes = [path[len(e.prompt) - 1 :] for path, e in zip(tree.paths, examples, strict=False)]
         targets = [token for example in examples for token in example.completion]
         pairs = np.concatenate([np.empty(0, np.int64), *nodes]) * model.architecture.vocabulary + targets
+        if any(example.mask is not None for example in examples):
+            pairs = pairs[np.concatenate([e.mask or [True] * len(e.completion) for e in examples])]
         distinct, inverse = np.unique(pairs.astype(np.int64), return_inverse=True)
         self.nodes, self.targets, self.inverse = (
             torch.from_numpy(array).to(model.ranks.device)
@@ -32,7 +34,7 @@ class MicroBatch:
         self.routes = _routes(tree, examples, model.ranks.device)
 
     def score(self, temperature: float = 1.0, entropy: bool = True, truncation: Truncation = WHOLE) -> Scores:
-        """The log-probability of each completion token, and the entropy where it was drawn."""
+        """The log-probability of each trained token, and the entropy where it was drawn."""
         device = self.model.ranks.device
         tokens_T = torch.from_numpy(self.tree.tokens).to(device)
         hidden_TD = self.model(tokens_T, TreeContext(self.tree, device), self.padded, self.routes)
@@ -47,7 +49,7 @@ def micro_batches(model: LanguageModel, examples: Sequence[Example], budget: int
     dp, rank = model.ranks.dp, model.ranks.groups.dp.rank()
     cuts = list(_cuts(examples, budget, most=-(-len(examples) // dp)))
     cuts += [slice(0, 0)] * (-len(cuts) % dp)
-    offsets = [0, *accumulate(len(example.completion) for example in examples)]
+    offsets = [0, *accumulate(example.trained for example in examples)]
     share = []
     for start in range(0, len(cuts), dp):
         trees = [_tree(examples[cut]) for cut in cuts[start : start + dp]]
