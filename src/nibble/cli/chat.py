@@ -1,0 +1,89 @@
+"""`nibble chat`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nibble.cli.training import Model, Overrides
+from nibble.errors import Refusal
+
+commands = typer.Typer()
+
+HELP = "/undo takes back the last turn, /reset all of them, and /exit ends. A last \\ continues the line."
+
+
+@commands.command()
+def chat(
+    model: Model,
+    adapter: Annotated[Path | None, typer.Option(help="An adapter folder.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy.  [default: 0]")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="Of one answer.  [default: 1024]")] = None,
+    seed: Annotated[int | None, typer.Option(help="[default: 0]")] = None,
+    top_k: Annotated[int | None, typer.Option(help="Draw among this many likeliest tokens.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Draw among tokens that add up to this.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(help="End after this text; may be repeated.")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Talk to a model, with or without an adapter. Each line of the input is a turn."""
+    from nibble.api.chat import ChatSettings, Conversation
+    from nibble.system.progress import notice
+
+    flags = {"temperature": temperature, "max_tokens": max_tokens, "top_k": top_k, "top_p": top_p}
+    settings = ChatSettings.load(None, overrides or (), seed=seed, stop=stop or None, **flags)
+    if adapter and not adapter.is_dir():
+        raise Refusal(f"there is no adapter folder {adapter}")
+    conversation, is_typed = Conversation(model, adapter, system, settings), sys.stdin.isatty()
+    actions = {"/undo": conversation.undo, "/reset": conversation.reset, "/help": lambda: notice(HELP)}
+    if is_typed:
+        notice(HELP)
+    for text in _messages(_typed_lines() if is_typed else _piped_lines()):
+        if text.strip() in ("/exit", "/quit"):
+            return
+        if action := actions.get(text.strip()):
+            action()
+            continue
+        try:
+            conversation.say(text, _write)
+        except (Refusal, KeyboardInterrupt) as error:
+            if not is_typed:
+                raise
+            notice(f"nibble: {error}" if isinstance(error, Refusal) else "\nThat turn is taken back.")
+
+
+def _write(text: str) -> None:
+    from nibble.system.terminal import inert
+
+    print(inert(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def _messages(lines: Iterator[str]) -> Iterator[str]:
+    message = ""
+    for line in lines:
+        message += line.removesuffix("\\") + "\n"
+        if not line.endswith("\\"):
+            yield from [message[:-1]] if message.strip() else []
+            message = ""
+    yield from [message[:-1]] if message.strip() else []
+
+
+def _typed_lines() -> Iterator[str]:
+    import readline  # noqa: F401 (gives `input` editing and a history)
+
+    with suppress(EOFError):
+        while True:
+            yield input("> ").encode(errors="replace").decode()
+    print()
+
+
+def _piped_lines() -> Iterator[str]:
+    """Each is answered before the next is read, so that a program can converse."""
+    for number, raw in enumerate(sys.stdin.buffer, 1):
+        line = raw.decode("utf-8-sig", errors="surrogateescape")
+        if "\0" in line or line.encode(errors="replace").decode() != line:
+            raise Refusal(f"line {number} of the input is not UTF-8")
+        yield line.rstrip("\r\n")
