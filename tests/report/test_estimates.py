@@ -1,0 +1,31 @@
+from itertools import combinations
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from nibble.report.estimates import mean_of, pass_at, share_of
+
+
+def test_a_mean_has_scipys_interval_and_one_value_has_none():
+    values = np.random.default_rng(0).normal(size=7)
+    assert mean_of(values).interval == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval())
+    assert mean_of([3.0]) == (3.0, None)
+
+
+def test_a_weighted_mean_has_the_error_of_a_ratio():
+    """The mean is 10 / 4. The residuals are -1.5 / 4 and 0.5 * 3 / 4, so the error is 0.75."""
+    reach = 0.75 * stats.t.ppf(0.975, 1)
+    assert mean_of([1, 3], [1, 3]) == (2.5, pytest.approx([2.5 - reach, 2.5 + reach]))
+
+
+@pytest.mark.parametrize("solved", [0, 3, 10])
+def test_a_share_has_scipys_wilson_interval(solved):
+    expected = stats.binomtest(solved, 10).proportion_ci(method="wilson")
+    assert share_of([1] * solved + [0] * (10 - solved)).interval == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("k", [1, 2, 5, 6])
+def test_pass_at_k_is_the_share_of_all_choices_of_k_that_hold_a_success(k):
+    choices = list(combinations([True, True, False, False, False, False], k))
+    assert pass_at(k, 6, 2) == pytest.approx(sum(map(any, choices)) / len(choices))
