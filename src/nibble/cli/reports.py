@@ -5,12 +5,20 @@ from typing import Annotated
 
 import typer
 
+from nibble.errors import Refusal
+
 commands = typer.Typer()
 
 
 @commands.command()
 def report(
-    folder: Annotated[Path, typer.Argument(help="A rig's folder, or one training folder.")],
+    folders: Annotated[
+        list[Path], typer.Argument(metavar="FOLDER...", help="Training folders to compare, or one rig's.")
+    ],
+    out: Annotated[
+        Path | None,
+        typer.Option(help="The page to write.  [default: FOLDER/report.html; of several, comparison.html]"),
+    ] = None,
     reference: Annotated[
         bool,
         typer.Option("--reference", help="FOLDER holds rigs: rebuild each, and the README.md beside FOLDER."),
@@ -19,13 +27,47 @@ def report(
         bool, typer.Option("--html", help="With --reference, write each report.html too.")
     ] = False,
 ) -> None:
-    """Draw the figures and judge the published claims, from logs alone."""
-    from nibble.experiment.study.build import HTML, report_reference, report_rig
+    """Write a page of curves and episodes, from logs alone. Of a rig, judge the published claims too."""
+    from nibble.experiment.study.build import report_reference
+
+    if reference and (len(folders) > 1 or out):
+        raise Refusal("--reference takes one folder and no --out")
+    if reference:
+        print(f"Results:      {report_reference(folders[0], html)}")
+    elif len(folders) > 1 or out or (folders[0] / "metrics.jsonl").exists():
+        _report_runs(folders, out)
+    else:
+        _report_rig(folders[0])
+
+
+def _report_runs(folders: list[Path], out: Path | None) -> None:
+    from nibble.experiment.study.build import HTML
+    from nibble.experiment.study.figures import draw_figures
+    from nibble.experiment.study.rig import Rig
+    from nibble.report.page import read_subjects, summary, write_page
+    from nibble.system.progress import notice
+    from nibble.system.terminal import aligned
+
+    subjects = read_subjects(folders)
+    for subject in subjects:
+        for warning in subject.warnings:
+            notice(f"warning: {warning}")
+    in_its_folder = len(folders) == 1 and not out
+    out = out or (folders[0] / HTML if in_its_folder else Path("comparison.html"))
+    pictures = draw_figures(Rig(folders[0])) if in_its_folder else {}
+    curves = {"Reward curve:": pictures.pop("reward", None), "Loss curve:": pictures.pop("sft", None)}
+    write_page(subjects, out, {picture.caption: picture.path for picture in pictures.values()})
+    print(aligned(summary(subjects)))
+    for name, curve in curves.items():
+        if curve:
+            print(f"{name:14}{curve.path}")
+    print(f"Report:       {out}")
+
+
+def _report_rig(folder: Path) -> None:
+    from nibble.experiment.study.build import HTML, report_rig
     from nibble.experiment.study.tables import refereed
 
-    if reference:
-        print(f"Results:      {report_reference(folder, html)}")
-        return
     result = report_rig(folder)
     rig = result.rig
     for claim in result.claims:

@@ -19,6 +19,11 @@ class Record(BaseModel):
 class RunRecord(Record):
     kind: Literal["sft", "rl"]
     seed: int | None = None
+    model: str | None = None
+    adapter: str | None = None
+    data: Any = None
+    reward: Any = None
+    digests: dict[str, str | None] = {}
     commit: str | None = None
     hardware: dict[str, Any] = {}
     settings: dict[str, Any]
@@ -27,6 +32,7 @@ class RunRecord(Record):
 class Sampled(Record):
     samples: int
     reward_mean: float
+    held_out: bool = False
     clear_rate: float | None = None
 
 
