@@ -61,12 +61,17 @@ class Dialect:
 
     @cached_property
     def writes_calls(self) -> bool:
-        call = self._spell(CALL | {"tool_calls": [_FUNCTION]}, is_trained=True)
-        return "the_tool" in self._try([QUESTION, call], None, open_a_turn=False)
+        calls = _FUNCTION, _FUNCTION | {"id": "functions.the_tool:0"}  # Kimi's writes the id, not the name.
+        turns = (self._spell(CALL | {"tool_calls": [call]}, is_trained=True) for call in calls)
+        return any("the_tool" in self._try([QUESTION, turn], None, open_a_turn=False) for turn in turns)
 
     @cached_property
     def lists_tools(self) -> bool:
         return "the_tool" in self._try([QUESTION], TOOLS, open_a_turn=True)
+
+    @property
+    def knows_reasoning(self) -> bool:
+        return self._reasoning_form != "none"
 
     def _spell(self, message: Message, is_trained: bool) -> Message:
         if message["role"] != "assistant" or not isinstance(message.get("content") or "", str):

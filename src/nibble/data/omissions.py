@@ -70,16 +70,19 @@ class Omissions:
             copy["content"] = f"<think>\n{label('reasoning', is_trained)}\n</think>\n\n{copy['content']}"
         if calls and role == "assistant":
             copy["tool_calls"] = [
-                {
-                    "id": call.get("id", "call00001") if isinstance(call, dict) else None,
-                    "name": label("tool call"),
-                    "arguments": {"key": label("tool call's arguments")} if has_arguments else {},
-                }
+                _named(call, label("tool call"))
+                | {"arguments": {"key": label("tool call's arguments")} if has_arguments else {}}
                 for call, has_arguments in zip(message["tool_calls"], calls, strict=True)
             ]
         elif calls:
             raise Refusal(f"message {number} has tool_calls, but is not the assistant's")
         return copy
+
+
+def _named(call: Any, name: str) -> Message:
+    """Kimi's template writes a call's name only as a part of its id, `functions.NAME:0`."""
+    given = call.get("id", "call00001") if isinstance(call, dict) else None
+    return {"id": f"functions.{name}:0" if str(given).startswith("functions.") else given, "name": name}
 
 
 def _has_arguments(call: Any) -> bool:

@@ -11,8 +11,10 @@ import numpy as np
 
 from nibble.data import Chat
 from nibble.data.between import Between
+from nibble.data.calls import Reply
 from nibble.data.dialect import Dialect
 from nibble.data.omissions import Omissions
+from nibble.data.replies import Replies
 from nibble.data.settings import TemplateSettings
 from nibble.data.turns import Messages, Turns
 from nibble.data.vocabulary import Vocabulary
@@ -58,6 +60,7 @@ class Template:
         self._turns = Turns(self._vocabulary, self._dialect)
         self._omissions = Omissions(self._dialect, self._turns)
         self._between = Between(self._vocabulary, self._dialect, self._turns, self._omissions)
+        self._replies = Replies(self._vocabulary, self._dialect, self._turns)
         self.stop_tokens, self.end_of_turn = frozenset(self._turns.stops), self._turns.end_of_turn
         self._said: set[str] = set()
         for name in options.keys() - {"enable_thinking", "chat_template"}:
@@ -94,6 +97,14 @@ class Template:
         """Always without the stop token."""
         ended = bool(tokens) and tokens[-1] in self.stop_tokens
         return self._backend.decode(tokens[:-1] if ended else tokens, skip_special_tokens=not special_tokens)
+
+    def read(self, tokens: Sequence[int], tools: Sequence[Mapping[str, Any]] | None) -> Reply:
+        """A turn that the model drew, as a message. `tools` are the JSON schemas that its prompt listed."""
+        return self._replies.read(self.decode(tokens, special_tokens=True), tools)
+
+    def require_calls(self) -> None:
+        """Refuses a template whose tool calls `read` would not find."""
+        self._replies.require_calls()
 
     def prompt(self, messages: Messages, tools: Any = None) -> list[int]:
         self._check(messages, None, tools)
