@@ -39,16 +39,43 @@ GRANITE = {
     "attention_multiplier": 0.4,
     "logits_scaling": 1.5,
 }
+QWEN3_5 = {
+    "head_dim": 16,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+}
+BESIDE_A_SHARED_ONE = {"num_experts": 8, "shared_expert_intermediate_size": 32, **MIXTURE}
+SLIDING = {"use_sliding_window": True, "sliding_window": 5}
+MIXTRAL = {"intermediate_size": 32, "num_local_experts": 8}
 FAMILIES = {
     "llama": {"model_type": "llama", "tie_word_embeddings": True, "rope_parameters": LLAMA3},
+    "qwen2": {"model_type": "qwen2", "max_window_layers": 1, **SLIDING},
     "qwen3": {"model_type": "qwen3", "num_attention_heads": 8, "head_dim": 16, "rope_parameters": YARN},
     "qwen3_moe": QWEN3_MOE | {"norm_topk_prob": True, "mlp_only_layers": [0]},
-    "deepseek_v3": DEEPSEEK | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}},
+    "mistral": {"model_type": "mistral", "sliding_window": 7, "head_dim": 8},
+    "mixtral": {"model_type": "mixtral", **MIXTRAL},
+    "granite": {key: value for key, value in GRANITE.items() if key != "num_local_experts"}
+    | {"model_type": "granite", "attention_bias": True},
     "granitemoe": GRANITE,
+    "glm4_moe": {"model_type": "glm4_moe", "n_routed_experts": 8, "head_dim": 16, **MIXTURE}
+    | {"attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 2.5},
+    "glm4_moe_lite": DEEPSEEK | {"model_type": "glm4_moe_lite", "n_group": 1, "topk_group": 1},
+    "minimax_m2": {"model_type": "minimax_m2", "head_dim": 16, "rotary_dim": 8, **MIXTRAL}
+    | {"num_experts_per_tok": 3},
+    "deepseek_v3": DEEPSEEK | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}},
+    # With few heads in an indexer, many keys tie at 0, and transformers breaks ties arbitrarily.
+    "deepseek_v32": DEEPSEEK
+    | {"model_type": "deepseek_v32", "index_n_heads": 32, "index_head_dim": 16, "index_topk": 8}
+    | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "kimi_k2": DEEPSEEK | {"model_type": "kimi_k2", "n_group": 1, "topk_group": 1},
 }
 VARIANTS = {
     "a head of keys for each query": {"model_type": "llama", "num_key_value_heads": 4},
-    "unnormalized softmax": QWEN3_MOE | {"decoder_sparse_step": 2},
+    "unnormalized softmax": QWEN3_MOE | {"decoder_sparse_step": 2, **SLIDING},
     "no latent query": DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False, "n_shared_experts": 2},
     "one sigmoid choice": DEEPSEEK | {"num_experts_per_tok": 1, "n_group": 1, "topk_group": 1},
     "one softmax choice": GRANITE | {"num_experts_per_tok": 1},

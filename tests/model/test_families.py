@@ -46,11 +46,14 @@ def tiny(tmp_path_factory):
             quantize_checkpoint(folder_of(name), folder, pack="all")
             return folder
         torch.manual_seed(seed)
-        config = AutoConfig.for_model(**json.loads(json.dumps(SIZES | (FAMILIES | VARIANTS)[name])))
-        model = AutoModelForCausalLM.from_config(config)
+        stated = json.loads(json.dumps(SIZES | (FAMILIES | VARIANTS)[name]))
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**as_transformers_knows(stated)))
         for key, tensor in model.state_dict().items():
             tensor.normal_(1.0 if key.endswith("norm.weight") else 0.0, 0.1)
         model.bfloat16().save_pretrained(folder)
+        (folder / "config.json").write_text(
+            json.dumps(config_of(folder) | {"model_type": stated["model_type"]})
+        )
         return folder
 
     return folder_of
@@ -60,13 +63,21 @@ def config_of(folder):
     return json.loads((folder / "config.json").read_text())
 
 
+def as_transformers_knows(config):
+    """Kimi K2 comes with code of its own, which is DeepSeek-V3's."""
+    return config | {"model_type": "deepseek_v3"} if config["model_type"] == "kimi_k2" else config
+
+
 def every_projection(folder):
     weights = read_architecture(config_of(folder)).weights
-    return tuple({name.split(".")[-2] for name in weights if "_proj" in name})
+    return tuple({name.split(".")[-2] for name in weights if "_proj" in name and "indexer" not in name})
 
 
 def in_transformers(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+    config = AutoConfig.for_model(**as_transformers_knows(config_of(folder)))
+    return AutoModelForCausalLM.from_pretrained(
+        folder, config=config, dtype=torch.float32, experts_implementation="eager"
+    )
 
 
 def logits_with_merged_factors(folder, factors, tokens):
@@ -126,7 +137,7 @@ def test_bf16_and_nvfp4_bases_train(tiny, name, packed, dtype):
         losses.append(mean_loss(model, [Example([5, 6], random_tokens(12).tolist())], 64))
         optimizer.step(step, losses[-1])
     assert losses[-1] < losses[0] - 1
-    assert any("_proj.weight" in key for key in model.held) != packed
+    assert any("o_proj.weight" in key for key in model.held) != packed
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -280,7 +291,7 @@ def test_old_and_new_spellings_give_transformers_rotation(name, spelling):
 @pytest.mark.parametrize(
     ("name", "change", "cause"),
     [
-        ("llama", {"attention_bias": True}, "attention_bias=True"),
+        ("deepseek_v3", {"attention_bias": True}, "attention_bias=True"),
         ("llama", {"mlp_bias": True}, "mlp_bias=True"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'; these are supported"),
@@ -290,7 +301,19 @@ def test_old_and_new_spellings_give_transformers_rotation(name, spelling):
         ("llama", {"num_key_value_heads": 3}, "4 heads cannot share 3"),
         ("llama", {"sliding_window": 8}, "sliding window"),
         ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
-        ("qwen3_moe", {"use_sliding_window": True}, "sliding window"),
+        ("qwen2", {"sliding_window": 0}, "window is empty"),
+        ("qwen2", {"sliding_window": "8"}, "'8' as GroupedQueryAttention.window"),
+        ("qwen2", {"layer_types": ["full_attention"]}, "names 1 of its 2 layers"),
+        ("mixtral", {"router_jitter_noise": 0.01}, "router_jitter_noise=0.01"),
+        ("minimax_m2", {"attn_type_list": [1, 0]}, "attn_type_list=0"),
+        ("minimax_m2", {"qk_norm_type": "per_head"}, "qk_norm_type='per_head'"),
+        ("deepseek_v32", {"index_topk_freq": 4}, "index_topk_freq=4"),
+        ("llama", {"model_type": "qwen2_moe"}, "these are: deep.* nearest by name is qwen3_moe"),
+        (
+            "llama",
+            {"model_type": "gemma3", "text_config": {"model_type": "gemma3_text"}},
+            "text model of 'gemma3'",
+        ),
         ("qwen3_moe", {"num_experts_per_tok": 9}, "cannot choose 9 of 8"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func='softmax'"),
         ("deepseek_v3", {"norm_topk_prob": False}, "norm_topk_prob=False"),

@@ -16,6 +16,7 @@ from nibble.checkpoint.folder import read_json, require_space
 from nibble.checkpoint.names import EXPERT, layer_of, natural_order
 from nibble.checkpoint.peft_config import PeftConfig
 from nibble.checkpoint.peft_factors import follow_config, fused_parameters
+from nibble.checkpoint.spelling import Spelling
 from nibble.checkpoint.tensor_file import Stored, read_header, require_finite, write_file
 from nibble.errors import Refusal
 from nibble.system.files import atomic_path, write_json
@@ -51,6 +52,8 @@ class Adapter:
     """Whether it is meant to adapt a projection in some places only."""
     template: dict[str, Any] | None = None
     """The `Template.arguments` that it was trained with, where those are known."""
+    spelling: Spelling = field(default_factory=Spelling)
+    """That of its file. The names in `factors` are always nibble's."""
 
     def without_zeros(self) -> "Adapter":
         """A pair of zeros only fills a gap. It has no gradient, and so stays as it is."""
@@ -94,7 +97,7 @@ def save_adapter(
     """Replaces the adapter in `folder` in one step. Equal adapters give equal bytes.
 
     Other files there stay. A folder with nothing but those is refused, unless the caller says it `is_own`.
-    The consumer matters only for Granite's experts, which PEFT takes fused and not one by one.
+    The consumer matters only for Granite's and Qwen3.5's experts, which PEFT takes fused and not one by one.
     """
     folder = Path(folder).resolve()
     is_other = folder.is_dir() and not (is_own or (folder / CONFIG).exists()) and any(folder.iterdir())
@@ -104,9 +107,11 @@ def save_adapter(
     metadata = {"base_fingerprint": adapter.base_fingerprint} if adapter.base_fingerprint else {}
     if adapter.template is not None:
         metadata["template"] = json.dumps(adapter.template, sort_keys=True)
+    spelling = adapter.spelling
+    adapter = replace(adapter, factors={spelling.stored(m): pair for m, pair in adapter.factors.items()})
     if adapter.shared_outer:
         factors, config = adapter.factors, _peft_config(adapter)
-    elif consumer == "peft" and (fused := projections_to_fuse(adapter.factors)):
+    elif consumer == "peft" and (fused := projections_to_fuse(adapter.factors, spelling.fused)):
         factors, config = fuse(adapter.factors), _fused_peft_config(adapter)
         metadata["fused_projections"] = " ".join(fused)
     else:
@@ -151,7 +156,9 @@ def load_adapter(folder: str | Path) -> Adapter:
         str(config.values.get("base_model_name_or_path") or ""),
         metadata.get("base_fingerprint"),
     )
-    adapter = Adapter(rank, alpha, base, factors, fingerprint, config.is_selective, _template(metadata, file))
+    spelling = replace(Spelling.of(factors), fused=bool(fused))
+    factors, template = {spelling.own(m): pair for m, pair in factors.items()}, _template(metadata, file)
+    adapter = Adapter(rank, alpha, base, factors, fingerprint, config.is_selective, template, spelling)
     _check(adapter, file)
     return adapter
 
@@ -199,7 +206,7 @@ def adapted_modules(file: Path) -> set[str]:
         experts, _, kind = parameter.rpartition(".")
         projections = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
         modules |= {f"{experts}.{name}" for name in projections if name in fused or not fused}
-    return modules - wrappers.keys()
+    return set(map(Spelling.of(modules).own, modules - wrappers.keys()))
 
 
 def loaded_rank(file: Path) -> int:

@@ -55,7 +55,11 @@ def choose_packed(source: Checkpoint, pack: Pack | None) -> set[str]:
         if packed:
             return packed
         pack = "experts" if any(map(is_routed, linear)) else "all"
-        linear = [name for name in linear if not source.declaration.leaves_unpacked(module_of(name))]
+        linear = [
+            name
+            for name in linear
+            if not source.declaration.leaves_unpacked(module_of(source.weights[name].name))
+        ]
     wanted = [name for name in linear if pack == "all" or is_routed(name)]
     packed |= {name for name in wanted if packs(name, source.shape(name), pack)}
     if left := [name for name in wanted if name not in packed]:
@@ -70,8 +74,13 @@ def choose_packed(source: Checkpoint, pack: Pack | None) -> set[str]:
 
 
 def _in_trunk(source: Checkpoint, name: str) -> bool:
-    """False in a multi-token-prediction layer, which servers expect unpacked and NVIDIA leaves so."""
-    layer, depth = layer_of(name), source.config.get("num_hidden_layers")
+    """False in a multi-token-prediction layer, which servers expect unpacked and NVIDIA leaves so.
+
+    False in a vision tower too.
+    """
+    layer, depth = layer_of(name), source.text_config.get("num_hidden_layers")
+    if source.is_beside_text_model(name):
+        return False
     return not name.startswith("mtp") and not (
         layer is not None and isinstance(depth, int) and layer >= depth
     )

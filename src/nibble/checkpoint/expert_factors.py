@@ -26,9 +26,10 @@ def with_every_projection(given: Factors) -> Factors:
     return factors
 
 
-def projections_to_fuse(factors: Factors) -> list[str]:
+def projections_to_fuse(factors: Factors, under_any_name: bool = False) -> list[str]:
     """Those that are adapted in experts which PEFT can reach only through `target_parameters`."""
-    return [name for name in PROJECTIONS if any(m.endswith(f"{NEVER_GATHERED}.{name}") for m in factors)]
+    experts = ".experts" if under_any_name else NEVER_GATHERED
+    return [name for name in PROJECTIONS if any(m.endswith(f"{experts}.{name}") for m in factors)]
 
 
 def fuse(given: Factors) -> Factors:
@@ -54,7 +55,7 @@ def unfuse(fused: Mapping[str, tuple[Tensor, Tensor]], rank: int, projections: C
     factors: Factors = {}
     for module, (a, b) in fused.items():
         experts = module.removesuffix(GATE_UP)
-        if not experts.endswith(NEVER_GATHERED):
+        if not experts.endswith(".experts"):
             factors[module] = a, b
             continue
         names = PROJECTIONS[2:] if module == experts else PROJECTIONS[:2]

@@ -33,7 +33,7 @@ def export_adapter(
         notice(f"warning: SGLang has no expert LoRA for {model}; serve a copy made with --format modelopt")
     if consumer == "peft" or not all(shares):
         adapter = adapter.expanded()
-    adapter = replace(adapter, base=_base_for(consumer, model, source, adapter))
+    adapter = replace(adapter, base=_base_for(consumer, model, source, adapter), spelling=source.spelling)
     save_adapter(target, adapter, consumer)
     return adapter
 
@@ -78,7 +78,7 @@ def _is_packed(model: Checkpoint) -> bool:
 
 
 def _fingerprint(model: Checkpoint) -> str:
-    return fingerprint(model.read, model.config.get("num_hidden_layers", 0))
+    return fingerprint(model.read, model.text_config.get("num_hidden_layers", 0))
 
 
 def _open(model: str | Path, folder: Path, target: Path) -> tuple[Adapter, Checkpoint]:

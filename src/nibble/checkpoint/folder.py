@@ -76,6 +76,11 @@ def read_json(file: Path) -> dict[str, Any]:
     return value
 
 
+def text_config_of(config: dict[str, Any]) -> dict[str, Any]:
+    """Beside a vision tower, the text model's sizes are a level down."""
+    return inner if isinstance(inner := config.get("text_config"), dict) else config
+
+
 def read_headers(folder: Path) -> dict[str, Stored]:
     """Every tensor of every shard, by the name it is stored under."""
     # transformers, too, prefers the single file to an index.

@@ -23,8 +23,8 @@ def describe(checkpoint: Checkpoint, read_values: bool = True) -> dict[str, Any]
     """`problems` make the model wrong or unreadable. `warnings` are traps for a server, not for nibble."""
     weights = checkpoint.weights
     groups: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for name, weight in weights.items():
-        group = groups[re.sub(r"(?<=\.)\d+(?=\.)", "*", module_of(name)), _storage(weight)]
+    for weight in weights.values():
+        group = groups[re.sub(r"(?<=\.)\d+(?=\.)", "*", module_of(weight.name)), _storage(weight)]
         group.update(
             tensors=1, parameters=math.prod(weight.shape), bytes=sum(s.nbytes for s in weight.tensors)
         )
@@ -59,7 +59,7 @@ def server_traps(checkpoint: Checkpoint) -> Iterator[str]:
                 name
             )
         elif stated.method in LAYOUTS and (weight.layout or is_linear(name, weight.shape)):
-            listed = any(stated.leaves_unpacked(module_of(n)) for n in {name, weight.origin.name})
+            listed = any(stated.leaves_unpacked(module_of(n)) for n in {weight.name, weight.origin.name})
             if listed and weight.layout:
                 found["packed, but declared unpacked"].append(name)
             elif not listed and not weight.block_scales:
@@ -75,7 +75,8 @@ def server_traps(checkpoint: Checkpoint) -> Iterator[str]:
                 trap = "its tensor scale differs from those it is fused with; SGLang's Marlin kernels use one"
                 found[trap].append(name)
     for trap, names in found.items():
-        yield f"{module_of(names[0])}{f' and {len(names) - 1} more' if names[1:] else ''}: {trap}"
+        others = f" and {len(names) - 1} more" if names[1:] else ""
+        yield f"{module_of(weights[names[0]].name)}{others}: {trap}"
 
 
 def _storage(weight: Weight) -> str:
@@ -94,21 +95,22 @@ def _missing_parts(checkpoint: Checkpoint) -> Iterator[str]:
         if name.endswith(".weight") and (match := EXPERT.fullmatch(name)):
             projections[match["experts"]].add(match["projection"])
     keys = ("n_routed_experts", "num_local_experts", "num_experts")
-    count = next((checkpoint.config[key] for key in keys if isinstance(checkpoint.config.get(key), int)), 0)
+    config, stored = checkpoint.text_config, checkpoint.spelling.stored
+    count = next((config[key] for key in keys if isinstance(config.get(key), int)), 0)
     for experts, leaves in projections.items():
         expected = (f"{experts}.{n}.{leaf}.weight" for n in range(count) for leaf in sorted(leaves))
         if absent := next((name for name in expected if name not in checkpoint), None):
-            yield f"{absent} is missing: the config has {count} experts"
+            yield f"{stored(absent)} is missing: the config has {count} experts"
     layers = {
         int(match[1]) for name in checkpoint.names if (match := re.match(r"model\.layers\.(\d+)\.", name))
     }
-    depth = checkpoint.config.get("num_hidden_layers")
+    depth = config.get("num_hidden_layers")
     if (
         layers
         and isinstance(depth, int)
         and (gap := next((n for n in range(depth) if n not in layers), -1)) >= 0
     ):
-        yield f"model.layers.{gap} is missing: the config has {depth} layers"
+        yield f"{checkpoint.spelling.trunk}.layers.{gap} is missing: the config has {depth} layers"
 
 
 def _bad_values(checkpoint: Checkpoint) -> Iterator[str]:

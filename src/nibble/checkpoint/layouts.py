@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from nibble.checkpoint.folder import CONFIG, MODELOPT_CONFIG, read_json
+from nibble.checkpoint.folder import CONFIG, MODELOPT_CONFIG, read_json, text_config_of
 from nibble.errors import Refusal
 from nibble.nvfp4 import BLOCK
 
@@ -67,7 +67,8 @@ class Declaration:
 def read_declaration(folder: Path, config: dict[str, Any]) -> Declaration:
     """Refuses every quantization that is not NVFP4 or FP8, wherever it is declared."""
     found = []
-    if stated := config.get("quantization_config") or config.get("compression_config"):
+    keys = ("quantization_config", "compression_config")
+    if stated := next(filter(None, (c.get(k) for c in (config, text_config_of(config)) for k in keys)), None):
         found.append((folder / CONFIG, stated))
     if (folder / MODELOPT_CONFIG).exists():
         found.append((folder / MODELOPT_CONFIG, read_json(folder / MODELOPT_CONFIG)))

@@ -3,14 +3,16 @@
 import math
 from collections.abc import KeysView
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nibble.checkpoint.folder import CONFIG, locate, read_headers, read_json
+from nibble.checkpoint.folder import CONFIG, locate, read_headers, read_json, text_config_of
 from nibble.checkpoint.layouts import Declaration, read_declaration
+from nibble.checkpoint.spelling import Spelling
 from nibble.checkpoint.tensor_file import ALL, bounds, require_finite
 from nibble.checkpoint.weights import Weight, fp8_block_of, gather
 from nibble.errors import Refusal
@@ -21,7 +23,7 @@ _E4M3_NAN = 0x7F  # With the sign bit, every byte from here on is NaN or negativ
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
-    """Names are those of an unpacked Hugging Face model, with experts one by one. No file stays open."""
+    """Names are those of an unpacked Hugging Face text model, with experts one by one. No file stays open."""
 
     folder: Path
     config: dict[str, Any] = field(repr=False)
@@ -43,6 +45,21 @@ class Checkpoint:
     @property
     def names(self) -> KeysView[str]:
         return self.weights.keys()
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        return text_config_of(self.config)
+
+    @cached_property
+    def spelling(self) -> Spelling:
+        return Spelling.of([weight.name for weight in self.weights.values()], self.config)
+
+    def is_beside_text_model(self, name: str) -> bool:
+        """Whether it belongs to a vision tower, or to anything else beside a wrapped text model."""
+        is_wrapped = self.spelling.trunk != "model"
+        return is_wrapped and not name.startswith(
+            ("model.layers.", "model.embed_tokens.", "model.norm.", "lm_head.")
+        )
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._weight(name).shape

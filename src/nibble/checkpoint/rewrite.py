@@ -80,7 +80,11 @@ class Rewrite:
     def _place(self, name: str) -> Place:
         """Servers load packed experts one by one. Otherwise a weight goes where the source had it."""
         weight = self.source.weights[name]
-        return Place(name, weight.shape) if self.layout and is_routed(weight.origin.name) else weight.origin
+        return (
+            Place(weight.name, weight.shape)
+            if self.layout and is_routed(weight.origin.name)
+            else weight.origin
+        )
 
     def _specs(self, name: str) -> dict[str, Spec]:
         """The tensors that hold the weight: its values, then any block, tensor and activation scales."""
@@ -170,6 +174,8 @@ class Rewrite:
             for k, v in self.source.config.items()
             if k not in ("quantization_config", "compression_config")
         }
+        if isinstance(inner := config.get("text_config"), dict):
+            config["text_config"] = {k: v for k, v in inner.items() if k != "quantization_config"}
         if self.layout:
             weights, stated = self.source.weights, self.source.declaration
             matrices = [name for name, w in weights.items() if name.endswith(".weight") and len(w.shape) == 2]

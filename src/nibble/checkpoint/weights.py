@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from nibble.checkpoint.folder import text_config_of
 from nibble.checkpoint.layouts import COMPRESSED_TENSORS, MODELOPT, Layout
 from nibble.checkpoint.names import natural_order
+from nibble.checkpoint.spelling import Spelling
 from nibble.checkpoint.tensor_file import DTYPE_NAMES, Stored
 from nibble.errors import Refusal
 from nibble.nvfp4 import BLOCK
@@ -59,6 +61,7 @@ class Weight:
     block_scales: Stored | None = None
     tensor_scale: Stored | None = None
     activation_scale: Stored | None = None
+    name: str = ""  # In the checkpoint's own spelling, with experts one by one.
 
     @property
     def tensors(self) -> list[Stored]:
@@ -68,7 +71,7 @@ class Weight:
 def gather(
     tensors: dict[str, Stored], config: dict[str, Any], fp8_block: tuple[int, int]
 ) -> dict[str, Weight]:
-    """Weights by canonical name, in the model's order. Refuses missing and misshapen scales."""
+    """Weights by nibble's name, in the model's order. Refuses missing and misshapen scales."""
     weights: dict[str, Weight] = {}
     modules: dict[str, dict[str, Stored]] = {}
     for name, stored in tensors.items():
@@ -96,7 +99,11 @@ def gather(
                 # transformers loads experts fused or one by one, but not as separate stacks.
                 weight = replace(weight, origin=Place(name, weight.shape))
             weights[name] = weight
-    return {name: weights[name] for name in sorted(weights, key=natural_order)}
+    spelling, renamed = Spelling.of(weights), dict[str, Weight]()
+    for name, weight in weights.items():
+        if (other := renamed.setdefault(spelling.own(name), replace(weight, name=name))).name != name:
+            raise Refusal(f"{spelling.own(name)} is stored twice: as {other.name} and {name}")
+    return {name: renamed[name] for name in sorted(renamed, key=natural_order)}
 
 
 def fp8_block_of(weight: Weight, declared: tuple[int, int]) -> tuple[int, int]:
@@ -158,7 +165,7 @@ def _unstack(stack: Weight, match: re.Match[str], config: dict[str, Any]) -> Ite
     projections = _STACK_HOLDS.get(kind, (kind,))
     experts, rows, columns = stack.shape
     hidden = rows if projections == ("down",) else columns
-    text_config = config.get("text_config") or config
+    text_config = text_config_of(config)
     # These two store [experts, in, out], which the shape cannot show when the sizes happen to be equal.
     transposed = str(config.get("model_type")).startswith(("gpt_oss", "llama4"))
     if transposed or rows % len(projections) or hidden != text_config.get("hidden_size", hidden):

@@ -4,27 +4,24 @@ tests/memory/test_profiler.py holds these counts against the allocator, and fail
 """
 
 import math
-from typing import NamedTuple
 
 from nibble.checkpoint.names import is_routed
 from nibble.memory.setup import Setup
-from nibble.model.architecture import HEAD, LatentAttention
+from nibble.model.architecture import HEAD
 from nibble.model.context import INDEX_HEADS_A_PASS, KEYS_WORTH_RECOMPUTING, QUERIES_A_CHUNK
+from nibble.model.mixers.interface import FP32, Cost
 from nibble.train.settings import RlSettings
 
 LOGITS_A_CHUNK = 2**25
-FP32 = 4
-
-
-class Cost(NamedTuple):
-    kept: int
-    passing: int
-    """The most that is alive at once, on top of what is kept."""
 
 
 class Activations:
+    """It is the `MicroBatch` by which each mixer counts its own."""
+
     def __init__(self, setup: Setup) -> None:
         self.setup, self.architecture, self.size = setup, setup.architecture, setup.value_bytes
+        self.tokens, self.own_tokens, self.tp = setup.tokens, setup.own_tokens, setup.layout.tp
+        self.device: str = setup.device
         self.factors = {
             module: (setup.shard_shape(a), setup.shard_shape(b))
             for module, (a, b) in setup.architecture.lora_factors(setup.settings.lora).items()
@@ -47,10 +44,11 @@ class Activations:
         kept, moments, tracked = 0, [], False
         for layer in range(self.architecture.layers):
             prefix = f"model.layers.{layer}"
-            tracked = tracked or any(module.startswith(f"{prefix}.self_attn") for module in self.factors)
-            attention, mlp = self._attention(layer), self._feed_forward(layer)
+            mixer, name = self.architecture.mixer(layer), self.architecture.mixer_name(layer)
+            tracked = tracked or any(module.startswith(name) for module in self.factors)
+            attention, mlp = mixer.memory(layer, name, self), self._feed_forward(layer)
             before = attention.kept + 2 * stream if tracked else 0
-            kept += self._choice(layer) + (stream if recompute else 0)
+            kept += mixer.remembered(layer, self) + (stream if recompute else 0)
             moments += [
                 Cost(kept + attention.kept, attention.passing + 3 * stream),
                 Cost(kept + before + mlp.kept, mlp.passing + 2 * stream),
@@ -61,12 +59,14 @@ class Activations:
         most = max([*moments, Cost(kept + stream + loss.kept, loss.passing)], key=sum)
         return Cost(most.kept, most.passing + lasting)
 
-    def _choice(self, layer: int) -> int:
-        """The indexer's choice of keys, which a recomputed layer keeps too."""
-        indexer, tokens = self.architecture.attention.indexer, self.setup.tokens
-        if not indexer or indexer.source_layers[layer] != layer or tokens <= indexer.topk:
-            return 0
-        return 4 * sum(queries * min(keys, indexer.topk) for queries, keys in self._chunks())
+    def choosing(self, heads: int, head_size: int, topk: int) -> Cost:
+        if self.tokens <= topk:
+            return Cost(0, 0)
+        chunk = max(queries * keys for queries, keys in self._chunks())
+        return Cost(
+            4 * sum(queries * min(keys, topk) for queries, keys in self._chunks()),
+            self.tokens * heads * head_size * self.size + chunk * FP32 * (2 * INDEX_HEADS_A_PASS + 2),
+        )
 
     def _chunks(self) -> list[tuple[int, int]]:
         size, tokens = QUERIES_A_CHUNK[self.setup.device], self.setup.tokens
@@ -81,55 +81,31 @@ class Activations:
             else self.setup.tokens
         )
 
-    def _attention(self, layer: int) -> Cost:
-        setup, shape, size = self.setup, self.architecture.attention, self.size
-        tokens, heads = setup.tokens, shape.heads // setup.layout.tp
-        q, v = (tokens * heads * width * size for width in (shape.key_size, shape.value_size))
-        kept = self._attention_inputs(layer, q, v)
+    def attending(self, heads: int, kv_heads: int, key_size: int, value_size: int) -> Cost:
+        tokens, size, kept = self.tokens, self.size, 0
+        q, v = (tokens * heads * width * size for width in (key_size, value_size))
         # Where keys and values differ in width, the CPU has no fused attention, and keeps the probabilities.
-        unfused = setup.device == "cpu" and shape.key_size != shape.value_size
+        unfused = self.device == "cpu" and key_size != value_size
         pair = heads * FP32 if unfused else size
         chunk = max(queries * keys for queries, keys in self._chunks())
         if tokens <= KEYS_WORTH_RECOMPUTING:
             kept += v + pair * sum(queries * keys for queries, keys in self._chunks())
         elif (longest := self._longest_sample()) <= KEYS_WORTH_RECOMPUTING:
             # A chunk meets its first token's ancestors too, whose keys and values it gathers into a copy.
-            key = shape.kv_heads // setup.layout.tp * (shape.key_size + shape.value_size) * size
+            key = kv_heads * (key_size + value_size) * size
             kept += v + sum(
                 (pair * queries + key) * min(keys, queries + longest * 2 // 3)
                 for queries, keys in self._chunks()
             )
-        passing = 3 * (q + v) + chunk * (3 * pair + 2)
-        if shape.indexer and self._choice(layer):
-            index_queries = tokens * shape.indexer.heads * shape.indexer.head_size * size
-            passing = max(passing, q + index_queries + chunk * FP32 * (2 * INDEX_HEADS_A_PASS + 2))
-        prefix = f"model.layers.{layer}.self_attn"
-        kept += self._lora(f"{prefix}.o_proj", tokens, with_input=True)
-        output = v + q + tokens * self.hidden + self._unpacked(f"{prefix}.o_proj.weight")
-        return Cost(kept, max(passing, output))
-
-    def _attention_inputs(self, layer: int, q: int, v: int) -> int:
-        """What making queries, keys and values keeps. `q` and `v` are bytes, as if no head were shared."""
-        setup, shape, prefix = self.setup, self.architecture.attention, f"model.layers.{layer}.self_attn"
-        tokens = setup.tokens
-        if not isinstance(shape, LatentAttention):
-            k, modules = q * shape.kv_heads // shape.heads, [f"{prefix}.{x}_proj" for x in "qkv"]
-            kept = (q + k) * (1 + shape.norms) + k + sum(self._lora(module, tokens) for module in modules)
-            return kept + tokens * self.hidden * any(module in self.factors for module in modules)
-        kv = v + v * shape.plain_size // shape.value_size  # The values are a view, and hold on to all of it.
-        kept = (setup.own_tokens * (shape.q_rank or 0) + tokens * shape.kv_rank) * self.size + 2 * q + kv
-        for module in ("q_a_proj", "kv_a_proj_with_mqa"):
-            kept += self._lora(f"{prefix}.{module}", setup.own_tokens, with_input=True)
-        for module in ("q_proj", "q_b_proj", "kv_b_proj"):
-            kept += self._lora(f"{prefix}.{module}", tokens, with_input=True)
-        return kept
+        return Cost(kept, 3 * (q + v) + chunk * (3 * pair + 2))
 
     def _feed_forward(self, layer: int) -> Cost:
         prefix, setup = self.architecture.mlp_name(layer), self.setup
         if not (experts := self.architecture.experts) or not self.architecture.is_sparse(layer):
             return self._mlp(prefix, setup.tokens)
         rows = setup.choices_here * setup.layout.ep * setup.layout.etp
-        shared = self._mlp(f"{prefix}.shared_experts", setup.tokens) if experts.shared_width else Cost(0, 0)
+        shared = self._mlp(f"{prefix}.{experts.shared}", setup.tokens) if experts.shared_width else Cost(0, 0)
+        gated = experts.shared_gate * setup.tokens * experts.shared_width // self.tp * self.size
         routed = self._mlp(f"{prefix}.experts", rows)
         inner = rows * experts.width // setup.layout.etp
         router = setup.own_tokens * (self.hidden + 2 * experts.count * FP32)
@@ -141,22 +117,25 @@ class Activations:
         passing = max(shared.passing, routed.passing + inner * widened, unsorting, summing)
         # Backward has gathered the output's gradient by the time that it asks for the layer to be recomputed.
         waiting = everyone if setup.settings.model.recompute and self.gathered > setup.own_tokens else 0
-        return Cost(shared.kept + routed.kept + inner * self.size + router + order, passing + waiting)
+        return Cost(shared.kept + gated + routed.kept + inner * self.size + router + order, passing + waiting)
 
     def _mlp(self, prefix: str, rows: int) -> Cost:
         gate, up, down = (f"{prefix}.{name}_proj" for name in ("gate", "up", "down"))
         inner = rows * self.setup.shard_shape(self.architecture.weights[f"{gate}.weight"])[1] * self.size
         outer, keeps_input = rows * self.hidden, self._keeps_input(prefix)
         kept = 3 * inner + outer * keeps_input
-        kept += self._lora(gate, rows) + self._lora(up, rows) + self._lora(down, rows, with_input=True)
+        kept += self.lora(gate, rows) + self.lora(up, rows) + self.lora(down, rows, with_input=True)
         sums = 3 * outer if down in self.factors else 0  # The base's product, the LoRA's and their sum.
-        passing = max(sums, outer + inner + self._unpacked(f"{down}.weight"))
+        passing = max(sums, outer + inner + self.unpacked(f"{down}.weight"))
         return Cost(kept, passing + outer * (not keeps_input))
 
     def _keeps_input(self, mlp: str) -> bool:
-        return f"{mlp}.gate_proj" in self.factors or f"{mlp}.up_proj" in self.factors
+        return self.adapts(f"{mlp}.gate_proj", f"{mlp}.up_proj")
 
-    def _lora(self, module: str, rows: int, with_input: bool = False) -> int:
+    def adapts(self, *modules: str) -> bool:
+        return any(module in self.factors for module in modules)
+
+    def lora(self, module: str, rows: int, with_input: bool = False) -> int:
         if module not in self.factors:
             return 0
         (a, b), lora = self.factors[module], self.setup.settings.lora
@@ -165,7 +144,7 @@ class Activations:
             rows * (lora.rank + with_input * a[-1]) + is_rounded * (math.prod(a) + math.prod(b))
         )
 
-    def _unpacked(self, name: str) -> int:
+    def unpacked(self, name: str) -> int:
         """The copy of a weight that its product makes, where no kernel reads it as it is stored."""
         setup = self.setup
         if name in setup.packed:  # On a card, only experts are sure to go through a fused kernel.
@@ -179,4 +158,4 @@ class Activations:
         tokens, vocabulary = self.setup.tokens, self.architecture.vocabulary
         rows = min(max(LOGITS_A_CHUNK // vocabulary, 1), tokens)
         copies = 5 if isinstance(self.setup.settings, RlSettings) else 3  # RL takes the entropy too.
-        return Cost(0, 2 * tokens * self.hidden + copies * rows * vocabulary * FP32 + self._unpacked(HEAD))
+        return Cost(0, 2 * tokens * self.hidden + copies * rows * vocabulary * FP32 + self.unpacked(HEAD))

@@ -65,7 +65,7 @@ def weight_bytes(setup: Setup, name: str) -> int:
     values = math.prod(shape)
     if name in setup.packed:
         return setup.settings.model.layouts * (values // 2 + values // BLOCK + 4 * shape[0])
-    if name.endswith("correction_bias"):
+    if setup.architecture.weights[name].is_exact:
         return 4 * values
     return values * (
         min(setup.stored_bytes, setup.value_bytes) if _is_projection(name, shape) else setup.value_bytes
@@ -74,7 +74,7 @@ def weight_bytes(setup: Setup, name: str) -> int:
 
 def _is_projection(name: str, shape: tuple[int, ...]) -> bool:
     return (
-        len(shape) == 3 and name != EMBEDDING and not name.endswith((".gate.weight", ".router.layer.weight"))
+        len(shape) == 3 and name != EMBEDDING and not name.endswith(("gate.weight", ".router.layer.weight"))
     )
 
 

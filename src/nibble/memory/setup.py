@@ -10,7 +10,7 @@ from nibble.checkpoint.folder import CONFIG, read_json
 from nibble.checkpoint.layouts import LAYOUTS, read_declaration
 from nibble.errors import Refusal
 from nibble.model.architecture import Architecture, Weight, expert_name
-from nibble.model.families import read_architecture
+from nibble.model.families import cut, read_architecture, text_model
 from nibble.model.settings import ParallelSettings
 from nibble.nvfp4 import BLOCK
 from nibble.train.settings import TrainSettings
@@ -111,8 +111,9 @@ def read_setup(model: str, settings: TrainSettings, tokens: int, layers: int | N
     if layers and layers > architecture.layers:
         raise Refusal(f"{model} has {architecture.layers} layers, so it cannot be cut to {layers}")
     if layers:
-        architecture = read_architecture(config | {"num_hidden_layers": layers})
-    stored_bytes = 4 if (config.get("dtype") or config.get("torch_dtype")) == "float32" else 2
+        architecture = read_architecture(cut(config, layers))
+    text = text_model(config)
+    stored_bytes = 4 if (text.get("dtype") or text.get("torch_dtype")) == "float32" else 2
     packed = _packed_in(folder, config, architecture)
     return Setup(architecture, packed, settings, tokens, stored_bytes=stored_bytes)
 

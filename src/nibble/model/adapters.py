@@ -60,7 +60,9 @@ def extract_adapter(model: LanguageModel, base: str) -> Adapter:
     }
     modules = dict.fromkeys(name.rpartition(".")[0] for name in whole)
     factors = {module: (whole[f"{module}.lora_A"], whole[f"{module}.lora_B"]) for module in modules}
-    return Adapter(model.lora.rank, model.lora.alpha, base, factors, _fingerprint(model))
+    return Adapter(
+        model.lora.rank, model.lora.alpha, base, factors, _fingerprint(model), spelling=model.spelling
+    )
 
 
 def _fingerprint(model: LanguageModel) -> str:

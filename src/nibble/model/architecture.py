@@ -3,136 +3,32 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from nibble.errors import Refusal
+from nibble.model.mixers.grouped_query import GroupedQueryAttention
+from nibble.model.mixers.interface import CacheLayout, Mixer
+from nibble.model.mixers.latent import Indexer, LatentAttention
 from nibble.model.rotary import Rotary
 from nibble.model.settings import LoraSettings, ParallelSettings
+from nibble.model.weight import Weight, within
+
+__all__ = [
+    "EMBEDDING",
+    "HEAD",
+    "Architecture",
+    "CacheLayout",
+    "Experts",
+    "GroupedQueryAttention",
+    "Indexer",
+    "LatentAttention",
+    "Rotary",
+    "Weight",
+    "expert_name",
+]
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
-
-
-@dataclass(frozen=True)
-class Weight:
-    shape: tuple[int, ...]
-    """Of one expert, where `experts` is set."""
-    split: Literal[0, 1] | None = None
-    """The axis that tensor parallelism divides. None is a copy on every rank."""
-    experts: int = 0
-
-
-class CacheLayout(NamedTuple):
-    """What a token leaves in one store of the cache: the keys of its heads, and their values."""
-
-    heads: int
-    key_size: int
-    value_size: int = 0
-    values_at: int = 0
-    """At 0, a value is the start of its key, and takes no room."""
-
-    @property
-    def width(self) -> int:
-        return max(self.heads * self.key_size, self.values_at + self.heads * self.value_size)
-
-
-@dataclass(frozen=True)
-class Indexer:
-    """Chooses the `topk` keys that each query of sparse attention may see."""
-
-    heads: int
-    head_size: int
-    topk: int
-    source_layers: tuple[int, ...]
-    """For each layer, the layer whose choice it uses."""
-
-
-@dataclass(frozen=True)
-class GroupedQueryAttention:
-    """Each head of keys and values serves `heads / kv_heads` neighbouring heads of queries."""
-
-    heads: int
-    kv_heads: int
-    key_size: int
-    rotary: Rotary
-    scale: float
-    norms: bool
-    """Whether each head's query and key pass through an RMS norm."""
-    indexer: None = None
-
-    def __post_init__(self) -> None:
-        if self.heads % self.kv_heads:
-            raise ValueError(f"{self.heads} heads cannot share {self.kv_heads} key-value heads evenly")
-
-    @property
-    def value_size(self) -> int:
-        return self.key_size
-
-    def weights(self, layer: int, hidden: int) -> Iterator[tuple[str, Weight]]:
-        yield "q_proj.weight", Weight((self.heads * self.key_size, hidden), 0)
-        yield "k_proj.weight", Weight((self.kv_heads * self.key_size, hidden), 0)
-        yield "v_proj.weight", Weight((self.kv_heads * self.value_size, hidden), 0)
-        yield "o_proj.weight", Weight((hidden, self.heads * self.value_size), 1)
-        if self.norms:
-            yield "q_norm.weight", Weight((self.key_size,))
-            yield "k_norm.weight", Weight((self.key_size,))
-
-    def cache(self, layer: int, tp: int, longest: int) -> Iterator[tuple[str, CacheLayout]]:
-        heads = self.kv_heads // tp
-        yield "keys", CacheLayout(heads, self.key_size, self.value_size, heads * self.key_size)
-
-
-@dataclass(frozen=True)
-class LatentAttention:
-    heads: int
-    q_rank: int | None
-    """With None, one matrix makes the queries."""
-    kv_rank: int
-    plain_size: int
-    value_size: int
-    rotary: Rotary
-    scale: float
-    indexer: Indexer | None
-
-    def __post_init__(self) -> None:
-        if self.indexer and not self.q_rank:
-            raise ValueError("its indexer needs a latent query")
-
-    @property
-    def kv_heads(self) -> int:
-        return self.heads
-
-    @property
-    def rotary_size(self) -> int:
-        return self.rotary.size
-
-    @property
-    def key_size(self) -> int:
-        return self.plain_size + self.rotary_size
-
-    def weights(self, layer: int, hidden: int) -> Iterator[tuple[str, Weight]]:
-        if self.q_rank:
-            yield "q_a_proj.weight", Weight((self.q_rank, hidden))
-            yield "q_a_layernorm.weight", Weight((self.q_rank,))
-            yield "q_b_proj.weight", Weight((self.heads * self.key_size, self.q_rank), 0)
-        else:
-            yield "q_proj.weight", Weight((self.heads * self.key_size, hidden), 0)
-        yield "kv_a_proj_with_mqa.weight", Weight((self.kv_rank + self.rotary_size, hidden))
-        yield "kv_a_layernorm.weight", Weight((self.kv_rank,))
-        yield "kv_b_proj.weight", Weight((self.heads * (self.plain_size + self.value_size), self.kv_rank), 0)
-        yield "o_proj.weight", Weight((hidden, self.heads * self.value_size), 1)
-        if self.q_rank and (indexer := self.indexer) and indexer.source_layers[layer] == layer:
-            yield "indexer.wq_b.weight", Weight((indexer.heads * indexer.head_size, self.q_rank))
-            yield "indexer.wk.weight", Weight((indexer.head_size, hidden))
-            yield "indexer.k_norm.weight", Weight((indexer.head_size,))
-            yield "indexer.k_norm.bias", Weight((indexer.head_size,))
-            yield "indexer.weights_proj.weight", Weight((indexer.heads, hidden))
-
-    def cache(self, layer: int, tp: int, longest: int) -> Iterator[tuple[str, CacheLayout]]:
-        """All heads attend over the latent and the rotated key, so every tensor rank holds both whole."""
-        yield "keys", CacheLayout(1, self.kv_rank + self.rotary_size, self.kv_rank)
-        if (indexer := self.indexer) and indexer.source_layers[layer] == layer and longest > indexer.topk:
-            yield "index", CacheLayout(1, indexer.head_size)
 
 
 @dataclass(frozen=True)
@@ -153,6 +49,11 @@ class Experts:
     module: str = "mlp"
     router: str = "gate"
     """What the checkpoint calls the mixture within a layer, and the router within that."""
+    bias: str | None = None
+    """The name of the sigmoid scores' bias within the mixture, where the router does not hold it."""
+    shared: str = "shared_experts"
+    shared_gate: bool = False
+    """Whether the sigmoid of a token's product with one more vector scales the shared expert."""
 
     def __post_init__(self) -> None:
         if self.scoring == "softmax" and self.groups > 1:
@@ -164,13 +65,19 @@ class Experts:
             within = f" in {self.groups_chosen} of {self.groups} groups" if self.groups > 1 else ""
             raise ValueError(f"a token cannot choose {self.topk} of {self.count} experts{within}")
 
+    @property
+    def bias_name(self) -> str:
+        return self.bias or f"{self.router}.e_score_correction_bias"
+
     def weights(self, hidden: int) -> Iterator[tuple[str, Weight]]:
         yield f"{self.router}.weight", Weight((self.count, hidden))
         if self.scoring == "sigmoid":
-            yield f"{self.router}.e_score_correction_bias", Weight((self.count,))
-        yield from _within("experts", _mlp(hidden, self.width, self.count))
+            yield self.bias_name, Weight((self.count,), is_exact=True)
+        yield from within("experts", _mlp(hidden, self.width, self.count))
         if self.shared_width:
-            yield from _within("shared_experts", _mlp(hidden, self.shared_width))
+            yield from within(self.shared, _mlp(hidden, self.shared_width))
+        if self.shared_gate:
+            yield f"{self.shared}_gate.weight", Weight((1, hidden))
 
 
 @dataclass(frozen=True)
@@ -183,11 +90,22 @@ class Architecture:
     tied_head: bool
     max_positions: int
     attention: GroupedQueryAttention | LatentAttention
+    """The mixer of every layer, unless `mixers` says otherwise. All layers that rotate use its `rotary`."""
     experts: Experts | None
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     """Multiplies what attention and the MLP add to the hidden state."""
     logit_scale: float = 1.0
+    mixers: tuple[Mixer, ...] = ()
+    """One for each layer, where they differ."""
+    centred_norms: bool = False
+    """Whether an RMS norm's gain is one more than its weight."""
+
+    def mixer(self, layer: int) -> Mixer:
+        return self.mixers[layer] if self.mixers else self.attention
+
+    def mixer_name(self, layer: int) -> str:
+        return f"model.layers.{layer}.{self.mixer(layer).module}"
 
     def is_sparse(self, layer: int) -> bool:
         return self.experts is not None and layer in self.experts.layers
@@ -202,7 +120,7 @@ class Architecture:
         """By Hugging Face name, except that a layer's routed experts share one entry, with no number."""
         table = {EMBEDDING: Weight((self.vocabulary, self.hidden), 0)}
         for layer in range(self.layers):
-            table.update(_within(f"model.layers.{layer}", self._layer_weights(layer)))
+            table.update(within(f"model.layers.{layer}", self._layer_weights(layer)))
         table["model.norm.weight"] = Weight((self.hidden,))
         if not self.tied_head:
             table[HEAD] = table[EMBEDDING]
@@ -210,17 +128,17 @@ class Architecture:
 
     def _layer_weights(self, layer: int) -> Iterator[tuple[str, Weight]]:
         yield "input_layernorm.weight", Weight((self.hidden,))
-        yield from _within("self_attn", self.attention.weights(layer, self.hidden))
+        yield from within(self.mixer(layer).module, self.mixer(layer).weights(layer, self.hidden))
         yield "post_attention_layernorm.weight", Weight((self.hidden,))
         if self.experts and self.is_sparse(layer):
-            yield from _within(self.experts.module, self.experts.weights(self.hidden))
+            yield from within(self.experts.module, self.experts.weights(self.hidden))
         else:
-            yield from _within("mlp", _mlp(self.hidden, self.mlp_width))
+            yield from within("mlp", _mlp(self.hidden, self.mlp_width))
 
     def cache(self, tp: int, longest: int) -> dict[tuple[int, str], CacheLayout]:
         """One rank's stores, by layer and name, for sequences of up to `longest` tokens."""
         layers = range(self.layers)
-        return {(n, name): layout for n in layers for name, layout in self.attention.cache(n, tp, longest)}
+        return {(n, name): layout for n in layers for name, layout in self.mixer(n).cache(n, tp, longest)}
 
     def lora_factors(self, lora: LoraSettings) -> dict[str, tuple[Weight, Weight]]:
         """The factors A and B of each adapted module. Experts that share a factor hold it as one expert."""
@@ -244,15 +162,17 @@ class Architecture:
                     Weight(
                         (lora.rank, columns), *((1, weight.experts) if weight.split == 1 else (None, outer))
                     ),
-                    Weight((rows, lora.rank), *((0, weight.experts) if weight.split == 0 else (None, outer))),
+                    Weight((rows, lora.rank), 0, weight.experts, weight.sections)
+                    if weight.split == 0
+                    else Weight((rows, lora.rank), None, outer),
                 )
         return factors
 
     def check_layout(self, parallel: ParallelSettings) -> None:
-        if self.attention.heads % parallel.tp:
-            raise Refusal(f"tp={parallel.tp} does not divide the {self.attention.heads} attention heads")
-        if self.attention.kv_heads % parallel.tp:
-            raise Refusal(f"tp={parallel.tp} does not divide the {self.attention.kv_heads} key-value heads")
+        for mixer in self.mixers or (self.attention,):
+            for parts, number in mixer.divided().items():
+                if number % parallel.tp:
+                    raise Refusal(f"tp={parallel.tp} does not divide the {number} {parts}")
         count = self.experts.count if self.experts else 1
         if count % parallel.ep or (not self.experts and parallel.etp > 1):
             raise Refusal(f"ep={parallel.ep}, etp={parallel.etp} cannot divide {count} experts")
@@ -270,7 +190,3 @@ def _mlp(hidden: int, width: int, experts: int = 0) -> Iterator[tuple[str, Weigh
     yield "gate_proj.weight", Weight((width, hidden), 0, experts)
     yield "up_proj.weight", Weight((width, hidden), 0, experts)
     yield "down_proj.weight", Weight((hidden, width), 1, experts)
-
-
-def _within(prefix: str, weights: Iterator[tuple[str, Weight]]) -> Iterator[tuple[str, Weight]]:
-    return ((f"{prefix}.{name}", weight) for name, weight in weights)

@@ -1,6 +1,7 @@
 """Readers for the keys of config.json that families share. Each refuses what it does not follow."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from nibble.errors import Refusal
@@ -11,6 +12,8 @@ from nibble.model.architecture import (
     Indexer,
     LatentAttention,
 )
+from nibble.model.mixers.grouped_query import Biases
+from nibble.model.mixers.interface import Mixer
 from nibble.model.rotary import SCALINGS, Rotary, sharpening
 
 Config = Mapping[str, Any]
@@ -27,11 +30,17 @@ def decoder(
     config: Config,
     attention: GroupedQueryAttention | LatentAttention,
     experts: Experts | None = None,
+    *,
+    mixers: tuple[Mixer, ...] = (),
+    centred_norms: bool = False,
     **multipliers: float,
 ) -> Architecture:
-    require(config, hidden_act="silu", attention_bias=False, mlp_bias=False, attention_dropout=0.0)
-    if config.get("use_sliding_window", config.get("sliding_window")):
-        raise Refusal("config.json asks for a sliding window, and only full attention is supported")
+    """Without `mixers`, every layer has `attention`."""
+    require(config, hidden_act="silu", mlp_bias=False, attention_dropout=0.0, router_jitter_noise=0.0)
+    if not mixers and config.get("use_sliding_window", config.get("sliding_window")):
+        raise Refusal("config.json asks for a sliding window, and this family has only full attention")
+    if not mixers and not attention.indexer:
+        by_layer(config, {"full_attention": attention})
     return Architecture(
         layers=config["num_hidden_layers"],
         hidden=config["hidden_size"],
@@ -42,25 +51,57 @@ def decoder(
         max_positions=config["max_position_embeddings"],
         attention=attention,
         experts=experts if experts and experts.layers else None,
+        mixers=mixers if set(mixers) != {attention} else (),
+        centred_norms=centred_norms,
         **multipliers,
     )
 
 
+def by_layer(config: Config, kinds: Mapping[str, Mixer], default: Sequence[str] = ()) -> tuple[Mixer, ...]:
+    """The mixer that `layer_types` names for each layer. `default` stands in where that key is absent."""
+    named, layers = config.get("layer_types") or default, config["num_hidden_layers"]
+    if named and len(named) < layers:
+        raise ValueError(f"layer_types names {len(named)} of its {layers} layers")
+    for kind in named:
+        if kind not in kinds:
+            raise Refusal(f"config.json has {kind!r:.40} in layer_types, and here only {list(kinds)} can be")
+    return tuple(kinds[kind] for kind in named[:layers])
+
+
+def sliding(
+    config: Config, attention: GroupedQueryAttention, is_on: bool = True, first: int = 0
+) -> tuple[Mixer, ...]:
+    """Mixers with the config's `sliding_window`, if there is one, from layer `first` on."""
+    kinds, layers = {"full_attention": attention}, range(config["num_hidden_layers"])
+    if slides := is_on and (window := config.get("sliding_window", 4096)) is not None:
+        kinds["sliding_attention"] = replace(attention, window=window)
+    default = ["sliding_attention" if slides and layer >= first else "full_attention" for layer in layers]
+    return by_layer(config, kinds, default)
+
+
 def grouped_query_attention(
-    config: Config, norms: bool = False, scale: float | None = None
+    config: Config,
+    norms: bool = False,
+    scale: float | None = None,
+    *,
+    biases: Biases | None = None,
+    rotated: float | None = None,
 ) -> GroupedQueryAttention:
+    """A family that can rotate a part of each head gives that part's default as `rotated`."""
     require(config, rope_interleaved=False)
-    for kind in config.get("layer_types") or ():
-        require({"layer_types": kind}, layer_types="full_attention")
+    if rotated is None:
+        require(rope_parameters(config), partial_rotary_factor=1.0)
+    share = rope_parameters(config).get("partial_rotary_factor", rotated or 1.0)
     heads = config["num_attention_heads"]
     size = config.get("head_dim") or config["hidden_size"] // heads
     return GroupedQueryAttention(
         heads=heads,
         kv_heads=config.get("num_key_value_heads") or heads,
         key_size=size,
-        rotary=_rotary(config, size, interleaved=False),
+        rotary=_rotary(config, int(size * share), interleaved=False),
         scale=size**-0.5 if scale is None else scale,
         norms=norms,
+        biases=("qkvo" if config.get("attention_bias") else "") if biases is None else biases,
     )
 
 
@@ -68,6 +109,8 @@ def latent_attention(config: Config, indexer: Indexer | None = None) -> LatentAt
     # Not `head_dim`, which one release sets to the plain size and another to the rotary one.
     plain_size, rotary_size = config["qk_nope_head_dim"], config["qk_rope_head_dim"]
     scale, rope = (plain_size + rotary_size) ** -0.5, rope_parameters(config)
+    require(config, attention_bias=False)
+    require(rope, partial_rotary_factor=1.0)
     if rope["rope_type"] != "default" and rope.get("mscale_all_dim"):
         scale *= sharpening(rope["factor"], rope["mscale_all_dim"]) ** 2
     return LatentAttention(
@@ -80,6 +123,34 @@ def latent_attention(config: Config, indexer: Indexer | None = None) -> LatentAt
         scale=scale,
         indexer=indexer,
     )
+
+
+def sparse_layers(config: Config) -> frozenset[int]:
+    """Those with experts, in the families that descend from DeepSeek-V3."""
+    layers = config["num_hidden_layers"]
+    if kinds := config.get("mlp_layer_types"):
+        return frozenset(layer for layer in range(layers) if kinds[layer] == "sparse")
+    return frozenset(range(config["first_k_dense_replace"], layers))
+
+
+def softmax_experts(config: Config, normalized: bool) -> Experts:
+    """As Qwen's families spell them."""
+    step, dense = config.get("decoder_sparse_step", 1), config.get("mlp_only_layers") or ()
+    return Experts(
+        count=config.get("num_local_experts") or config["num_experts"],
+        topk=config["num_experts_per_tok"],
+        width=config["moe_intermediate_size"],
+        layers=frozenset(range(step - 1, config["num_hidden_layers"], step)).difference(dense),
+        normalized=normalized,
+    )
+
+
+def granite_multipliers(config: Config) -> dict[str, Any]:
+    return {
+        "embedding_scale": float(config.get("embedding_multiplier", 1)),
+        "residual_scale": float(config.get("residual_multiplier", 1)),
+        "logit_scale": 1 / config.get("logits_scaling", 1),
+    }
 
 
 def sigmoid_experts(config: Config, layers: frozenset[int]) -> Experts:
@@ -111,7 +182,6 @@ def rope_parameters(config: Config) -> dict[str, Any]:
 
 def _rotary(config: Config, size: int, interleaved: bool) -> Rotary:
     rope = rope_parameters(config)
-    require(rope, partial_rotary_factor=1.0)
     if (kind := rope["rope_type"]) not in SCALINGS:
         raise Refusal(f"config.json has rope_type={kind!r}; these are supported: {', '.join(SCALINGS)}")
     return SCALINGS[kind](Rotary(size, rope["rope_theta"], interleaved), rope)

@@ -24,11 +24,19 @@ class Context(Protocol):
         """Chooses and remembers each query's keys."""
 
     def attend(
-        self, layer: int, q_THK: Tensor, k_THK: Tensor, v_THV: Tensor, scale: float, selected_by: int | None
+        self,
+        layer: int,
+        q_THK: Tensor,
+        k_THK: Tensor,
+        v_THV: Tensor,
+        scale: float,
+        selected_by: int | None,
+        window: int | None = None,
     ) -> Tensor:
         """Over the keys that layer `selected_by` chose, or over all visible ones if it chose none.
 
         Keys and values may have fewer heads than the queries. Neighbouring queries' heads then share one.
+        With a `window`, only so many of the latest keys are visible.
         """
 
 
@@ -47,7 +55,9 @@ class Cached(Protocol):
     def select(self, layer: int, q_BHI: Tensor, say_BH: Tensor, topk: int) -> None:
         """Chooses and remembers each row's keys, by the layer's store `index`."""
 
-    def attend(self, layer: int, q_BHK: Tensor, scale: float, selected_by: int | None) -> Tensor:
+    def attend(
+        self, layer: int, q_BHK: Tensor, scale: float, selected_by: int | None, window: int | None = None
+    ) -> Tensor:
         """Over the layer's store `keys`, and otherwise as in `Context`."""
 
 
@@ -114,7 +124,14 @@ class TreeContext:
             ]
 
     def attend(
-        self, layer: int, q_THK: Tensor, k_THK: Tensor, v_THV: Tensor, scale: float, selected_by: int | None
+        self,
+        layer: int,
+        q_THK: Tensor,
+        k_THK: Tensor,
+        v_THV: Tensor,
+        scale: float,
+        selected_by: int | None,
+        window: int | None = None,
     ) -> Tensor:
         # Keys and values are arguments: held by a closure, they would outlive a layer that is recomputed.
         def attend_chunk(number: int, q_QHK: Tensor, k_THK: Tensor, v_THV: Tensor) -> Tensor:
@@ -122,6 +139,8 @@ class TreeContext:
             visible_QK = self._visible(queries, keys)
             if selected_by in self._chosen:
                 visible_QK = narrow(visible_QK, self._chosen[selected_by][number])
+            if window and window < self.longest:
+                visible_QK &= self.positions[keys] > self.positions[queries].unsqueeze(1) - window
             return _attend(q_QHK, k_THK[keys], v_THV[keys], visible_QK, scale)
 
         parts = q_THK.split(QUERIES_A_CHUNK[q_THK.device.type])

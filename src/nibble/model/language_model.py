@@ -9,15 +9,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from nibble.checkpoint.spelling import Spelling
 from nibble.model.architecture import EMBEDDING, Architecture
 from nibble.model.context import Cached, Context
 from nibble.model.layers.attention import frequencies, rotations
 from nibble.model.layers.router import Router
 from nibble.model.layers.trunk import build_trunk, megatron_config
-from nibble.model.loader import Held, Loader, Source
+from nibble.model.loader import Held, Loader
 from nibble.model.megatron import tensor_parallel
 from nibble.model.projection import DenseLayer, Projection
 from nibble.model.settings import LoraSettings, ModelSettings
+from nibble.model.source import Source
 from nibble.model.truncation import WHOLE, Truncation, is_kept
 
 LOGITS_A_CHUNK = 2**25
@@ -33,6 +35,9 @@ class Scores(NamedTuple):
 
 
 class LanguageModel(nn.Module):
+    spelling = Spelling()
+    """That of its checkpoint, in which its adapters are written."""
+
     def __init__(
         self,
         source: Source,

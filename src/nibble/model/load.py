@@ -25,6 +25,7 @@ def load_model(
     loaded = LanguageModel(
         checkpoint, read_architecture(checkpoint.config), settings or ModelSettings(), lora, seed
     )
+    loaded.spelling = checkpoint.spelling
     if stored:
         apply_adapter(loaded, stored)
     return loaded

@@ -1,32 +1,23 @@
 """Reads this rank's part of each weight, as the modules ask for it, and gives it its LoRA."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nibble.errors import Refusal
-from nibble.model.architecture import EMBEDDING, HEAD, Architecture, Weight, expert_name
+from nibble.model.architecture import Architecture, Weight, expert_name
 from nibble.model.parallel import Ranks, Shard
 from nibble.model.projection import DenseLayer, Lora, Projection
 from nibble.model.replica import Replica
 from nibble.model.settings import LoraSettings, ModelSettings
+from nibble.model.source import Source, check_weights
 from nibble.nvfp4 import Packed, dequantize
 from nibble.nvfp4.layers import packed_layer, resolve_backend
 from nibble.system.seeds import derive_seed
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
-
-
-class Source(Protocol):
-    """Weights by Hugging Face name. A `Checkpoint` is one."""
-
-    def __contains__(self, name: str) -> bool: ...
-
-    def shape(self, name: str) -> tuple[int, ...]: ...
-
-    def read(self, name: str, rows: slice = ..., columns: slice = ...) -> Tensor | Packed: ...
 
 
 @dataclass(frozen=True)
@@ -45,7 +36,7 @@ class Loader:
         seed: int,
     ) -> None:
         architecture.check_layout(settings.parallel)
-        _check_weights(source, architecture)
+        check_weights(source, architecture)
         self.source, self.architecture, self.settings = source, architecture, settings
         self.lora, self.seed = lora, seed
         self.factors = architecture.lora_factors(lora) if lora else {}
@@ -58,9 +49,12 @@ class Loader:
         self.held: dict[str, Held] = {}
         """Every weight that is not packed, and every LoRA factor."""
 
-    def parameter(self, name: str, dtype: torch.dtype | None = None) -> nn.Parameter:
+    def parameter(self, name: str) -> nn.Parameter:
         """A weight that is used as it is: a norm, a router, the embedding."""
-        stored, dtype = self._read(name), dtype or self.dtype
+        stored, dtype = (
+            self._read(name),
+            torch.float32 if self.architecture.weights[name].is_exact else self.dtype,
+        )
         return self._hold(name, dequantize(stored, dtype) if isinstance(stored, Packed) else stored.to(dtype))
 
     def projection(self, module: str) -> Projection:
@@ -75,9 +69,10 @@ class Loader:
 
     def _read(self, name: str) -> Tensor | Packed:
         weight = self.architecture.weights[name]
-        index, device = self.ranks.shard(weight).index, self.ranks.device
+        pieces, device = self.ranks.shard(weight).pieces, self.ranks.device
         if not weight.experts:
-            return self.source.read(name, *index).to(device)
+            return _joined([self.source.read(name, *piece[:2]) for piece in pieces]).to(device)
+        [index] = pieces
         numbers = range(index[0].start, index[0].stop)
         parts: list[Any] = [self.source.read(expert_name(name, e), *index[1:]).to(device) for e in numbers]
         if len({type(part) for part in parts}) > 1:
@@ -115,18 +110,11 @@ class Loader:
         return torch.stack([draw(expert) for expert in range(index[0].start, index[0].stop)])
 
 
-def _check_weights(source: Source, architecture: Architecture) -> None:
-    for entry, weight in architecture.weights.items():
-        for name in [expert_name(entry, e) for e in range(weight.experts)] or [entry]:
-            if name not in source:
-                raise Refusal(f"the checkpoint lacks {name}, which its config.json calls for")
-            if (shape := tuple(source.shape(name))) != weight.shape:
-                raise Refusal(f"{name} has shape {shape}, and config.json calls for {weight.shape}")
-    if architecture.tied_head and HEAD in source:  # Some releases store a copy. A trained head would be lost.
-        head, embedding = (source.read(name, slice(0, 1)) for name in (HEAD, EMBEDDING))
-        if (
-            isinstance(head, Tensor)
-            and isinstance(embedding, Tensor)
-            and not head.bfloat16().equal(embedding.bfloat16())
-        ):
-            raise Refusal(f"config.json has tie_word_embeddings=True, but {HEAD} differs from the embedding")
+def _joined(parts: list[Any]) -> Tensor | Packed:
+    """Rows of one stored tensor."""
+    if len(parts) == 1:
+        return parts[0]
+    if isinstance(parts[0], Tensor):
+        return torch.cat(parts)
+    codes, scales = torch.cat([p.codes for p in parts]), torch.cat([p.block_scales for p in parts])
+    return Packed(codes, scales, parts[0].tensor_scale)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from datetime import timedelta
+from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import torch
@@ -27,13 +28,26 @@ class Shard:
     """One rank's part of a tensor."""
 
     whole_shape: tuple[int, ...]
-    index: tuple[slice, ...]
+    pieces: tuple[tuple[slice, ...], ...]
+    """Joined along the first axis. Only a weight with sections has more than one."""
     copies: tuple[dist.ProcessGroup, ...]
     """The groups across which this part repeats. Its gradient is the sum over them."""
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(part.stop - part.start for part in self.index)
+        return tuple(part.stop - part.start if isinstance(part, slice) else len(part) for part in self.index)
+
+    @property
+    def index(self) -> tuple[Any, ...]:
+        """Into the whole tensor."""
+        if len(self.pieces) == 1:
+            return self.pieces[0]
+        return [n for rows, *_ in self.pieces for n in range(rows.start, rows.stop)], *self.pieces[0][1:]
+
+    def cut(self, whole: Any) -> Tensor:
+        """From a stored tensor, which takes only slices."""
+        parts = [whole[piece] for piece in self.pieces]
+        return torch.cat(parts) if parts[1:] else parts[0]
 
     @property
     def is_first_copy(self) -> bool:
@@ -93,7 +107,11 @@ class Ranks:
         elif weight.experts:
             index.insert(0, _part(weight.experts, groups.ep))
         whole_shape = (weight.experts, *weight.shape) if weight.experts else weight.shape
-        return Shard(whole_shape, tuple(index), tuple(group for group in copies if group.size() > 1))
+        pieces = [tuple(index)]
+        if weight.sections and divider.size() > 1:
+            spans = pairwise(accumulate(weight.sections, initial=0))
+            pieces = [(_part(stop - start, divider, start), *index[1:]) for start, stop in spans]
+        return Shard(whole_shape, tuple(pieces), tuple(group for group in copies if group.size() > 1))
 
     def assemble(self, part: Tensor, shard: Shard) -> Tensor:
         """The whole tensor, on the CPU of the first rank; the others get nothing. Every rank must call."""
@@ -132,6 +150,13 @@ class Ranks:
             raise outcome[0]
         return outcome[0]
 
+    def sum_for_each(self, partial: Tensor) -> Tensor:
+        """The sum over the tensor ranks, of which each makes its own use. So its gradient is summed too."""
+        if self.tp == 1:
+            return partial
+        total = tensor_parallel.reduce_from_tensor_model_parallel_region(partial, group=self.groups.tp)
+        return tensor_parallel.copy_to_tensor_model_parallel_region(total, group=self.groups.tp)
+
     def gather_tokens(self, x_SD: Tensor, count: int | None = None) -> Tensor:
         """Between layers a rank holds S of the padded tokens. This gives all, or the first `count`."""
         if self.tp > 1:
@@ -160,6 +185,6 @@ def choose_device(settings: ModelSettings) -> torch.device:
     return torch.device("cuda", index)
 
 
-def _part(size: int, group: dist.ProcessGroup) -> slice:
+def _part(size: int, group: dist.ProcessGroup, start: int = 0) -> slice:
     share = size // group.size()
-    return slice(group.rank() * share, (group.rank() + 1) * share)
+    return slice(start + group.rank() * share, start + (group.rank() + 1) * share)

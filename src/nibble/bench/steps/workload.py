@@ -17,6 +17,7 @@ from nibble.memory.fit import choose_device, room_here
 from nibble.memory.lone_rank import StandIn, absent_peers
 from nibble.memory.planner import GB, plan
 from nibble.memory.setup import SHAPES, Pack, Setup, read_setup
+from nibble.model.families import cut
 from nibble.model.language_model import LanguageModel
 from nibble.train.settings import SftSettings
 
@@ -93,7 +94,7 @@ def open_shape(name: str, layers: int | None, rows: Sequence[int]) -> Shape:
             f"{name} has {weights / GB:.3g} GB of weights, with room for {room / GB:.3g}; try --layers"
         )
     folder = SHAPES / name if (SHAPES / name).is_dir() else locate(name, weights=False)
-    config = read_json(folder / CONFIG) | {"num_hidden_layers": setup.architecture.layers}
+    config = cut(read_json(folder / CONFIG), setup.architecture.layers)
     return Shape(Path(name).name, config, replace(recipe, rows=tuple(rows) or recipe.rows), setup)
 
 

@@ -1,6 +1,7 @@
 """One module for each `model_type`, named after it, whose `architecture` reads that family's config.json."""
 
 import dataclasses
+import difflib
 import importlib
 import pkgutil
 from collections.abc import Mapping
@@ -16,10 +17,33 @@ def supported() -> list[str]:
     return sorted(module.name for module in pkgutil.iter_modules(__path__))
 
 
+def text_model(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The config itself, or that of the text model which it wraps together with a vision tower."""
+    if not isinstance(inner := config.get("text_config"), Mapping):
+        return config
+    # Releases state the tie in either place, and transformers writes its default into the other.
+    tied = config.get("tie_word_embeddings") or inner.get("tie_word_embeddings", False)
+    stated = {key: config[key] for key in ("model_type", "dtype", "torch_dtype") if key in config}
+    return {**stated, **inner, "tie_word_embeddings": tied}
+
+
+def cut(config: Mapping[str, Any], layers: int) -> dict[str, Any]:
+    """The text model's config, with only its first layers."""
+    text = text_model(config)
+    lists = {key: text[key][:layers] for key in ("layer_types", "mlp_layer_types") if text.get(key)}
+    return {**text, **lists, "num_hidden_layers": layers}
+
+
 def read_architecture(config: Mapping[str, Any]) -> Architecture:
-    family = config.get("model_type")
-    if family not in supported():
-        raise Refusal(f"the architecture {family!r} is not supported; these are: {', '.join(supported())}")
+    """Of the text model, if the config wraps one."""
+    wrapper, config = config.get("model_type"), text_model(config)
+    if (family := config.get("model_type")) not in supported():
+        [nearest] = difflib.get_close_matches(str(family)[:100], supported(), n=1, cutoff=0)
+        inside = f", the text model of {wrapper!r:.60}," if wrapper != family else ""
+        raise Refusal(
+            f"the architecture {family!r:.60}{inside} is not supported; these are: {', '.join(supported())}. "
+            f"The nearest by name is {nearest}"
+        )
     try:
         if not 0 < config["num_hidden_layers"] <= MOST_LAYERS:
             raise ValueError(f"num_hidden_layers must be from 1 to {MOST_LAYERS:,}")
@@ -39,7 +63,10 @@ def _check_numbers(part: Any) -> None:
     for field in dataclasses.fields(part):
         value = getattr(part, field.name)
         kind = int if field.type == int | None and value is not None else field.type
-        if dataclasses.is_dataclass(value):
+        if field.name == "mixers":
+            for mixer in set(value):
+                _check_numbers(mixer)
+        elif dataclasses.is_dataclass(value):
             _check_numbers(value)
         elif kind in (int, float) and not (type(value) in (int, kind) and 0 <= value < 2**63):
             raise ValueError(f"it gives {value!r:.40} as {type(part).__name__}.{field.name}")

@@ -10,21 +10,18 @@ from nibble.model.config_keys import (
     require,
     rope_parameters,
     sigmoid_experts,
+    sparse_layers,
 )
 
 
 def architecture(config: Config) -> Architecture:
     require(config, rope_interleave=True, indexer_rope_interleave=True)
     require(rope_parameters(config), rope_type="default")
-    layers = config["num_hidden_layers"]
-    if kinds := config.get("mlp_layer_types"):
-        sparse = frozenset(layer for layer in range(layers) if kinds[layer] == "sparse")
-    else:
-        sparse = frozenset(range(config["first_k_dense_replace"], layers))
     indexer = Indexer(
         config["index_n_heads"], config["index_head_dim"], config["index_topk"], _index_sources(config)
     )
-    return decoder(config, latent_attention(config, indexer), sigmoid_experts(config, sparse))
+    experts = sigmoid_experts(config, sparse_layers(config))
+    return decoder(config, latent_attention(config, indexer), experts)
 
 
 def _index_sources(config: Config) -> tuple[int, ...]:

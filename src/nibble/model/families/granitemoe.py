@@ -1,7 +1,7 @@
 """Granite MoE: Llama with softmax-routed experts in every layer, and four constant multipliers."""
 
 from nibble.model.architecture import Architecture, Experts
-from nibble.model.config_keys import Config, decoder, grouped_query_attention
+from nibble.model.config_keys import Config, decoder, granite_multipliers, grouped_query_attention
 
 
 def architecture(config: Config) -> Architecture:
@@ -13,11 +13,5 @@ def architecture(config: Config) -> Architecture:
         module="block_sparse_moe",
         router="router.layer",
     )
-    return decoder(
-        config,
-        grouped_query_attention(config, scale=float(config.get("attention_multiplier", 1))),
-        experts,
-        embedding_scale=float(config.get("embedding_multiplier", 1)),
-        residual_scale=float(config.get("residual_multiplier", 1)),
-        logit_scale=1 / config.get("logits_scaling", 1),
-    )
+    attention = grouped_query_attention(config, scale=float(config.get("attention_multiplier", 1)))
+    return decoder(config, attention, experts, **granite_multipliers(config))

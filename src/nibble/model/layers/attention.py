@@ -12,9 +12,8 @@ from torch.nn import functional
 
 from nibble.model import architecture
 from nibble.model.context import Cached, Context
-from nibble.model.layers.norm import RmsNorm
+from nibble.model.layers.norm import NormOverHeads, RmsNorm
 from nibble.model.loader import Loader
-from nibble.model.projection import Projection
 from nibble.model.rotary import Rotary
 from nibble.model.streams import together
 from nibble.nvfp4.cards import runs_triton
@@ -34,7 +33,12 @@ def rotations(positions_T: Tensor, frequencies_F: Tensor, amplitude: float) -> T
 
 
 def rotate(x_THR: Tensor, turns: Tensor, interleaved: bool = True) -> Tensor:
-    """Pairs always come out as neighbours. A score does not mind, since query and key agree."""
+    """Pairs always come out as neighbours. A score does not mind, since query and key agree.
+
+    Dimensions beyond those that `turns` covers stay as they are.
+    """
+    if (size := 2 * turns.shape[-1]) < x_THR.shape[-1]:
+        return torch.cat((rotate(x_THR[..., :size], turns, interleaved), x_THR[..., size:]), -1)
     if interleaved:
         pairs = torch.view_as_complex(x_THR.float().unflatten(-1, (-1, 2)))
     else:  # `torch.complex` would keep both halves, in fp32, for backward.
@@ -46,10 +50,13 @@ def rotate_rows(
     x_BHR: Tensor, turns: Tensor, interleaved: bool = True, norm: RmsNorm | None = None
 ) -> Tensor:
     """For decoding: `rotate`, after the heads' norm if they have one."""
+    if (size := 2 * turns.shape[-1]) < x_BHR.shape[-1]:
+        x_BHR = norm.forward(x_BHR) if norm else x_BHR
+        return torch.cat((rotate_rows(x_BHR[..., :size], turns, interleaved), x_BHR[..., size:]), -1)
     if runs_triton(x_BHR.device):
         from nibble.model.kernels import rows
 
-        return rows.rotate(x_BHR, turns, interleaved, *((norm.weight, norm.eps) if norm else (None, 0.0)))
+        return rows.rotate(x_BHR, turns, interleaved, *((norm.gains, norm.eps) if norm else (None, 0.0)))
     return rotate(norm.forward(x_BHR) if norm else x_BHR, turns, interleaved)
 
 
@@ -65,38 +72,70 @@ class GroupedQueryAttention(nn.Module):
         self.k_proj = loader.projection(f"{prefix}.k_proj")
         self.v_proj = loader.projection(f"{prefix}.v_proj")
         self.o_proj = loader.projection(f"{prefix}.o_proj")
+        self.biases = {letter: loader.parameter(f"{prefix}.{letter}_proj.bias") for letter in shape.biases}
         if shape.norms:
-            self.q_norm = RmsNorm(loader, f"{prefix}.q_norm", epsilon)
-            self.k_norm = RmsNorm(loader, f"{prefix}.k_norm", epsilon)
+            norm = NormOverHeads if shape.norms_span_heads else RmsNorm
+            self.q_norm: Any = norm(loader, f"{prefix}.q_norm", epsilon)
+            self.k_norm: Any = norm(loader, f"{prefix}.k_norm", epsilon)
 
     def forward(
         self, x_S1D: Tensor, attention_mask: Context, rotary_pos_emb: Tensor, **_: Any
     ) -> tuple[Tensor, None]:
         shape, context, turns = self.shape, attention_mask, rotary_pos_emb
-        x_TD = self.ranks.gather_tokens(x_S1D.squeeze(1), count := len(turns))
-        q, k, v = (p(x_TD).view(count, -1, shape.key_size) for p in (self.q_proj, self.k_proj, self.v_proj))
+        x_TD = self.ranks.gather_tokens(x_S1D.squeeze(1), len(turns))
+        q, gates = self._queries(self.q_proj(x_TD))
+        k, v = self._heads("k", self.k_proj(x_TD)), self._heads("v", self.v_proj(x_TD))
         if shape.norms:
             q, k = self.q_norm(q), self.k_norm(k)
         q, k = (rotate(x, turns, shape.rotary.interleaved) for x in (q, k))
-        out_THV = context.attend(self.layer, q, k, v, shape.scale, None)
-        return self.ranks.scatter_tokens(self.o_proj(out_THV.flatten(1)), len(x_S1D)).unsqueeze(1), None
+        out_THV = context.attend(self.layer, q, k, v, shape.scale, None, shape.window)
+        out_TD = self.o_proj(_gated(out_THV, gates).flatten(1))
+        return self._biased("o", self.ranks.scatter_tokens(out_TD, len(x_S1D))).unsqueeze(1), None
 
     def decode(self, x_BD: Tensor, step: Cached, turns: Tensor) -> Tensor:
-        shape = self.shape
-        q_norm, k_norm = (self.q_norm, self.k_norm) if shape.norms else (None, None)
+        shape, gates = self.shape, None
 
-        def turned(projection: Projection, norm: RmsNorm | None) -> Tensor:
-            x_BHK = projection.decode(x_BD).view(len(x_BD), -1, shape.key_size)
+        def turned(x_BHK: Tensor, norm: RmsNorm | NormOverHeads | None) -> Tensor:
+            if isinstance(norm, NormOverHeads):
+                x_BHK, norm = norm.forward(x_BHK), None
             return rotate_rows(x_BHK, turns, shape.rotary.interleaved, norm)
 
-        q_BHK, k_BHK, v_BX = together(
-            lambda: turned(self.q_proj, q_norm),
-            lambda: turned(self.k_proj, k_norm),
-            lambda: self.v_proj.decode(x_BD),
-        )
+        def queries() -> Tensor:
+            nonlocal gates
+            q_BHK, gates = self._queries(self.q_proj.decode(x_BD))
+            return turned(q_BHK, self.q_norm if shape.norms else None)
+
+        def keys() -> Tensor:
+            return turned(self._heads("k", self.k_proj.decode(x_BD)), self.k_norm if shape.norms else None)
+
+        def values() -> Tensor:
+            return self._biased("v", self.v_proj.decode(x_BD))
+
+        if shape.norms_span_heads and self.ranks.tp > 1:  # Then both norms exchange with other ranks.
+            q_BHK, k_BHK, v_BX = queries(), keys(), values()
+        else:
+            q_BHK, k_BHK, v_BX = together(queries, keys, values)
         step.write(self.layer, "keys", k_BHK.flatten(1), v_BX)
-        out_BHV = step.attend(self.layer, q_BHK, shape.scale, None)
-        return self.replica.sum(self.o_proj.decode(out_BHV.flatten(1)))
+        out_BHV = step.attend(self.layer, q_BHK, shape.scale, None, shape.window)
+        return self._biased("o", self.replica.sum(self.o_proj.decode(_gated(out_BHV, gates).flatten(1))))
+
+    def _biased(self, letter: str, x_TX: Tensor) -> Tensor:
+        return x_TX + self.biases[letter] if letter in self.biases else x_TX
+
+    def _heads(self, letter: str, x_TX: Tensor) -> Tensor:
+        return self._biased(letter, x_TX).view(len(x_TX), -1, self.shape.key_size)
+
+    def _queries(self, x_TX: Tensor) -> tuple[Tensor, Tensor | None]:
+        """With their gates, if they have any."""
+        q_THK = self._heads("q", x_TX)
+        if not self.shape.gated:
+            return q_THK, None
+        q_THK, gates_THV = q_THK.unflatten(1, (-1, 2)).unbind(2)
+        return q_THK, gates_THV
+
+
+def _gated(x_THV: Tensor, gates_THV: Tensor | None) -> Tensor:
+    return x_THV if gates_THV is None else x_THV * gates_THV.sigmoid()
 
 
 class Indexer(nn.Module):
@@ -117,7 +156,7 @@ class Indexer(nn.Module):
         k_T1I = self.ranks.gather_tokens(k_SI, count).unsqueeze(1)
         q_THI = self.wq_b(q_latent_TQ).view(count, -1, size)
         for x in (q_THI, k_T1I):
-            x[..., :rotary] = rotate(x[..., :rotary], turns)
+            x[..., :rotary] = rotate(x[..., :rotary], turns, self.shape.interleaved)
         return q_THI, k_T1I.squeeze(1), self.ranks.gather_tokens(self.weights_proj(x_SD), count)
 
     def decode(self, layer: int, x_BD: Tensor, q_latent_BQ: Tensor, step: Cached, turns: Tensor) -> None:
@@ -127,7 +166,7 @@ class Indexer(nn.Module):
         )
         q_BHI = self.wq_b.decode(q_latent_BQ).view(len(x_BD), -1, size)
         for x in (q_BHI, k_BI.unsqueeze(1)):
-            x[..., :rotary] = rotate_rows(x[..., :rotary], turns)
+            x[..., :rotary] = rotate_rows(x[..., :rotary], turns, self.shape.interleaved)
         step.write(layer, "index", k_BI)
         step.select(layer, q_BHI, self.weights_proj.decode(x_BD), self.shape.topk)
 

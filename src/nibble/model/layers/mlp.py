@@ -45,6 +45,19 @@ class SharedExpert(GatedMlp):
         return self.decode_apart(x_BD)
 
 
+class GatedSharedExpert(SharedExpert):
+    def __init__(self, loader: Loader, prefix: str, *_: Any, **__: Any) -> None:
+        super().__init__(loader, prefix)
+        self.gate_1D = loader.parameter(f"{prefix}_gate.weight")
+
+    def inner(self, x_TD: Tensor, ends_E: Tensor | None = None) -> Tensor:
+        """Gated here, since backward keeps what the gate scales, and this is narrower than the output."""
+        return super().inner(x_TD) * functional.linear(x_TD, self.gate_1D).sigmoid()
+
+    def decode_part(self, x_BD: Tensor) -> Tensor:
+        return super().decode_part(x_BD) * functional.linear(x_BD, self.gate_1D).sigmoid()
+
+
 class DenseMlp(SharedExpert):
     def forward(self, x_S1D: Tensor, **_: Any) -> tuple[Tensor, None]:
         return super().forward(x_S1D), None
@@ -95,14 +108,14 @@ class Mixture(MoELayer):
 def mixture_of_experts(loader: Loader, prefix: str, **megatron_arguments: Any) -> nn.Module:
     experts = loader.architecture.experts
     assert experts is not None
+    shared = GatedSharedExpert if experts.shared_gate else SharedExpert
     parts = MoESubmodules(
         experts=partial(RoutedExperts, loader, f"{prefix}.experts"),
-        shared_experts=partial(SharedExpert, loader, f"{prefix}.shared_experts"),
+        shared_experts=partial(shared, loader, f"{prefix}.{experts.shared}"),
         router=partial(Router, experts),
     )
     layer = Mixture(submodules=parts, **megatron_arguments)
-    router = f"{prefix}.{experts.router}"
-    layer.router.weight = loader.parameter(f"{router}.weight")
+    layer.router.weight = loader.parameter(f"{prefix}.{experts.router}.weight")
     if experts.scoring == "sigmoid":
-        layer.router.expert_bias = loader.parameter(f"{router}.e_score_correction_bias", torch.float32).data
+        layer.router.expert_bias = loader.parameter(f"{prefix}.{experts.bias_name}").data
     return layer

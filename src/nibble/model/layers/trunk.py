@@ -22,7 +22,7 @@ from nibble.model.megatron import (
     TransformerLayerSubmodules,
 )
 
-ATTENTION = {shapes.GroupedQueryAttention: GroupedQueryAttention, shapes.LatentAttention: LatentAttention}
+MIXERS = {shapes.GroupedQueryAttention: GroupedQueryAttention, shapes.LatentAttention: LatentAttention}
 
 
 class RecomputedLayer(TransformerLayer):
@@ -98,11 +98,11 @@ def build_trunk(loader: Loader, config: TransformerConfig) -> TransformerBlock:
 
 def _layer(loader: Loader, layer: int) -> ModuleSpec:
     prefix, architecture = f"model.layers.{layer}", loader.architecture
-    attention, adder = architecture.attention, _residual_adder(architecture.residual_scale)
+    mixer, adder = architecture.mixer(layer), _residual_adder(architecture.residual_scale)
     mlp: Callable[..., Any] = mixture_of_experts if architecture.is_sparse(layer) else DenseMlp
     parts = TransformerLayerSubmodules(
         input_layernorm=partial(RmsNorm, loader, f"{prefix}.input_layernorm"),
-        self_attention=ModuleSpec(ATTENTION[type(attention)], params={"loader": loader, "shape": attention}),
+        self_attention=ModuleSpec(MIXERS[type(mixer)], params={"loader": loader, "shape": mixer}),
         self_attn_bda=adder,
         pre_mlp_layernorm=partial(RmsNorm, loader, f"{prefix}.post_attention_layernorm"),
         mlp=partial(mlp, loader, architecture.mlp_name(layer)),

@@ -76,15 +76,16 @@ class EagerStep(Step):
             for q, say, slots, visible in blocks
         ]
 
-    def attend(self, layer: int, q_BHK: Tensor, scale: float, selected_by: int | None) -> Tensor:
+    def attend(
+        self, layer: int, q_BHK: Tensor, scale: float, selected_by: int | None, window: int | None = None
+    ) -> Tensor:
         store, (heads, key_size, value_size, values_at) = (
             self.cache.stores[layer, "keys"],
             self.cache.layouts[layer, "keys"],
         )
         sharers, results = q_BHK.shape[1] // heads, []
-        for q_NQHK, slots_NL, visible_NQL in zip(
-            self._split(q_BHK), self._slots, self._narrowed.get(selected_by, self._visible), strict=True
-        ):
+        masks = self._within(window) if window else self._narrowed.get(selected_by, self._visible)
+        for q_NQHK, slots_NL, visible_NQL in zip(self._split(q_BHK), self._slots, masks, strict=True):
             entries_NLX, (count, rows) = functional.embedding(slots_NL, store), q_NQHK.shape[:2]
             # A latent's value keeps the rest of its key, since fused attention wants them equally wide.
             k, v = (
@@ -100,6 +101,12 @@ class EagerStep(Step):
             )
         return (results[0] if len(results) == 1 else torch.cat(results))[..., :value_size]
 
+    def _within(self, window: int) -> list[Tensor]:
+        return [
+            visible_NQL & (visible_NQL.cumsum(2) > positions_NQ.unsqueeze(2) + 1 - window)
+            for visible_NQL, positions_NQ in zip(self._visible, self._split(self.positions), strict=True)
+        ]
+
     def _split(self, x_B: Tensor) -> list[Tensor]:
         parts = x_B.split_with_sizes([count * rows for count, rows in self._shapes])
         return [part.unflatten(0, shape) for part, shape in zip(parts, self._shapes, strict=True)]
@@ -114,6 +121,7 @@ class KernelStep(Step):
         super().__init__(cache, seats_B, positions_B, slots_B)
         self._kernels, self._all = paged, (cache.slots_SL, seats_B, positions_B + 1)
         self._chosen: dict[int | None, tuple[Tensor, Tensor, Tensor]] = {}
+        self._windows: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
 
     def write(self, layer: int, name: str, *parts_BX: Tensor) -> None:
         self._kernels.write(self.cache.addresses[layer, name], self.slots_B, *parts_BX)
@@ -127,6 +135,22 @@ class KernelStep(Step):
         rows_B = torch.arange(len(seats_B), device=seats_B.device)
         self._chosen[layer] = slots_SL[seats_B.unsqueeze(1), best_BK], rows_B, lengths_B.clamp(max=topk)
 
-    def attend(self, layer: int, q_BHK: Tensor, scale: float, selected_by: int | None) -> Tensor:
+    def attend(
+        self, layer: int, q_BHK: Tensor, scale: float, selected_by: int | None, window: int | None = None
+    ) -> Tensor:
         address, layout = self.cache.addresses[layer, "keys"], self.cache.layouts[layer, "keys"]
-        return self._kernels.attend(q_BHK, address, layout, *self._chosen.get(selected_by, self._all), scale)
+        keys = self._within(window) if window else self._chosen.get(selected_by, self._all)
+        return self._kernels.attend(q_BHK, address, layout, *keys, scale)
+
+    def _within(self, window: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row gets a table of its own, as it does for an indexer's choice."""
+        slots_SL, seats_B, lengths_B = self._all
+        if window < slots_SL.shape[1] and window not in self._windows:
+            rows_B, places_W = (torch.arange(n, device=seats_B.device) for n in (len(seats_B), window))
+            places_BW = (lengths_B - window).clamp(min=0).unsqueeze(1) + places_W
+            self._windows[window] = (
+                slots_SL[seats_B.unsqueeze(1), places_BW],
+                rows_B,
+                lengths_B.clamp(max=window),
+            )
+        return self._windows.get(window, self._all)

@@ -37,8 +37,7 @@ def pages_to_sample(prompt_lengths: Sequence[int], samples: int, max_tokens: int
 
 def working_bytes(architecture: Architecture, rows: int, draws: int, longest: int, value_bytes: int) -> int:
     """A step's temporaries, of which the logits are the most."""
-    experts, indexer = architecture.experts, architecture.attention.indexer
+    experts, mixers = architecture.experts, architecture.mixers or (architecture.attention,)
     logits = draws * architecture.vocabulary * 3 * 4
     layer = rows * architecture.hidden * value_bytes * (4 + 2 * (experts.topk if experts else 1))
-    sorting = rows * longest * 32 if indexer and longest > indexer.topk else 0
-    return max(logits, layer + sorting)
+    return max(logits, layer + rows * max(mixer.sampling_bytes(longest) for mixer in mixers))

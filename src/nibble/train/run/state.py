@@ -89,7 +89,7 @@ def load_tensors(state: Path, tensors: Tensors) -> None:
         with safe_open(state / file, "pt") as stored:
             for name in names:
                 tensor, shard = tensors[name]
-                tensor.copy_(stored.get_slice(name)[shard.index])
+                tensor.copy_(shard.cut(stored.get_slice(name)))
 
 
 def _verified_record(state: Path) -> dict[str, Any]:

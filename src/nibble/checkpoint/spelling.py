@@ -1,0 +1,65 @@
+"""How a checkpoint spells its text model's names, where that differs from the one way that nibble does.
+
+Within nibble the text model is `model` and `lm_head`, and an expert has a gate, an up and a down projection.
+Files keep their own spelling, and an adapter takes that of its base, which is the one that servers expect.
+"""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+_TRUNK = re.compile(
+    r"(model|model\.language_model|language_model\.model|model\.text_model)"
+    r"\.(?=(?:layers|embed_tokens|norm)\.)"
+)
+_WRAPPED_HEAD = "language_model.lm_head."
+_NUMBERED = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_NUMBERED_EXPERT = re.compile(r"\.block_sparse_moe\.experts\.(?:\d+\.)?(w[123])(?=\.|$)")
+_NAMED_EXPERT = re.compile(r"\.mlp\.experts\.(\d+\.)?(gate_proj|up_proj|down_proj)(?=\.|$)")
+NEVER_GATHERED = ("qwen3_5_moe", "qwen3_5_moe_text")
+"""PEFT does not gather a key for each expert into these families' stacked parameters."""
+
+
+@dataclass(frozen=True)
+class Spelling:
+    trunk: str = "model"
+    """What stands before `layers`. It is longer beside a vision tower."""
+    numbered: bool = False
+    """As in Mixtral: the mixture is `block_sparse_moe`, and an expert has `w1`, `w3` and `w2`."""
+    fused: bool = False
+    """Whether PEFT reaches the experts only as stacks, although their name does not say so."""
+
+    @staticmethod
+    def of(names: Collection[str], config: Mapping[str, Any] | None = None) -> "Spelling":
+        """Of several trunks, the shortest is the text model."""
+        trunks = {match[1] for name in names if (match := _TRUNK.match(name))}
+        return Spelling(
+            min(sorted(trunks), key=len, default="model"),
+            any(map(_NUMBERED_EXPERT.search, names)),
+            (config or {}).get("model_type") in NEVER_GATHERED,
+        )
+
+    def own(self, stored: str) -> str:
+        """nibble's name for a tensor or a module."""
+        name = stored
+        if self.trunk != "model":
+            if (match := _TRUNK.match(name)) and match[1] == self.trunk:
+                name = "model" + name.removeprefix(self.trunk)
+            elif name.startswith(_WRAPPED_HEAD):
+                name = name.removeprefix("language_model.")
+        if self.numbered:
+            name = _NUMBERED_EXPERT.sub(lambda found: found[0][:-2] + _NUMBERED[found[1]], name)
+            name = name.replace(".block_sparse_moe.", ".mlp.")
+        return name
+
+    def stored(self, module: str) -> str:
+        """The inverse of `own`, for the modules that can have a LoRA."""
+        if module.startswith("model.layers."):
+            module = self.trunk + module.removeprefix("model")
+        if self.numbered:
+            numbers = {name: number for number, name in _NUMBERED.items()}
+            return _NAMED_EXPERT.sub(
+                lambda found: f".block_sparse_moe.experts.{found[1] or ''}{numbers[found[2]]}", module
+            )
+        return module
