@@ -20,7 +20,7 @@ from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.sampling.engine.settings import EngineSettings
 from nibble.tasks import Prompt, Score
 from nibble.train.optimizer import Optimizer
-from nibble.train.rl.groups import Group
+from nibble.train.rl.trajectory import Group
 from nibble.train.rl.update import Policy
 from nibble.train.settings import RlSettings
 from nibble.train.sft.loop import mean_loss
@@ -66,7 +66,7 @@ def work(rank, base, folder, job):
         rollout.routes = np.arange((len(rollout.tokens) + 2) * 6).reshape(-1, 3, 2) * 3 % 8
     scores = [Score(float(number**2), False, "") for number in range(5)]
     figures = Policy(model, optimizer, settings).update(
-        2, [Group(Prompt("", ()), prompt, rollouts, [""] * 5, scores, [False] * 5)]
+        2, [Group.of_answers(Prompt("", ()), prompt, rollouts, [""] * 5, scores, [False] * 5)]
     )
     results |= {f"rl {name}": torch.tensor(value) for name, value in figures.items()}
     results |= {f"rl gradient {name}": value for name, value in whole("exp_avg").items()}

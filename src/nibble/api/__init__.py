@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from nibble.api.generation import GenerateSettings, open_template, read_conversations
-from nibble.api.launch import Reward, launch_rl, launch_sft, open_task
+from nibble.api.launch import launch_rl, launch_sft
+from nibble.api.tasks import Factory, Given, Rewards, describe, open_task
 from nibble.data import read_chats
 from nibble.errors import Refusal
 from nibble.experiment.settings import RlCommandSettings
@@ -49,25 +50,38 @@ def sft(
 
 def rl(
     base: Place,
-    reward: Reward,
+    reward: Rewards,
     data: Place | None,
     out: Place,
     *,
     adapter: Place | None = None,
     fresh: bool = False,
     sampler: str | None = None,
+    reward_weights: Sequence[float] | None = None,
+    tools: Sequence[Given] | None = None,
+    environment_factory: Factory = None,
     **settings: Any,
 ) -> Path:
-    """Trains a LoRA on a reward (a function, `FILE.py:NAME` or `mario`), and returns the adapter's folder."""
+    """Trains a LoRA by RL, and returns the adapter's folder.
+
+    `reward` is a function, an environment's class, `FILE.py:NAME`, a list of those, or `mario`.
+    """
     parsed = RlCommandSettings.parse(settings)
-    if not (isinstance(reward, str) or callable(reward)):
-        raise Refusal(f"reward must be a function, FILE.py:NAME or mario, not {reward!r:.60}")
     if not isinstance(sampler, str | None):
         raise Refusal(f"sampler must be a URL or sglang, not {sampler!r:.60}")
-    name = reward if isinstance(reward, str) else getattr(reward, "__qualname__", type(reward).__name__)
     file = None if data is None else _data_file(data)
-    job = _job(base, out, adapter, fresh, sampler=sampler, data=file, reward=name)
-    launch_rl(job, open_task(reward, file, parsed), parsed)
+    job = _job(
+        base, out, adapter, fresh, sampler=sampler, data=file, reward=describe(reward, environment_factory)
+    )
+    task = open_task(
+        reward,
+        file,
+        parsed,
+        reward_weights=reward_weights,
+        tools=tools,
+        environment_factory=environment_factory,
+    )
+    launch_rl(job, task, parsed)
     return job.out / "adapter"
 
 

@@ -1,20 +1,19 @@
 """From a job and its files to a run, with every check that can be made before a weight is read."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nibble.data import Chat, read_prompts
+from nibble.data import Chat
 from nibble.errors import Refusal
 from nibble.experiment.settings import RlCommandSettings
 from nibble.system.progress import notice
 from nibble.system.records import holds_record, require_replaceable, write_record
 from nibble.tasks import Task
+from nibble.tasks.environment import EpisodicTask
 from nibble.train.run.job import Job
 from nibble.train.settings import SftSettings, TrainSettings
-
-Reward = str | Callable[..., Any]
 
 
 def launch_sft(job: Job, chats: Sequence[Chat], settings: SftSettings) -> None:
@@ -24,24 +23,9 @@ def launch_sft(job: Job, chats: Sequence[Chat], settings: SftSettings) -> None:
     train_sft(job, chats, settings)
 
 
-def open_task(reward: Reward, data: Path | None, settings: RlCommandSettings) -> Task:
-    if reward == "mario":
-        from nibble.tasks.mario import MarioTask
-
-        if data:
-            raise Refusal("the mario task takes no --data; its prompts come from mario.levels")
-        return MarioTask(**dict(settings.mario))
-    if isinstance(reward, str) and ":" not in reward:
-        raise Refusal(f"unknown task {reward!r}; give mario or FILE.py:NAME")
-    if not data:
-        raise Refusal("a reward function needs prompts: give --data FILE")
-    from nibble.tasks.user import UserTask
-
-    solved_reward = settings.solved_reward if "solved_reward" in settings.model_fields_set else None
-    return UserTask(reward, read_prompts(data), settings.reward_seconds, solved_reward)
-
-
-def launch_rl(job: Job, task: Task, settings: RlCommandSettings, plan: Path | None = None) -> dict[str, Any]:
+def launch_rl(
+    job: Job, task: Task | EpisodicTask, settings: RlCommandSettings, plan: Path | None = None
+) -> dict[str, Any]:
     """Mario's greedy plan is written to `plan`, and nes-py has the last word on a win."""
     _check(job, settings)
     from nibble.train.rl.loop import train_rl

@@ -21,6 +21,17 @@ Config = Annotated[Path | None, typer.Option(help="A YAML file of settings.")]
 Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Start over instead of resuming.")]
 Gpus = Annotated[int, typer.Option(min=1, help="Start this many ranks.")]
+Tasks = Annotated[
+    list[str],
+    typer.Option(
+        metavar="FILE.py:NAME[=WEIGHT]|mario",
+        help="A reward function, an environment's class or the game. Several are summed.",
+    ),
+]
+Tools = Annotated[
+    list[str] | None,
+    typer.Option(metavar="FILE.py:NAME", help="A function that the model may call; may be repeated."),
+]
 States = Annotated[
     Path | None, typer.Option(help="Keep saved state here, under a hash of the run, until the run ends.")
 ]
@@ -98,9 +109,10 @@ def sft(
 @commands.command()
 def rl(
     model: Model,
-    task: Annotated[str, typer.Option(metavar="mario|FILE.py:NAME", help="The game, or a reward function.")],
+    task: Tasks,
     out: Annotated[Path, typer.Option(help=OUT_HELP)],
-    data: Annotated[Path | None, typer.Option(help="The prompts for a reward function.")] = None,
+    data: Annotated[Path | None, typer.Option(help="The prompts, or an environment's rows.")] = None,
+    tool: Tools = None,
     adapter: Adapter = None,
     steps: Steps = None,
     seed: Seed = None,
@@ -117,14 +129,15 @@ def rl(
     ] = None,
 ) -> None:
     """Train a LoRA by reinforcement learning: DAPO unless the settings say otherwise."""
-    from nibble.api.launch import is_first_rank, launch_rl, open_task
+    from nibble.api.launch import is_first_rank, launch_rl
+    from nibble.api.tasks import describe, open_task
     from nibble.experiment.settings import RlCommandSettings
     from nibble.train.run.job import Job
 
     settings = RlCommandSettings.load(config, overrides or (), steps=steps, seed=seed)
-    opened = open_task(task, data, settings)
+    opened = open_task(task, data, settings, tools=tool)
     _start_ranks(gpus)
-    job = Job(model, out, adapter, fresh, states, sampler, data, task)
+    job = Job(model, out, adapter, fresh, states, sampler, data, describe(task))
     evaluation = launch_rl(job, opened, settings, plan)
     if is_first_rank():
         if (before := evaluation["before"]) and (after := evaluation["after"]):

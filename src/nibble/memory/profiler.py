@@ -18,7 +18,7 @@ from nibble.sampling import Sampling
 from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.tasks import Prompt, Score
 from nibble.train.optimizer import Optimizer
-from nibble.train.rl.groups import Group
+from nibble.train.rl.trajectory import Group
 from nibble.train.rl.update import Policy
 from nibble.train.settings import RlSettings
 from nibble.train.sft.loop import mean_loss
@@ -116,7 +116,7 @@ def _rl_step(
     )
     scores = [Score(number, False, "") for number in range(size)]
     groups = [
-        Group(Prompt("", ()), prompt, rollouts, [""] * size, scores, [False] * size)
+        Group.of_answers(Prompt("", ()), prompt, rollouts, [""] * size, scores, [False] * size)
         for prompt, rollouts in zip(prompts, drawn, strict=True)
     ]
     norm = policy.update(1, groups)["grad_norm"]

@@ -47,6 +47,27 @@ class Rollout:
     """The log-probabilities leave top_k and top_p out, as SGLang's do. The trainer then puts them in."""
 
 
+@dataclass(frozen=True)
+class Question:
+    episode: int
+    tokens: Sequence[int]
+    sampling: Sampling
+    seed: int
+
+
+Answer = tuple[int, Rollout]
+"""With its episode."""
+
+
+class Asker(Protocol):
+    def exchange(self, answers: Sequence[Answer]) -> list[Question] | None:
+        """Takes the turns that have just been drawn, and gives new ones to draw, or None at the end.
+
+        It waits while the sampler would have nothing to do.
+        """
+        ...
+
+
 class Sampler(Protocol):
     def publish(self, version: int) -> None:
         """From now on it draws with the model's LoRA as that is now. Every rank must call."""
@@ -63,6 +84,13 @@ class Sampler(Protocol):
         """`count` rollouts for each prompt, each ending at a stop, at `is_over` or at `max_tokens`.
 
         Rollout n's luck comes from `seed` and n alone. Every rank makes the same call and gets them all.
+        """
+        ...
+
+    def converse(self, asker: Asker, episodes: int, longest: int) -> None:
+        """Answers until there is no more to ask. No question and its answer pass `longest` tokens.
+
+        Every rank makes the call, but only the first rank's `asker` is used.
         """
         ...
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from nibble.data.prompts import Prompt
 
-__all__ = ["Prompt", "Score", "Task"]
+__all__ = ["Problems", "Prompt", "Score", "Task"]
 
 
 @dataclass(frozen=True)
@@ -19,15 +19,30 @@ class Score:
     """Averaged over a step's rollouts and logged under these names."""
 
 
-class Task(Protocol):
+class Problems(Protocol):
+    """What a task of one turn and one of many (`environment.EpisodicTask`) both have."""
+
     sees_special_tokens: bool = False
-    ends_early: bool = False
-    """Whether `is_over` is worth asking, which means decoding each sample again at every token."""
     source_digest: str | None = None
     """Of code that the scores depend on, so that a resumed run notices a change."""
 
     @property
     def prompts(self) -> Sequence[Prompt]: ...
+
+    def begin_step(self, finished: int, steps: int, epoch: float) -> None:
+        """For a reward that follows a schedule."""
+        return
+
+    def remember_in(self, memory: dict[str, Any]) -> None:
+        """For a task that learns from its scores. `memory` is saved and restored with the run."""
+        return
+
+
+class Task(Problems, Protocol):
+    """Its episodes have one turn."""
+
+    ends_early: bool = False
+    """Whether `is_over` is worth asking, which means decoding each sample again at every token."""
 
     def score(
         self, prompt: Prompt, completions: Sequence[str], tokens: Sequence[Sequence[int]] = ()
@@ -41,11 +56,3 @@ class Task(Protocol):
         Several threads may ask at once.
         """
         ...
-
-    def begin_step(self, finished: int, steps: int, epoch: float) -> None:
-        """For a reward that follows a schedule."""
-        return
-
-    def remember_in(self, memory: dict[str, Any]) -> None:
-        """For a task that learns from its scores. `memory` is saved and restored with the run."""
-        return

@@ -50,7 +50,7 @@ class SftSettings(TrainSettings):
 class RlSettings(TrainSettings):
     """The defaults are DAPO. GRPO is dynamic_sampling=false, clip_high=0.2 and token_level_loss=false."""
 
-    may_change = tuple(f"engine.{name}" for name in EngineSettings.model_fields)
+    may_change = ("patience_seconds", *(f"engine.{name}" for name in EngineSettings.model_fields))
 
     lr: PositiveFloat = 1e-4
     group_size: Annotated[int, Field(ge=2, le=2**24)] = 16
@@ -61,6 +61,9 @@ class RlSettings(TrainSettings):
     top_p: TopP = 1.0
     stop: Stop = ()
     max_tokens: PositiveInt = 256
+    max_turns: PositiveInt = 100
+    discount: Annotated[float, Field(ge=0, le=1)] | None = None
+    patience_seconds: NonNegativeFloat = 0.5
     dynamic_sampling: bool = True
     max_draws: PositiveInt = 4
     clip_low: Fraction = 0.2

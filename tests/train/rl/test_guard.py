@@ -6,8 +6,8 @@ from nibble.sampling import Sampling
 from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.tasks import Prompt, Score
 from nibble.train.optimizer import Optimizer
-from nibble.train.rl.groups import Group
 from nibble.train.rl.guard import shrink_update
+from nibble.train.rl.trajectory import Group
 from nibble.train.rl.update import Policy
 from nibble.train.settings import RlSettings
 
@@ -34,7 +34,7 @@ def test_the_samples_of_a_wild_step_move_by_what_is_logged_and_no_more_than_the_
         RlSettings(lr=0.1, max_step_kl=0.05, micro_batch_tokens=8),
         [Score(n, False, "") for n in range(3)],
     )
-    group = Group(Prompt("", ()), prompt, rollouts, [""] * 3, scores, [False] * 3)
+    group = Group.of_answers(Prompt("", ()), prompt, rollouts, [""] * 3, scores, [False] * 3)
     figures = Policy(model, Optimizer(model, settings), settings).update(1, [group])
     now = logits_of(model, [prompt + r.tokens[:-1] for r in rollouts])[:, 2:].detach().log_softmax(-1)
     gaps = now.gather(2, torch.tensor([r.tokens for r in rollouts])[..., None])[..., 0] - torch.tensor(

@@ -16,8 +16,8 @@ from nibble.sampling import Rollout, Sampling
 from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.tasks import Prompt, Score, Task
 from nibble.train.optimizer import Optimizer
-from nibble.train.rl.groups import Group
 from nibble.train.rl.loop import train_rl
+from nibble.train.rl.trajectory import Group
 from nibble.train.rl.update import Policy
 from nibble.train.run.job import Job
 from nibble.train.settings import RlSettings
@@ -133,7 +133,7 @@ def test_the_policy_gradient_is_reinforce_in_transformers_with_peft(glm, tmp_pat
     settings = RlSettings(betas=(0, 0), clip_grad=1e9)
     optimizer = Optimizer(model, settings)
     Policy(model, optimizer, settings).update(
-        1, [Group(Prompt("", ()), prompt, rollouts, [""] * 3, scores, [False] * 3)]
+        1, [Group.of_answers(Prompt("", ()), prompt, rollouts, [""] * 3, scores, [False] * 3)]
     )
 
     base = AutoModelForCausalLM.from_pretrained(glm, dtype=torch.float32, experts_implementation="eager")
@@ -153,10 +153,12 @@ def test_overlong_samples_are_penalised_or_masked(glm):
         return Policy(model, Optimizer(model, settings), settings).update(1, [group])["grad_norm"]
 
     rollouts = [Rollout([5, 0], [-5.0] * 2), Rollout([6, 7, 8], [-5.0] * 3)]
-    group = Group(Prompt("", ()), [9], rollouts, [""] * 2, [Score(1.0, True, "")] * 2, [False, True])
+    group = Group.of_answers(
+        Prompt("", ()), [9], rollouts, [""] * 2, [Score(1.0, True, "")] * 2, [False, True]
+    )
     assert gradient_norm() == 0 < gradient_norm(overlong_tokens=1)
     assert gradient_norm(overlong_tokens=1, mask_truncated=True) != gradient_norm(overlong_tokens=1)
-    group = replace(group, truncated=[True, True])
+    group = replace(group, trajectories=[replace(each, cut=True) for each in group.trajectories])
     assert gradient_norm(overlong_tokens=1, mask_truncated=True) == 0
 
 

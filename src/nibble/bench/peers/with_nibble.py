@@ -38,7 +38,7 @@ def grpo(work: Workload) -> dict[str, Any]:
             tensor.copy_(parameter.detach())  # As the loop does whenever the reward is the best so far.
         policy.update(step + 1, groups)
         player.sampler.publish(step + 1)
-        lengths.append(sum(len(g.prompt_tokens) + len(r.tokens) for g in groups for r in g.rollouts))
+        lengths.append(sum(len(t.turns[0].context) + len(t.tokens) for g in groups for t in g.trajectories))
         watch.lap()
     return watch.figures() | _counts(optimizer, fmean(lengths))
 

@@ -8,11 +8,14 @@ import torch
 
 from nibble.errors import Refusal
 from nibble.model.language_model import LanguageModel
-from nibble.sampling import IsOver, Rollout, Sampling, check_prompt
+from nibble.sampling import Answer, Asker, IsOver, Rollout, Sampling, check_prompt
 from nibble.sampling.engine.core import Engine
+from nibble.sampling.engine.pages import pages_to_finish
 from nibble.sampling.engine.scheduler import Request
 from nibble.sampling.engine.settings import EngineSettings
 from nibble.sampling.engine.sizes import pages_to_sample
+
+STEPS_BETWEEN_EXCHANGES = 8
 
 
 class EmbeddedSampler:
@@ -58,8 +61,29 @@ class EmbeddedSampler:
             while engine.busy:
                 drawn.update(engine.step())
         rollouts = self.replica.join([drawn[request] for request in mine])
-        if not all(math.isfinite(sum(rollout.logprobs)) for rollout in rollouts):
-            raise Refusal(
-                "the model's logits are not finite; check the base with `nibble inspect`, or lower lr"
-            )
+        _check_finite(rollouts)
         return [rollouts[start : start + count] for start in range(0, total, count)]
+
+    def converse(self, asker: Asker, episodes: int, longest: int) -> None:
+        """An episode stays with one replica, which has the pages of its earlier turns."""
+        engine, share = self.engine, -(-episodes // self.ranks.dp)
+        mine: dict[Request, int] = {}
+        answers: list[Answer] = []
+        with engine.open(longest - 1, share * pages_to_finish(longest)):
+            while (questions := self.ranks.from_first(partial(asker.exchange, answers))) is not None:
+                for question in questions:
+                    check_prompt(question.tokens, engine.model.architecture.vocabulary)
+                    if question.episode // share == self.replica.number:
+                        request = Request(question.tokens, question.sampling, question.seed)
+                        mine[request] = question.episode
+                        engine.submit(request)
+                finished = []
+                for _ in range(STEPS_BETWEEN_EXCHANGES):
+                    finished += engine.step() if engine.busy else []
+                answers = self.replica.join([(mine.pop(request), rollout) for request, rollout in finished])
+                _check_finite([rollout for _, rollout in answers])
+
+
+def _check_finite(rollouts: Sequence[Rollout]) -> None:
+    if not all(math.isfinite(sum(rollout.logprobs)) for rollout in rollouts):
+        raise Refusal("the model's logits are not finite; check the base with `nibble inspect`, or lower lr")

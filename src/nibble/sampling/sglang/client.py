@@ -73,23 +73,26 @@ class Client:
         """One request for each rollout, so that each has its own seed and is retried alone."""
 
         def draw_one(number: int) -> tuple[int, Rollout]:
-            options = {
-                "max_new_tokens": sampling.max_tokens,
-                "temperature": sampling.temperature,
-                "top_p": sampling.top_p,
-                "top_k": sampling.top_k or -1,
-                "stop": sampling.stop and list(sampling.stop.strings),
-                "sampling_seed": seeds[number],
-                "stop_token_ids": sorted(sampling.stop_tokens),
-                "ignore_eos": not sampling.stop_tokens,
-            }
-            meta = self._generate(prompts[number], adapter, sampling_params=options)
-            return number, self._read(meta, "output_token_logprobs", len(prompts[number]))
+            return number, self.draw_one(prompts[number], seeds[number], sampling, adapter)
 
         # Unlike an executor, this pool does not wait for the other requests after a failure or Ctrl-C.
         with ThreadPool(max(min(self.settings.in_flight, len(prompts)), 1)) as pool:
             drawn = dict(pool.imap_unordered(draw_one, range(len(prompts))))
         return [drawn[number] for number in range(len(prompts))]
+
+    def draw_one(self, prompt: Sequence[int], seed: int, sampling: Sampling, adapter: str | None) -> Rollout:
+        options = {
+            "max_new_tokens": sampling.max_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k or -1,
+            "stop": sampling.stop and list(sampling.stop.strings),
+            "sampling_seed": seed,
+            "stop_token_ids": sorted(sampling.stop_tokens),
+            "ignore_eos": not sampling.stop_tokens,
+        }
+        meta = self._generate(prompt, adapter, sampling_params=options)
+        return self._read(meta, "output_token_logprobs", len(prompt))
 
     def score(self, prompt: Sequence[int], tokens: Sequence[int], adapter: str | None) -> Rollout:
         """The rollout that the server would report, had it drawn `tokens` at temperature 1."""

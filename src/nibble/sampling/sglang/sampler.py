@@ -11,9 +11,10 @@ import torch
 from nibble.errors import Refusal
 from nibble.model.adapters import extract_adapter
 from nibble.model.language_model import LanguageModel
-from nibble.sampling import IsOver, Rollout, Sampling, check_prompt
+from nibble.sampling import Asker, IsOver, Question, Rollout, Sampling, check_prompt
 from nibble.sampling.background import Pending
 from nibble.sampling.sglang.client import Lost
+from nibble.sampling.sglang.conversation import Conversation
 from nibble.sampling.sglang.first_rank import FirstRank
 from nibble.sampling.sglang.link import Link
 from nibble.sampling.sglang.probe import Probe
@@ -74,6 +75,21 @@ class SglangSampler:
 
         return finish
 
+    def converse(self, asker: Asker, episodes: int, longest: int) -> None:
+        questions = self._first(partial(asker.exchange, [])) or []
+        conversation = Conversation(asker, questions, min(self.settings.in_flight, episodes))
+
+        def draw(link: Link, question: Question) -> Rollout:
+            check_prompt(question.tokens, self.model.architecture.vocabulary)
+            rollout = link.client.draw_one(question.tokens, question.seed, question.sampling, link.adapter)
+            return self._accept(rollout, question.sampling, self._version)
+
+        def keep_up_and_answer() -> None:
+            self._keep_up(self._proven(questions[0].tokens))
+            self._ask(lambda link: conversation.answer_all(partial(draw, link)))
+
+        self._persist(keep_up_and_answer)
+
     def prove(self, prompt: Sequence[int]) -> Probe:
         """Refuses a server that has another base or drops part of an adapter. `sample` starts with this."""
         return self._persist(lambda: self._proven(prompt))
@@ -98,16 +114,20 @@ class SglangSampler:
         def draw(link: Link) -> list[list[Rollout]]:
             drawn = link.client.draw(rows, seeds, sampling, link.adapter)
             for rollout in drawn:
-                self._check_routes(rollout)
-                rollout.version, rollout.before_truncation = version, True
-                if sampling.stop:  # Where it ends is decided by the trainer's tokenizer.
-                    _cut(rollout, sampling.stop.are_in)
+                self._accept(rollout, sampling, version)
             if is_over:
                 with ThreadPoolExecutor() as pool:  # This is where Mario's plans are played.
                     list(pool.map(_cut, drawn, (partial(is_over, n // count) for n in range(len(drawn)))))
             return [drawn[start : start + count] for start in range(0, len(drawn), count)]
 
         return draw
+
+    def _accept(self, rollout: Rollout, sampling: Sampling, version: int) -> Rollout:
+        self._check_routes(rollout)
+        rollout.version, rollout.before_truncation = version, True
+        if sampling.stop:  # Where it ends is decided by the trainer's tokenizer.
+            _cut(rollout, sampling.stop.are_in)
+        return rollout
 
     def _persist[T](self, work: Callable[[], T]) -> T:
         failures = 0

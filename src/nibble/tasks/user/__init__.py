@@ -1,5 +1,6 @@
 """RL on a user's prompts and reward function. docs/rewards.md says how the function is called."""
 
-from nibble.tasks.user.task import TrainerState, UserTask
+from nibble.tasks.user.reward import TrainerState
+from nibble.tasks.user.task import UserTask
 
 __all__ = ["TrainerState", "UserTask"]

@@ -8,14 +8,14 @@ import functools
 import hashlib
 import inspect
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 
-def fingerprint(function: Callable[..., Any]) -> str:
+def fingerprint(function: Any) -> str:
     """Of its code, and of the constants and the functions that it names. The same in every process."""
     return hashlib.sha256(repr(list(_parts(function, set()))).encode()).hexdigest()
 
@@ -37,6 +37,13 @@ def _parts(value: Any, seen: set[int]) -> Iterator[Any]:
         yield from _function_parts(value.__func__, seen, getattr(value.__self__, "__dict__", {}))
     elif isinstance(value, FunctionType):
         yield from _function_parts(value, seen, {})
+    elif inspect.isclass(value) and hasattr(value, "reset") and id(value) not in seen:  # An environment.
+        seen.add(id(value))
+        for owner in (owner for owner in value.__mro__ if owner.__module__ == value.__module__):
+            members = sorted(vars(owner).items())
+            yield [
+                list(_parts(item, seen)) for name, item in members if name == "__init__" or name[:2] != "__"
+            ]
     elif callable(value) and inspect.ismethod(value.__call__):
         yield from _parts(value.__call__, seen)
     elif callable(value) and (wrapped := getattr(value, "__wrapped__", None)):

@@ -42,10 +42,10 @@ class RewardFunction:
 
     def __init__(self, function: Callable[..., Any], file: Path | None = None) -> None:
         self._function = function
-        code = _code_of(function)
+        code = code_of(function)
         self.place = f"{code.co_filename}, line {code.co_firstlineno}" if code else str(file or "no file")
         self.file = file or (Path(code.co_filename) if code else None)
-        self.parameters = _parameters_of(function)
+        self.parameters = parameters_of(function)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._waiting_at: list[tuple[str, int]] = []
 
@@ -134,13 +134,25 @@ def is_finite_number(value: Any) -> bool:
         return False
 
 
-def _code_of(function: Any) -> Any:
+def name_of(code: Any) -> str:
+    return getattr(bare(code), "__name__", type(code).__name__)
+
+
+def has_reset(code: Any) -> bool:
+    return inspect.isclass(bare(code)) and callable(getattr(bare(code), "reset", None))
+
+
+def bare(code: Any) -> Any:
+    return bare(code.func) if isinstance(code, functools.partial) else code
+
+
+def code_of(function: Any) -> Any:
     while isinstance(function := inspect.unwrap(function), functools.partial):
         function = function.func
     return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
 
 
-def _parameters_of(function: Callable[..., Any]) -> Parameters:
+def parameters_of(function: Callable[..., Any]) -> Parameters:
     try:
         listed = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):  # Compiled code need not tell.

@@ -1,4 +1,4 @@
-"""A reward file in a process of its own, which can be killed however it hangs."""
+"""A user's file in a process of its own, which can be killed however it hangs."""
 
 import contextlib
 import os
@@ -7,16 +7,21 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 import weakref
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import IO, Any
 
 from nibble.errors import Refusal
+from nibble.tasks.environment import Reply, Request
 from nibble.tasks.user.function import Failure, Rewards, overdue, user_line
+from nibble.tasks.user.play import Cast
 
 LOADING_SECONDS = 300
+DUMP_SECONDS = 0.3
 GRACE_SECONDS = 2.0
 """How long after its own deadline the process has to report, before it is killed."""
 
@@ -25,9 +30,11 @@ _START = "import sys; sys.path[:] = sys.argv[5:]; from nibble.tasks.user.worker 
 _DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 
-class RewardProcess:
-    def __init__(self, file: Path, name: str) -> None:
-        self.file, self._name = file, name
+class UserProcess:
+    """It answers calls of a reward function, or from `host` on, plays episodes."""
+
+    def __init__(self, file: Path, name: str, what: str = "reward") -> None:
+        self.file, self.name, self._what = file, name, what
         self._start()
 
     def call(self, arguments: Mapping[str, Any], count: int, seconds: float) -> Rewards | Failure:
@@ -37,6 +44,27 @@ class RewardProcess:
         if isinstance(reply, Failure) and reply.kind == "overdue":
             self.close()  # Its threads and children may still be at work.
         return reply
+
+    def host(self, cast: Cast) -> tuple[bool, bool] | Failure:
+        """As `Host.check`."""
+        self._sender = ThreadPoolExecutor(1)  # A process that is stuck reads nothing, and `send` would wait.
+        return self._ask(cast, LOADING_SECONDS)
+
+    def send(self, episode: int, request: Request) -> None:
+        self._sender.submit(self._connection.send, (episode, request))
+
+    def receive(self, seconds: float) -> tuple[int | None, Reply | Failure] | None:
+        """The episode is None if the whole process has ended."""
+        try:
+            return self._connection.recv() if self._connection.poll(seconds) else None
+        except (EOFError, ConnectionError):
+            return None, self._ended()
+
+    def place_of(self, episode: int) -> str:
+        """Of some thread that is in the user's code, since the dump does not tell the episodes apart."""
+        self._process.send_signal(signal.SIGUSR1)
+        time.sleep(DUMP_SECONDS)
+        return self._last_line()
 
     def close(self) -> None:
         self._stop()
@@ -52,7 +80,7 @@ class RewardProcess:
                     "-uc",
                     _START,
                     str(self.file),
-                    self._name,
+                    self.name,
                     *map(str, descriptors + sys.path),
                 ],
                 stdin=subprocess.DEVNULL,
@@ -64,8 +92,8 @@ class RewardProcess:
         reply = self._ask(None, LOADING_SECONDS)
         if isinstance(reply, Failure):
             self.close()
-            raise Refusal(f"cannot load the reward {self._name} ({reply.place}): the file {reply.cause}")
-        self.parameters, self.place = reply
+            raise Refusal(f"cannot load the {self._what} {self.name} ({reply.place}): the file {reply.cause}")
+        self.parameters, self.place, self.is_environment = reply
 
     def _ask(self, request: Any, seconds: float) -> Any:
         try:
@@ -74,16 +102,19 @@ class RewardProcess:
                 return self._connection.recv()
             failure = overdue(seconds, self._last_line())
         except (EOFError, ConnectionError):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(GRACE_SECONDS)
-            status = self._process.returncode or 0
-            how = signal.strsignal(-status) if status < 0 else f"status {status}"
-            failure = Failure("ended", f"ended its process ({how})", self._last_line())
+            failure = self._ended()
         except BaseException:  # The reply to this request must not be taken for the next one's.
             self._kill()
             raise
         self._kill()
         return failure
+
+    def _ended(self) -> Failure:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(GRACE_SECONDS)
+        status = self._process.returncode or 0
+        how = signal.strsignal(-status) if status < 0 else f"status {status}"
+        return Failure("ended", f"ended its process ({how})", self._last_line())
 
     def _kill(self) -> None:
         self._process.kill()

@@ -1,65 +1,44 @@
-"""A task made of a user's prompts and a reward function with the signature of TRL's GRPOTrainer."""
+"""A user's prompts, scored by the weighted sum of their reward functions."""
 
-import hashlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from statistics import fmean, mean
+from collections.abc import Sequence
+from statistics import mean
 from typing import Any
 
 from nibble.errors import Refusal
-from nibble.system.progress import notice
-from nibble.tasks import Prompt, Score, Task
-from nibble.tasks.user.fingerprint import fingerprint
-from nibble.tasks.user.function import Failure, RewardFunction, Rewards, is_finite_number
-from nibble.tasks.user.process import RewardProcess
+from nibble.tasks import Problems, Prompt, Score, Task
+from nibble.tasks.user.reward import Completion, Reward, TrainerState
+from nibble.tasks.user.source import Given, Source, joint_digest
 
-_SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
-_WITHHELD_COLUMNS = ("prompt", "completion")
 _ROUNDING = 1e-6  # Weights that add up to 1 seldom do so exactly.
 
-
-@dataclass
-class TrainerState:
-    """What reward schedules read of transformers' TrainerState. The training loop keeps it current."""
-
-    global_step: int = 0
-    """Steps finished."""
-    max_steps: int = 0
-    epoch: float = 0.0
+Part = tuple[str, float, Sequence[float | None]]
+"""A reward's name, its weight, and its value for each of a group's completions."""
 
 
-class UserTask(Task):
-    """`reward` is `FILE.py:NAME`, run in a process of its own, or a function, run in this one."""
+class Judged(Problems):
+    """What a user's task of one turn and one of many share."""
 
     def __init__(
         self,
-        reward: str | Callable[..., Any],
+        rewards: Sequence[Source],
         prompts: Sequence[Prompt],
-        timeout_seconds: float = 60,
-        solved_reward: float | None = 1.0,
+        timeout_seconds: float,
+        solved_reward: float | None,
+        shows_environments: bool = False,
     ) -> None:
-        """With `solved_reward` None, 1 means solved for as long as nothing has scored higher."""
+        """With `solved_reward` None, 1 from every reward means solved, while nothing has scored higher."""
         if not prompts:
             raise Refusal("a reward function needs prompts, and none were given")
         if not timeout_seconds > 0:
             raise Refusal(f"a reward's time limit must be above 0 seconds, not {timeout_seconds}")
         self._prompts, self.timeout_seconds, self.solved_reward = prompts, timeout_seconds, solved_reward
-        self.trainer_state = TrainerState()
+        self.trainer_state, self.source_digest = TrainerState(), joint_digest(rewards)
         self._memory: dict[str, Any] = {}
-        self._said_unscored = False
-        self._said_not_finite: set[str] = set()
-        self._reward: RewardFunction | RewardProcess
-        if isinstance(reward, str):
-            file, self.name = _split(reward)
-            self._reward = RewardProcess(file, self.name)
-            self.source_digest = hashlib.sha256(f"{self.name}:".encode() + file.read_bytes()).hexdigest()
-        else:
-            self.name = getattr(reward, "__name__", type(reward).__name__)
-            self._reward = RewardFunction(reward)
-            self.source_digest = fingerprint(reward)
-        self._columns = list(dict.fromkeys(name for prompt in prompts for name in prompt.columns))
-        self._sources = self._match_parameters()
+        columns = list(dict.fromkeys(name for prompt in prompts for name in prompt.columns))
+        self._rewards = [
+            (Reward(source, columns, timeout_seconds, shows_environments), source.weight)
+            for source in rewards
+        ]
 
     @property
     def prompts(self) -> Sequence[Prompt]:
@@ -71,111 +50,78 @@ class UserTask(Task):
     def remember_in(self, memory: dict[str, Any]) -> None:
         self._memory = memory
 
+    def close(self) -> None:
+        """Ends the rewards' processes. That also happens when the task is collected or Python exits."""
+        for reward, _ in self._rewards:
+            reward.close()
+
+    def _score(
+        self, prompt: Prompt, completions: Sequence[Completion], own: Sequence[Part] = ()
+    ) -> list[Score]:
+        parts = list(own)
+        logged: dict[str, float] = {}
+        for reward, weight in self._rewards:
+            values, figures = reward.values(prompt, completions, self.trainer_state)
+            parts.append((reward.name, weight, values))
+            logged |= figures
+        names, weights = _told_apart([name for name, _, _ in parts]), [weight for _, weight, _ in parts]
+        # None means "cannot judge": it earns no advantage.
+        neutral = [mean([value for value in values if value is not None] or [0.0]) for _, _, values in parts]
+        rows = list(zip(*(values for _, _, values in parts), strict=True))
+        totals = [
+            sum(
+                w * (n if value is None else value) for w, n, value in zip(weights, neutral, row, strict=True)
+            )
+            for row in rows
+        ]
+        top = sum(weight for weight in weights if weight > 0)
+        if max(totals, default=0) > top + _ROUNDING:
+            self._memory["passed_one"] = True
+        scores = []
+        for total, row, completion in zip(totals, rows, completions, strict=True):
+            given = {
+                f"reward/{name}": value for name, value in zip(names, row, strict=True) if value is not None
+            }
+            solved = bool(given) and self._is_solved(total, top)
+            figures = {"solved_rate": float(solved), "unscored_rate": float(not given)} | logged
+            scores.append(
+                Score(total, solved, completion.text, figures | given if len(parts) > 1 else figures)
+            )
+        return scores
+
+    def _is_solved(self, value: float, top: float) -> bool:
+        """A reward that passes 1 is a sum of parts or a count, and only its author knows its top."""
+        if self.solved_reward is None:
+            return value > top - _ROUNDING and not self._memory.get("passed_one")
+        return value >= self.solved_reward
+
+
+class UserTask(Judged, Task):
+    """`reward` is `FILE.py:NAME`, run in a process of its own, or a function, run in this one."""
+
+    def __init__(
+        self,
+        reward: Given | list[Source],
+        prompts: Sequence[Prompt],
+        timeout_seconds: float = 60,
+        solved_reward: float | None = 1.0,
+    ) -> None:
+        sources = reward if isinstance(reward, list) else [Source.open(reward)]
+        self.name = sources[0].name
+        super().__init__(sources, prompts, timeout_seconds, solved_reward)
+
     def score(
         self, prompt: Prompt, completions: Sequence[str], tokens: Sequence[Sequence[int]] = ()
     ) -> list[Score]:
-        """`figures` holds what the reward gave to `log_metric`, so its names may differ between calls."""
-        result = self._call(prompt, completions, tokens) if completions else Rewards([])
-        if isinstance(result, Failure):
-            raise self._explain(result, prompt, completions, tokens)
-        given = [value for value in result.values if value is not None]
-        if result.values and not given and not self._said_unscored:
-            notice(f"Warning: the reward {self.name} gave only None on {prompt.name}, which teaches nothing.")
-            self._said_unscored = True
-        neutral = mean(given) if given else 0.0  # None means "cannot judge": it earns no advantage.
-        if max(given, default=0) > 1 + _ROUNDING:
-            self._memory["passed_one"] = True
-        figures = self._figures(result.metrics)
-        scores = []
-        for value, text in zip(result.values, completions, strict=True):
-            solved = value is not None and self._is_solved(value)
-            rates = {"solved_rate": float(solved), "unscored_rate": float(value is None)}
-            scores.append(Score(neutral if value is None else value, solved, text, rates | figures))
-        return scores
+        return self._score(prompt, list(map(Completion, completions, tokens or [()] * len(completions))))
 
     def is_over(self, prompt: Prompt, text: str) -> bool:
         return False
 
-    def close(self) -> None:
-        """Ends the reward's process. That also happens when the task is collected or Python exits."""
-        self._reward.close()
 
-    def _is_solved(self, value: float) -> bool:
-        """A reward that passes 1 is a sum of parts or a count, and only its author knows its top."""
-        if self.solved_reward is None:
-            return value > 1 - _ROUNDING and not self._memory.get("passed_one")
-        return value >= self.solved_reward
-
-    def _figures(self, metrics: Mapping[str, Sequence[float]]) -> dict[str, float]:
-        figures = {}
-        for name, values in metrics.items():
-            if all(map(is_finite_number, values)):
-                figures[f"reward/{name.encode(errors='replace').decode()}"] = fmean(values)
-            elif name not in self._said_not_finite:
-                self._said_not_finite.add(name)
-                notice(f"Warning: the reward {self.name} logged {name!a} as not finite, which is left out.")
-        return figures
-
-    def _match_parameters(self) -> dict[str, str]:
-        """For each keyword that the function gets, the column or the supplied value that fills it."""
-        parameters = self._reward.parameters
-        offered = [*_SUPPLIED, *(name for name in self._columns if name not in _WITHHELD_COLUMNS)]
-        sources = {name: name for name in offered} if parameters.takes_any else {}
-        for name in parameters.named:
-            alike = [name] if name in offered else [o for o in offered if o.strip().lower() == name.lower()]
-            if len(alike) == 1:
-                sources[name] = alike[0]
-            elif name in parameters.required:
-                raise Refusal(
-                    f"the reward {self.name} ({self._reward.place}) needs {name!r}, "
-                    f"but can be given only {', '.join(offered)}"
-                )
-        return sources
-
-    def _call(
-        self, prompt: Prompt, completions: Sequence[str], tokens: Sequence[Sequence[int]]
-    ) -> Rewards | Failure:
-        count, asked = len(completions), prompt.columns.get("prompt")
-        values: dict[str, Any] = {name: [prompt.columns.get(name)] * count for name in self._columns}
-        if isinstance(asked, str):
-            values |= {"prompts": [asked] * count, "completions": list(completions)}
-        else:
-            values["prompts"] = [[dict(message) for message in asked or prompt.messages] for _ in completions]
-            values["completions"] = [[{"role": "assistant", "content": text}] for text in completions]
-        values["completion_ids"] = [list(map(int, ids)) for ids in tokens or [()] * count]
-        # The two loggers are filled in where the function runs.
-        values |= {"trainer_state": self.trainer_state, "log_extra": None, "log_metric": None}
-        arguments = {keyword: values[source] for keyword, source in self._sources.items()}
-        return self._reward.call(arguments, count, self.timeout_seconds)
-
-    def _explain(
-        self, failure: Failure, prompt: Prompt, completions: Sequence[str], tokens: Sequence[Sequence[int]]
-    ) -> Refusal:
-        sample = 0 if len(completions) == 1 else failure.sample
-        for number in range(len(completions)) if sample is None else ():
-            alone = self._call(prompt, completions[number : number + 1], tokens[number : number + 1])
-            if isinstance(alone, Failure) and alone.kind == failure.kind:
-                sample, failure = number, failure if failure.kind == "count" else alone
-                break
-        which = "the completion"
-        if sample is None:
-            which = f"{len(completions)} completions, of which none fails so alone; the first is"
-        return Refusal(
-            f"the reward {self.name} ({failure.place}) {failure.cause}, on the prompt "
-            f"{_quote(prompt.messages[-1]['content'])} ({prompt.name}) and {which} "
-            f"{_quote(completions[sample or 0])}"
-        )
-
-
-def _split(reward: str) -> tuple[Path, str]:
-    path, _, name = reward.rpartition(":")
-    if not path or not name.isidentifier():
-        raise Refusal(f"a reward is given as FILE.py:NAME, not {reward!r}")
-    file = Path(path).expanduser()
-    if not file.is_file():
-        raise Refusal(f"there is no reward file {file}")
-    return file.resolve(), name
-
-
-def _quote(text: str) -> str:
-    return repr(text) if len(text) <= 600 else f"{text[:300]!r} ... {text[-300:]!r}"
+def _told_apart(names: Sequence[str]) -> list[str]:
+    """Two lambdas, or functions of one name from two files."""
+    return [
+        name if names.count(name) == 1 else f"{name}-{names[: place + 1].count(name)}"
+        for place, name in enumerate(names)
+    ]

@@ -1,19 +1,25 @@
-"""The inside of a reward's process: load the user's file, then answer calls until the trainer leaves."""
+"""Inside a user's process: load the file, then answer calls or play episodes until the trainer leaves."""
 
 import contextlib
 import difflib
 import faulthandler
+import functools
 import importlib.util
 import os
 import signal
 import sys
 import threading
 import time
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-from nibble.tasks.user.function import Failure, RewardFunction, describe, frames_of, user_line
+from nibble.tasks.environment import Ending, Reply
+from nibble.tasks.user.function import Failure, RewardFunction, describe, frames_of, has_reset, user_line
+from nibble.tasks.user.host import Host
+from nibble.tasks.user.play import Cast
 
 
 def serve() -> None:
@@ -25,20 +31,41 @@ def serve() -> None:
     _live_as_long_as_the_trainer()
     with contextlib.suppress(EOFError, ConnectionError):
         connection.recv()
-        function = _load(file, name)
-        if isinstance(function, Failure):
-            connection.send(function)
+        if isinstance(code := _load(file, name), Failure):
+            connection.send(code)
             return
-        connection.send((function.parameters, function.place))
-        while True:
-            arguments, count, seconds = connection.recv()
+        function = RewardFunction(code, file)
+        connection.send((function.parameters, function.place, has_reset(code)))
+        while not isinstance(request := connection.recv(), Cast):
+            arguments, count, seconds = request
             faulthandler.dump_traceback_later(min(seconds + 0.5, 1e6), file=dump)
             reply = function.call(arguments, count, seconds)
             faulthandler.cancel_dump_traceback_later()
             connection.send(reply)
+        faulthandler.register(signal.SIGUSR1, dump)
+        _host(request, connection, file)
 
 
-def _load(file: Path, name: str) -> RewardFunction | Failure:
+def _host(cast: Cast, connection: Connection, file: Path) -> None:
+    """The cast names its code as (file, name)."""
+    environment, tools = cast.environment and _load(*cast.environment), [_load(*tool) for tool in cast.tools]
+    if failure := next((code for code in (environment, *tools) if isinstance(code, Failure)), None):
+        connection.send(failure)
+        return
+    turn = threading.Lock()
+
+    def deliver(episode: int, reply: Reply | Failure) -> None:
+        with turn, contextlib.suppress(OSError):
+            connection.send((episode, replace(reply, instance=None) if isinstance(reply, Ending) else reply))
+
+    host = Host(replace(cast, environment=environment, tools=tools), file, deliver)
+    connection.send(host.check())
+    while True:
+        host.send(*connection.recv())
+
+
+def _load(file: Path, name: str) -> Any:
+    """Or a Failure."""
     try:
         module = _run_as_module(file)
     except BaseException as error:
@@ -53,9 +80,10 @@ def _load(file: Path, name: str) -> RewardFunction | Failure:
         return Failure("load", f"has no such function; {advice}", str(file))
     if not callable(function := getattr(module, name)):
         return Failure("load", f"makes it a {type(function).__name__}, not a function", str(file))
-    return RewardFunction(function, file)
+    return function
 
 
+@functools.cache
 def _run_as_module(file: Path) -> ModuleType:
     """Its neighbours can be imported by name and, inside a package, relatively."""
     parts, root = [file.stem], file.parent

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from nibble.train.rl.groups import Group
+from nibble.train.rl.trajectory import Group
 
 State = Literal["learning", "solved", "identical", "one-score", "cut-off"]
 STEPS_BEFORE_SPEAKING = 5
@@ -22,7 +22,7 @@ ADVICE: dict[State, str] = {
     ),
     "cut-off": (
         "Every sample was cut off at max_tokens, so the reward judged no finished answer. Raise max_tokens, "
-        "or see that the model knows its stop token."
+        "or see that the model knows its stop token. An episode is also cut at max_turns and at max_length."
     ),
 }
 
@@ -37,7 +37,7 @@ def diagnose(groups: Sequence[Group]) -> State:
 
 
 def all_cut_off(groups: Sequence[Group]) -> bool:
-    return all(cut for group in groups for cut in group.truncated)
+    return all(trajectory.cut for group in groups for trajectory in group.trajectories)
 
 
 class Detector:

@@ -1,12 +1,8 @@
-"""Groups of scored rollouts: drawing them, refilling uniform ones, and the figures logged about them."""
+"""Groups of scored episodes: drawing them, and refilling uniform ones."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from statistics import fmean, pstdev
-from typing import Any
-
-import torch
+from dataclasses import replace
+from functools import partial
 
 from nibble.data.template import Template
 from nibble.errors import Refusal
@@ -14,46 +10,34 @@ from nibble.model.language_model import LanguageModel
 from nibble.sampling import Rollout, Sampler, Sampling
 from nibble.sampling.background import BackgroundSampler, Pending
 from nibble.sampling.stops import StopStrings
+from nibble.system.progress import notice
 from nibble.system.seeds import derive_seed
 from nibble.system.stopwatch import Stopwatch
-from nibble.tasks import Prompt, Score, Task
+from nibble.tasks import Prompt, Task
+from nibble.tasks.environment import EpisodicTask, Start
 from nibble.train.order import hold_out, take
-from nibble.train.rl.objective import is_uniform
+from nibble.train.rl.episode import Episode, Rules
+from nibble.train.rl.episodes import Episodes
+from nibble.train.rl.trajectory import Group
 from nibble.train.settings import RlSettings
 
-
-@dataclass(frozen=True)
-class Group:
-    prompt: Prompt
-    prompt_tokens: list[int]
-    rollouts: list[Rollout]
-    texts: list[str]
-    scores: list[Score]
-    truncated: list[bool]
-    """Which rollouts were cut off at `max_tokens`."""
-
-    @cached_property
-    def rewards(self) -> torch.Tensor:
-        return torch.tensor([score.reward for score in self.scores], dtype=torch.float64)
-
-    @property
-    def uniform(self) -> bool:
-        return is_uniform(self.rewards)
-
-    @property
-    def solved(self) -> bool:
-        return all(score.solved for score in self.scores)
-
-    @property
-    def distinct_samples(self) -> int:
-        return len({tuple(rollout.tokens) for rollout in self.rollouts})
+SEEDS = 2**31  # NumPy's `seed` and many a simulator take no more.
+LATE = (
+    "Some episodes were slow, and the others went on without them. Such a run repeats only up to rounding; "
+    "a larger patience_seconds makes it exact."
+)
 
 
 class Player:
     """The policy set to a task."""
 
     def __init__(
-        self, sampler: Sampler, template: Template, task: Task, settings: RlSettings, model: LanguageModel
+        self,
+        sampler: Sampler,
+        template: Template,
+        task: Task | EpisodicTask,
+        settings: RlSettings,
+        model: LanguageModel,
     ) -> None:
         self.sampler, self.template, self.task, self.settings = sampler, template, task, settings
         self.ranks = model.ranks
@@ -69,12 +53,14 @@ class Player:
         self.stopwatch = Stopwatch()
         trained, self.held_out = hold_out(task.prompts, settings.held_out)
         self.prompts = trained if self.held_out else task.prompts
-        longest = min(settings.max_length, model.architecture.max_positions)
-        for prompt in task.prompts:
-            if (length := len(self._checked(prompt))) + settings.max_tokens > longest:
+        self._longest = min(settings.max_length, model.architecture.max_positions)
+        self._said_late = False
+        self.is_episodic = isinstance(task, EpisodicTask)
+        for prompt in () if self.is_episodic else task.prompts:
+            if (length := len(self._checked(prompt))) + settings.max_tokens > self._longest:
                 raise Refusal(
                     f"{prompt.name}: {length} prompt tokens and max_tokens={settings.max_tokens} pass "
-                    f"{longest}, the lesser of max_length and the model's own limit"
+                    f"{self._longest}, the lesser of max_length and the model's own limit"
                 )
 
     def _checked(self, prompt: Prompt) -> list[int]:
@@ -91,26 +77,11 @@ class Player:
         greedy: bool = False,
         drawn: list[list[Rollout]] | None = None,
     ) -> list[Group]:
-        """`drawn` are the rollouts, if they were drawn ahead."""
-        encoded, is_over = self._encode(prompts), partial(self._is_over, prompts)
+        """`drawn` are the answers, if they were drawn ahead."""
         sampling = replace(self.sampling, temperature=0.0) if greedy else self.sampling
-        with self.stopwatch.timing("sampling"):
-            drawn = drawn or self.sampler.sample(
-                encoded, count, sampling, seed, is_over if self.task.ends_early else None
-            )
-        groups = []
-        for number, (prompt, rollouts) in enumerate(zip(prompts, drawn, strict=True)):
-            samples = [rollout.tokens for rollout in rollouts]
-            texts = [
-                sampling.cut(self.template.decode(tokens, self.task.sees_special_tokens))
-                for tokens in samples
-            ]
-            # One rank scores, because a user's reward may not give the same answer twice.
-            with self.stopwatch.timing("reward"):
-                scores = self.ranks.from_first(partial(self.task.score, prompt, texts, samples))
-            truncated = [not (sampling.has_stopped(t) or is_over(number, t)) for t in samples]
-            groups.append(Group(prompt, encoded[number], rollouts, texts, scores, truncated))
-        return groups
+        if isinstance(self.task, EpisodicTask):
+            return self._play_episodes(self.task, prompts, count, sampling, seed)
+        return self._answer(self.task, prompts, count, sampling, seed, drawn)
 
     def draw(
         self, groups_so_far: int, ahead: list[list[Rollout]] | None = None
@@ -127,7 +98,10 @@ class Player:
             prompts, seed = self._next(groups_so_far + len(drawn), settings.groups - len(informative))
             drawn += self.play(prompts, settings.group_size, seed, drawn=None if drawn else ahead)
             informative = [group for group in drawn if not group.uniform]
-            nothing_left_to_try = len(drawn) >= len(self.prompts) and all(group.solved for group in drawn)
+            tried_all = (
+                len(drawn) >= len(self.prompts) and not self.is_episodic
+            )  # There, seeds never run out.
+            nothing_left_to_try = tried_all and all(group.solved for group in drawn)
             if len(informative) == settings.groups or nothing_left_to_try:
                 break
         return drawn, (informative if settings.dynamic_sampling and informative else drawn[: settings.groups])
@@ -135,13 +109,69 @@ class Player:
     def start_draw(self, groups_so_far: int) -> Pending:
         """The rollouts that `draw` would begin with, from the weights as they are now."""
         prompts, seed = self._next(groups_so_far, self.settings.groups)
-        is_over = partial(self._is_over, prompts) if self.task.ends_early else None
+        assert not isinstance(self.task, EpisodicTask)
+        is_over = partial(self._is_over, self.task, prompts) if self.task.ends_early else None
         request = self._encode(prompts), self.settings.group_size, self.sampling, seed, is_over
         with self.stopwatch.timing("sampling"):
             if isinstance(self.sampler, BackgroundSampler):
                 return self.sampler.start(*request)
             drawn = self.sampler.sample(*request)
         return lambda: drawn
+
+    def _answer(
+        self,
+        task: Task,
+        prompts: Sequence[Prompt],
+        count: int,
+        sampling: Sampling,
+        seed: int,
+        drawn: list[list[Rollout]] | None,
+    ) -> list[Group]:
+        encoded, is_over = self._encode(prompts), partial(self._is_over, task, prompts)
+        with self.stopwatch.timing("sampling"):
+            drawn = drawn or self.sampler.sample(
+                encoded, count, sampling, seed, is_over if task.ends_early else None
+            )
+        groups = []
+        for number, (prompt, rollouts) in enumerate(zip(prompts, drawn, strict=True)):
+            samples = [rollout.tokens for rollout in rollouts]
+            texts = [
+                sampling.cut(self.template.decode(tokens, task.sees_special_tokens)) for tokens in samples
+            ]
+            # One rank scores, because a user's reward may not give the same answer twice.
+            with self.stopwatch.timing("reward"):
+                scores = self.ranks.from_first(partial(task.score, prompt, texts, samples))
+            cut = [not (sampling.has_stopped(t) or is_over(number, t)) for t in samples]
+            groups.append(Group.of_answers(prompt, encoded[number], rollouts, texts, scores, cut))
+        return groups
+
+    def _play_episodes(
+        self, task: EpisodicTask, prompts: Sequence[Prompt], count: int, sampling: Sampling, seed: int
+    ) -> list[Group]:
+        rules = Rules(
+            self.template, sampling, self.settings.max_turns, self._longest, task.sees_special_tokens
+        )
+        starts = [Start(prompt, derive_seed("start", seed, n) % SEEDS) for n, prompt in enumerate(prompts)]
+        episodes = [
+            Episode(n, starts[n // count], derive_seed("luck", seed, n), rules)
+            for n in range(len(starts) * count)
+        ]
+        asker = Episodes(task, episodes, self.settings.patience_seconds)
+        with self.stopwatch.timing("sampling"):
+            self.sampler.converse(asker, len(episodes), self._longest)
+        if asker.was_late and self.settings.patience_seconds and not self._said_late:
+            self._said_late = True
+            notice(LATE)
+
+        def judge(number: int) -> Group:
+            members = episodes[number * count : (number + 1) * count]
+            judged = task.judge(prompts[number], [episode.played for episode in members])
+            return Group(
+                prompts[number], [e.trajectory(*each) for e, each in zip(members, judged, strict=True)]
+            )
+
+        with self.stopwatch.timing("reward"):
+            return self.ranks.from_first(lambda: list(map(judge, range(len(prompts)))))
 
     def _next(self, place: int, groups: int) -> tuple[list[Prompt], int]:
         seed = self.settings.seed
@@ -150,30 +180,5 @@ class Player:
     def _encode(self, prompts: Sequence[Prompt]) -> list[list[int]]:
         return [self.template.prompt(prompt.messages, prompt.tools) for prompt in prompts]
 
-    def _is_over(self, prompts: Sequence[Prompt], number: int, tokens: Sequence[int]) -> bool:
-        return self.task.is_over(prompts[number], self.template.decode(tokens, self.task.sees_special_tokens))
-
-
-def outcome_figures(groups: Sequence[Group]) -> dict[str, Any]:
-    scores = [score for group in groups for score in group.scores]
-    names = dict.fromkeys(name for score in scores for name in score.figures)
-    rewards = [float(score.reward) for score in scores]
-    return {
-        "reward_mean": fmean(rewards),
-        "reward_max": max(rewards),
-        "reward_std": pstdev(rewards),
-        **{name: fmean(score.figures[name] for score in scores if name in score.figures) for name in names},
-    }
-
-
-def variety_figures(groups: Sequence[Group]) -> dict[str, Any]:
-    """What tells one kind of collapse from another."""
-    return {
-        "distinct_samples": fmean(group.distinct_samples for group in groups),
-        "distinct_plans": fmean(len({score.plan for score in group.scores}) for group in groups),
-        "distinct_rewards": fmean(1 if group.uniform else len(group.rewards.unique()) for group in groups),
-        "groups": len(groups),
-        "zero_variance_groups": sum(group.uniform for group in groups),
-        "truncated": fmean(cut for group in groups for cut in group.truncated),
-        "completion_tokens": fmean(len(rollout.tokens) for group in groups for rollout in group.rollouts),
-    }
+    def _is_over(self, task: Task, prompts: Sequence[Prompt], number: int, tokens: Sequence[int]) -> bool:
+        return task.is_over(prompts[number], self.template.decode(tokens, task.sees_special_tokens))

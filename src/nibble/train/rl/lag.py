@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from nibble.sampling import Rollout
-from nibble.train.rl.groups import Group, Player
+from nibble.train.rl.groups import Player
+from nibble.train.rl.trajectory import Group
 
 Stored = list[list[dict[str, Any]]]
 """Groups of rollouts, as JSON."""

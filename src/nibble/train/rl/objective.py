@@ -3,6 +3,9 @@
 G counts a group's samples, S a step's samples, and N their tokens laid end to end.
 """
 
+from collections.abc import Sequence
+from itertools import accumulate
+
 import torch
 from torch import Tensor
 
@@ -16,6 +19,11 @@ def advantages(rewards_G: Tensor) -> Tensor:
     if is_uniform(rewards_G):  # Dividing would blow rounding noise up to full size.
         return torch.zeros_like(rewards_G)
     return (rewards_G - rewards_G.mean()) / rewards_G.std()
+
+
+def discounted_returns(rewards: Sequence[float], discount: float) -> list[float]:
+    """What each turn of an episode earned, with what followed it."""
+    return list(accumulate(reversed(rewards), lambda later, reward: reward + discount * later))[::-1]
 
 
 def overlong_penalties(lengths_G: Tensor, max_tokens: int, margin: int) -> Tensor:

@@ -7,14 +7,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from nibble.data.template import Example
 from nibble.model.language_model import LanguageModel
 from nibble.model.truncation import Truncation
 from nibble.train.batches import MicroBatch, micro_batches
 from nibble.train.optimizer import Optimizer
 from nibble.train.rl import objective
-from nibble.train.rl.groups import Group
+from nibble.train.rl.credit import token_advantages
 from nibble.train.rl.guard import shrink_update
+from nibble.train.rl.trajectory import Group
 from nibble.train.settings import RlSettings
 
 
@@ -40,16 +40,12 @@ class Policy:
         """Takes `updates` optimizer steps. The figures are those of the first, which is on-policy."""
         settings, ranks = self.settings, self.model.ranks
         rollouts = [rollout for group in groups for rollout in group.rollouts]
-        examples = [
-            Example(group.prompt_tokens, r.tokens, r.routes) for group in groups for r in group.rollouts
-        ]
+        trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+        examples = [example for trajectory in trajectories for example in trajectory.examples()]
         batches = micro_batches(self.model, examples, settings.micro_batch_tokens)
-        lengths_S = torch.tensor([len(rollout.tokens) for rollout in rollouts])
-        advantages_S = torch.cat([objective.advantages(self._shaped(group)) for group in groups]).float()
-        counted_S = torch.tensor(
-            [not (cut and settings.mask_truncated) for g in groups for cut in g.truncated]
-        )
-        advantages_N = advantages_S.repeat_interleave(lengths_S).to(ranks.device)
+        lengths_S = torch.tensor([len(trajectory.tokens) for trajectory in trajectories])
+        counted_S = torch.tensor([not (each.cut and settings.mask_truncated) for each in trajectories])
+        advantages_N = torch.cat([token_advantages(group, settings) for group in groups]).to(ranks.device)
         weights_N = objective.token_weights(lengths_S, counted_S, settings.token_level_loss).to(ranks.device)
         sampled_N = torch.tensor([p for rollout in rollouts for p in rollout.logprobs], device=ranks.device)
         truncation = Truncation(settings.top_k, settings.top_p)
@@ -60,7 +56,7 @@ class Policy:
                     reference_N[batch.span] = batch.score(settings.temperature, False, truncation).logprobs
 
         # With no gradient, a step would only wear down Adam's estimates and make a later one too large.
-        learns = bool(advantages_S[counted_S].any() or settings.entropy_bonus or settings.kl_coefficient)
+        learns = bool(advantages_N[weights_N > 0].any() or settings.entropy_bonus or settings.kl_coefficient)
         before = self.snapshot() if learns and settings.max_step_kl else []
         figures: dict[str, float] = {}
         for update in range(settings.updates if learns else 1):
@@ -105,7 +101,7 @@ class Policy:
                 **norms,
             }
         if before and settings.max_step_kl:
-            movement = partial(self._movement, batches, old_N, len(rollouts))
+            movement = partial(self._movement, batches, old_N, len(trajectories))
             figures |= shrink_update(self.optimizer.parameters, before, movement, settings.max_step_kl)
         return figures
 
@@ -117,11 +113,6 @@ class Policy:
             new_N = batch.score(settings.temperature, False, truncation).logprobs
             total += objective.kl_estimate(old_N[batch.span], new_N).sum()
         return float(ranks.total(total)) / ranks.tp / samples
-
-    def _shaped(self, group: Group) -> Tensor:
-        settings, lengths_G = self.settings, torch.tensor([len(rollout.tokens) for rollout in group.rollouts])
-        penalties_G = objective.overlong_penalties(lengths_G, settings.max_tokens, settings.overlong_tokens)
-        return group.rewards - settings.overlong_penalty * penalties_G
 
     @torch.no_grad()
     def _assign(self, values: Sequence[Tensor]) -> None:

@@ -1,0 +1,71 @@
+"""From what a user names as rewards, environment and tools to one task."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from nibble.data.prompts import read_options, read_prompts
+from nibble.errors import Refusal
+from nibble.experiment.settings import RlCommandSettings
+from nibble.tasks import Task
+from nibble.tasks.environment import EpisodicTask
+from nibble.tasks.user import UserTask
+from nibble.tasks.user.episodic import EnvironmentTask
+from nibble.tasks.user.function import name_of
+from nibble.tasks.user.source import Given, open_sources
+
+Rewards = Given | Sequence[Given] | None
+Factory = Given | Mapping[str, Callable[[], Any]] | None
+
+
+def open_task(
+    reward: Rewards,
+    data: Path | None,
+    settings: RlCommandSettings,
+    *,
+    reward_weights: Sequence[float] | None = None,
+    tools: Sequence[Given] | None = None,
+    environment_factory: Factory = None,
+) -> Task | EpisodicTask:
+    rewards = _listed(reward)
+    if not isinstance(tools, list | tuple | None):
+        raise Refusal(f"tools must be a list of functions, not {tools!r:.60}")
+    if "mario" in rewards:
+        if len(rewards) > 1 or reward_weights or tools or environment_factory:
+            raise Refusal(
+                "the mario task stands alone: it takes no other reward, weight, tool or environment"
+            )
+        if data:
+            raise Refusal("the mario task takes no --data; its prompts come from mario.levels")
+        from nibble.tasks.mario import MarioTask
+
+        return MarioTask(**dict(settings.mario))
+    for given in rewards:
+        if isinstance(given, str) and ":" not in given:
+            raise Refusal(f"unknown task {given!r}; give mario or FILE.py:NAME")
+    sources = open_sources(rewards, reward_weights)
+    solved_reward = settings.solved_reward if "solved_reward" in settings.model_fields_set else None
+    if tools or environment_factory is not None or any(source.is_environment for source in sources):
+        rows = read_options(data) if data else None
+        return EnvironmentTask(
+            sources, tools or (), environment_factory, rows, settings.reward_seconds, solved_reward
+        )
+    if not sources:
+        raise Refusal(
+            "reward must be a function, an environment's class, FILE.py:NAME or mario; none was given"
+        )
+    if not data:
+        raise Refusal("a reward function needs prompts: give --data FILE")
+    return UserTask(sources, read_prompts(data), settings.reward_seconds, solved_reward)
+
+
+def describe(reward: Rewards, environment_factory: Factory = None) -> str:
+    """For run.json."""
+    named = [*_listed(reward), *_listed(environment_factory)]
+    return " ".join(
+        each if isinstance(each, str) else getattr(each, "__qualname__", name_of(each)) for each in named
+    )
+
+
+def _listed(given: Any) -> list[Any]:
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]

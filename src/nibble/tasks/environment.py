@@ -1,0 +1,100 @@
+"""The nouns of a task of many turns: what a user writes, and what passes between it and the trainer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
+
+from nibble.data.prompts import Prompt
+from nibble.tasks import Problems, Score
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class Env(Protocol):
+    """Gymnasium's methods, over text. An observation is a user's message, or a list of messages."""
+
+    def reset(
+        self, *, seed: int, options: dict[str, Any] | None
+    ) -> tuple[str | Messages, dict[str, Any]]: ...
+
+    def step(self, action: str) -> tuple[str | Messages, float, bool, bool, dict[str, Any]]: ...
+
+
+@dataclass(frozen=True)
+class Start:
+    prompt: Prompt
+    seed: int
+
+
+@dataclass(frozen=True)
+class Opening:
+    messages: Messages
+    tools: list[Any] | None = None
+    """The schemas of those that the model may call."""
+    keeps_history: bool = True
+
+
+@dataclass(frozen=True)
+class Action:
+    text: str
+    calls: Sequence[Mapping[str, Any]] = ()
+    problem: str | None = None
+    """Why a call in the text could not be read."""
+
+
+@dataclass(frozen=True)
+class Feedback:
+    messages: Messages = ()
+    reward: float = 0.0
+    is_last: bool = False
+    solved: bool | None = None
+    figures: Mapping[str, float] = field(default_factory=dict)
+    is_answer: bool = False
+    """The episode ends because the model called no tool."""
+
+
+@dataclass(frozen=True)
+class Stop:
+    """The episode is over, by its own rules or because it was cut."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    reward: float | None = None
+    """Of an environment that judges the whole episode."""
+    figures: Mapping[str, float] = field(default_factory=dict)
+    instance: Any = None
+
+
+@dataclass(frozen=True)
+class Played:
+    """A finished episode, as its rewards see it."""
+
+    opening: Opening
+    messages: Messages
+    """All that followed the opening."""
+    tokens: Sequence[int]
+    """Those that the model drew."""
+    feedback: Sequence[Feedback]
+    ending: Ending
+
+
+Request = Start | Action | Stop
+Reply = Opening | Feedback | Ending
+
+
+@runtime_checkable
+class EpisodicTask(Problems, Protocol):
+    """Many episodes are under way at once. Each has a number, and one request open at a time."""
+
+    has_tools: bool
+
+    def ask(self, episode: int, request: Request) -> None: ...
+
+    def hear(self, seconds: float) -> tuple[int, Reply] | None:
+        """Some episode's reply, if one comes in that time. Refuses if an episode fails or is overdue."""
+        ...
+
+    def judge(self, prompt: Prompt, played: Sequence[Played]) -> list[tuple[Score, list[float]]]:
+        """For a group's episodes: the score, and the part of its reward that each turn earned."""
+        ...

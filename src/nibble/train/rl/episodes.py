@@ -1,0 +1,82 @@
+"""Many episodes at once, between a sampler and their environments.
+
+A batch's make-up changes the last bits of its arithmetic. So that a run repeats exactly, a reply joins the
+batch at a set time, one exchange after it was asked for, and not whenever it comes. So that a slow
+environment holds up no other, a draw waits only `patience` seconds in all for replies that are late.
+"""
+
+import math
+import time
+from collections.abc import Sequence
+
+from nibble.sampling import Answer, Question
+from nibble.tasks.environment import EpisodicTask, Reply, Stop
+from nibble.train.rl.episode import Episode
+
+GRACE_SECONDS = 0.05
+"""While replies follow each other this closely, nobody is late."""
+
+
+class Episodes:
+    """A sampler's `Asker`. It lives on the first rank, since an environment need not answer twice alike."""
+
+    def __init__(self, task: EpisodicTask, episodes: Sequence[Episode], patience: float) -> None:
+        self._task, self._episodes, self._patience = task, episodes, patience
+        self._open: set[int] = set()
+        """The episodes that have a request with their environment, or a reply not yet acted on."""
+        self._replies: dict[int, Reply] = {}
+        self._drawing, self._has_begun = 0, False
+        self.was_late = False
+
+    def exchange(self, answers: Sequence[Answer]) -> list[Question] | None:
+        if not self._has_begun:
+            return self._begin()
+        due = set(self._open)
+        self._drawing -= len(answers)
+        for number, rollout in answers:
+            self._task.ask(number, self._episodes[number].act(rollout))
+            self._open.add(number)
+        questions = self._act_on(self._gather(due)) if self._drawing else []
+        while self._open and not self._drawing:
+            if not self._replies:  # Nobody could go on, so this wait costs no patience.
+                self._hear(math.inf)
+            questions = self._act_on(self._gather(self._open))
+        return questions if self._drawing else None
+
+    def _begin(self) -> list[Question]:
+        """Waits for every reset, since a process's first are slow and a resumed run would differ."""
+        self._has_begun, self._open = True, {episode.number for episode in self._episodes}
+        for episode in self._episodes:
+            self._task.ask(episode.number, episode.start)
+        while len(self._replies) < len(self._open):
+            self._hear(math.inf)
+        return self._act_on(self._open)
+
+    def _gather(self, due: set[int]) -> set[int]:
+        """Those to act on now."""
+        while not self.was_late and due - self._replies.keys():
+            began = time.monotonic()
+            self.was_late = not self._hear(GRACE_SECONDS + self._patience if self._patience else 0)
+            self._patience = max(self._patience - max(time.monotonic() - began - GRACE_SECONDS, 0), 0)
+        if not self.was_late:
+            return due
+        while self._hear(0):
+            pass
+        return set(self._replies)
+
+    def _hear(self, seconds: float) -> bool:
+        if heard := self._task.hear(seconds):
+            self._replies[heard[0]] = heard[1]
+        return heard is not None
+
+    def _act_on(self, numbers: set[int]) -> list[Question]:
+        questions = []
+        for number in sorted(numbers):
+            following = self._episodes[number].hear(self._replies.pop(number))
+            if isinstance(following, Stop):
+                self._task.ask(number, following)
+                continue
+            self._open.remove(number)
+            questions += [following] if following else []
+        self._drawing += len(questions)
+        return questions

@@ -1,0 +1,49 @@
+"""The figures that are logged about a step's groups."""
+
+from collections.abc import Sequence
+from statistics import fmean, pstdev
+from typing import Any
+
+from nibble.train.rl.trajectory import Group
+
+
+def outcome_figures(groups: Sequence[Group]) -> dict[str, Any]:
+    scores = [score for group in groups for score in group.scores]
+    names = dict.fromkeys(name for score in scores for name in score.figures)
+    rewards = [float(score.reward) for score in scores]
+    return {
+        "reward_mean": fmean(rewards),
+        "reward_max": max(rewards),
+        "reward_std": pstdev(rewards),
+        **{name: fmean(score.figures[name] for score in scores if name in score.figures) for name in names},
+    }
+
+
+def variety_figures(groups: Sequence[Group]) -> dict[str, Any]:
+    """What tells one kind of collapse from another."""
+    trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+    return {
+        "distinct_samples": fmean(group.distinct_samples for group in groups),
+        "distinct_plans": fmean(len({score.plan for score in group.scores}) for group in groups),
+        "distinct_rewards": fmean(1 if group.uniform else len(group.rewards.unique()) for group in groups),
+        "groups": len(groups),
+        "zero_variance_groups": sum(group.uniform for group in groups),
+        "truncated": fmean(trajectory.cut for trajectory in trajectories),
+        "completion_tokens": fmean(len(trajectory.tokens) for trajectory in trajectories),
+    }
+
+
+def episode_figures(groups: Sequence[Group]) -> dict[str, float]:
+    return {"turns": fmean(len(trajectory.turns) for group in groups for trajectory in group.trajectories)}
+
+
+def prompt_figures(groups: Sequence[Group], rollouts: dict[str, int]) -> dict[str, Any]:
+    """`rollouts` is the count so far for each prompt, and is added to."""
+    rewards: dict[str, list[float]] = {}
+    for group in groups:
+        rewards.setdefault(group.prompt.name, []).extend(group.rewards.tolist())
+        rollouts[group.prompt.name] = rollouts.get(group.prompt.name, 0) + len(group.scores)
+    return {
+        "reward_by_prompt": {name: fmean(found) for name, found in rewards.items()},
+        "rollouts_by_prompt": dict(rollouts),
+    }

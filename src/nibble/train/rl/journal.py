@@ -1,0 +1,101 @@
+"""An RL run's bookkeeping: its counters, evaluations, best weights, advice and logged figures."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from nibble.sampling import Rollout
+from nibble.system import files
+from nibble.system.progress import notice
+from nibble.train.rl import figures, lag
+from nibble.train.rl.best import Best
+from nibble.train.rl.diagnosis import Detector, all_cut_off, diagnose
+from nibble.train.rl.evaluation import evaluate
+from nibble.train.rl.groups import Player
+from nibble.train.rl.trajectory import Group
+from nibble.train.run.folder import FORMAT_VERSION, Run
+
+MOST_PROMPTS_LOGGED_APART = 32
+STEPS_BETWEEN_SAMPLES = 10
+
+
+class Journal:
+    """Made once the run has been entered. What must outlast a kill is in the run's counters."""
+
+    def __init__(self, run: Run, player: Player, best: Best) -> None:
+        self._run, self._player, self._best, self._counters = run, player, best, run.counters
+        self._settings, self._task, self._detector = player.settings, player.task, Detector()
+        self._held_out: dict[str, Any] | None = None
+        self._task.remember_in(self._counters.setdefault("task", {}))
+        if run.step == 0:
+            self._task.begin_step(0, self._settings.steps, 0.0)
+            self._counters.update(groups=0, rollouts_by_prompt={}, before=evaluate(player))
+
+    @property
+    def groups(self) -> int:
+        """Drawn so far."""
+        return self._counters["groups"]
+
+    @property
+    def drawn_ahead(self) -> list[list[Rollout]] | None:
+        return lag.restore(self._counters.get("ahead"))
+
+    def begin(self, step: int) -> None:
+        self._tell_the_task(step - 1)
+        self._held_out = None
+        if self._player.held_out and (step - 1) % self._settings.evaluate_every == 0:
+            self._held_out = self._counters["before"] if step == 1 else evaluate(self._player)
+        self._player.stopwatch.lap()  # Evaluation is not counted.
+
+    def score(self, step: int, drawn: Sequence[Group]) -> dict[str, Any]:
+        """Before the update, while the weights are those that earned it."""
+        self._counters["groups"] += len(drawn)
+        outcome, held_out = figures.outcome_figures(drawn), self._held_out
+        if held_out or not self._player.held_out:
+            self._best.consider(step, (held_out or outcome)["reward_mean"], is_held_out=bool(held_out))
+        return outcome
+
+    def keep_ahead(self, stored: lag.Stored | None, mean_lag: float) -> dict[str, float]:
+        self._counters["ahead"] = stored
+        return {"lag": mean_lag}
+
+    def describe(self, step: int, drawn: Sequence[Group]) -> dict[str, Any]:
+        found, state, first = figures.variety_figures(drawn), diagnose(drawn), drawn[0]
+        if self._player.is_episodic:
+            found |= figures.episode_figures(drawn)
+        found |= self._player.stopwatch.lap()
+        if self._run.ranks.device.type == "cuda":
+            found["peak_gb"] = round(torch.cuda.max_memory_allocated() / 1e9, 2)
+        if message := self._detector.observe(state, all_cut_off(drawn)):
+            notice(f"Step {step}: {message}")
+        found |= {"rollouts": self.groups * self._settings.group_size, "state": state}
+        found["rewards"] = [score.reward for score in first.scores]
+        if self._held_out:
+            found["held_out_reward"] = self._held_out["reward_mean"]
+        if len(self._task.prompts) <= MOST_PROMPTS_LOGGED_APART:
+            found |= figures.prompt_figures(drawn, self._counters["rollouts_by_prompt"])
+        if step == 1 or step % STEPS_BETWEEN_SAMPLES == 0:
+            found["best_sample"] = first.trajectories[int(first.rewards.argmax())].text
+        return found
+
+    def close(self) -> dict[str, Any]:
+        """Writes evaluation.json and the best adapter."""
+        player, steps = self._player, self._settings.steps
+        self._tell_the_task(steps)
+        if (after := evaluate(player)) and after["held_out"]:
+            self._best.consider(steps + 1, after["reward_mean"], is_held_out=True)
+        [greedy] = player.play(self._task.prompts[:1], 1, seed=0, greedy=True)[0].trajectories
+        evaluation = {
+            "format_version": FORMAT_VERSION,
+            "before": self._counters["before"],
+            "after": after,
+            "greedy": {"text": greedy.text, "reward": greedy.score.reward, "solved": greedy.score.solved},
+            "best": self._best.write(),
+        }
+        if self._run.ranks.is_first:
+            files.write_json(self._run.job.out / "evaluation.json", evaluation)
+        return evaluation
+
+    def _tell_the_task(self, finished: int) -> None:
+        self._task.begin_step(finished, self._settings.steps, self.groups / len(self._player.prompts))

@@ -1,0 +1,214 @@
+import json
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+from peft import PeftModel
+from tiny_models import adapted, relative_error
+from transformers import AutoModelForCausalLM
+
+import nibble as api
+from nibble.api.tasks import open_task
+from nibble.checkpoint.adapter import save_adapter
+from nibble.data.template import Template
+from nibble.errors import Refusal
+from nibble.experiment.settings import RlCommandSettings
+from nibble.model.adapters import extract_adapter
+from nibble.sampling.engine.sampler import EmbeddedSampler
+from nibble.train.optimizer import Optimizer
+from nibble.train.rl.groups import Player
+from nibble.train.rl.update import Policy
+
+QUICK = {"max_tokens": 3, "group_size": 4, "evaluation_samples": 0, "patience_seconds": 600}
+QUICK |= {"lora": {"rank": 8}, "model": {"device": "cpu"}}
+
+
+class Scripted:
+    """An action of odd length earns 1, and the second such ends the episode."""
+
+    def reset(self, *, seed, options):
+        self.seed, self.turn, self.earned = seed, 0, 0
+        return f"seed {seed}", {}
+
+    def step(self, action):
+        self.turn, self.earned = self.turn + 1, self.earned + len(action) % 2
+        return f"turn {self.turn}", len(action) % 2, self.earned == 2, False, {"solved": self.earned == 2}
+
+
+class Forgetful(Scripted):
+    keeps_history = False
+
+
+@pytest.fixture
+def player(glm):
+    def make(environment, **settings):
+        settings, model = RlCommandSettings.parse(QUICK | settings), adapted(glm)
+        task = open_task(environment, None, settings)
+        return Player(EmbeddedSampler(model), Template(glm, {}), task, settings, model)
+
+    return make
+
+
+def play(player, count=4, groups=1):
+    return player.play(list(player.task.prompts) * groups, count, seed=0)
+
+
+@pytest.mark.parametrize(("environment", "discount"), [(Scripted, None), (Scripted, 0.5), (Forgetful, 0.5)])
+def test_logprobs_and_gradient_are_those_of_transformers(player, glm, tmp_path, environment, discount):
+    player = player(environment, max_turns=4, discount=discount, betas=(0, 0), clip_grad=1e9)
+    model, [group] = player.sampler.engine.model, play(player, 5)
+    assert len({len(trajectory.turns) for trajectory in group.trajectories}) > 1 and not group.uniform
+    save_adapter(tmp_path / "adapter", extract_adapter(model, str(glm)))
+    optimizer = Optimizer(model, player.settings)
+    assert Policy(model, optimizer, player.settings).update(1, [group])["logprob_gap"] < 1e-5
+
+    base = AutoModelForCausalLM.from_pretrained(glm, dtype=torch.float32, experts_implementation="eager")
+    reference = PeftModel.from_pretrained(base, tmp_path / "adapter", is_trainable=True)
+    sums, returns = [], []
+    for trajectory in group.trajectories:
+        tokens, rewards = [], [len(turn.text) % 2 for turn in trajectory.turns]
+        for number, turn in enumerate(trajectory.turns):
+            tokens = [*(tokens if environment is Scripted else ()), *turn.context, *turn.tokens]
+            logits = reference(torch.tensor([tokens])).logits[0, -len(turn.tokens) - 1 : -1]
+            chosen = logits.log_softmax(-1)[range(len(turn.tokens)), turn.tokens]
+            assert turn.rollout.logprobs == pytest.approx(chosen.tolist(), abs=1e-4)
+            sums.append(chosen.sum())
+            returns.append(
+                sum(r * 0.5**n for n, r in enumerate(rewards[number:])) if discount else sum(rewards)
+            )
+    among = torch.tensor(returns) if discount else group.rewards
+    advantages = ((torch.tensor(returns) - among.mean()) / among.std()).float()
+    (-advantages @ torch.stack(sums) / sum(len(each.tokens) for each in group.trajectories)).backward()
+    name = "model.layers.0.mlp.down_proj.lora_B"
+    expected = reference.get_parameter(f"base_model.model.{name}.default.weight").grad
+    assert relative_error(optimizer.tensors()[f"{name}.exp_avg"][0], expected) < 1e-4
+
+
+def test_a_group_shares_a_seed_and_each_group_has_a_new_one(player):
+    player = player(Scripted, groups=2, dynamic_sampling=False, max_turns=1)
+    groups = [*player.draw(0)[0], *player.draw(2)[0]]
+    seen = [{each.turns[0].seen[0]["content"] for each in group.trajectories} for group in groups]
+    assert list(map(len, seen)) == [1] * 4 and len(set.union(*seen)) == 4
+
+
+def test_a_later_turn_computes_only_its_own_tokens(player):
+    player, rows = player(Scripted), []
+    run = (engine := player.sampler.engine)._collect
+    engine._collect = lambda batch, wait: rows.append(batch.rows) or run(batch, wait)
+    [[trajectory]] = (group.trajectories for group in play(player, 1))
+    [example] = trajectory.examples()
+    assert len(trajectory.turns) > 1 and sum(rows) == len(example.prompt) + len(example.completion) - 1
+
+
+class Endless(Scripted):
+    def step(self, action):
+        return "more", 1.0, False, False, {}
+
+
+@pytest.mark.parametrize("limit", [{"max_turns": 3}, {"max_length": 60}])
+def test_an_episode_that_outgrows_a_limit_is_cut(player, limit):
+    for trajectory in play(player(Endless, **limit))[0].trajectories:
+        [example] = trajectory.examples()
+        assert trajectory.cut and trajectory.score.reward == len(trajectory.turns) > 1
+        assert len(trajectory.turns) <= limit.get("max_turns", 99)
+        assert len(example.prompt) + len(example.completion) <= limit.get("max_length", 4096)
+    assert not any(trajectory.cut for trajectory in play(player(Scripted))[0].trajectories)
+
+
+def test_a_slow_environment_does_not_stall_the_others(player):
+    """The first to step waits until the other three have played all their turns."""
+    is_first, others = threading.Lock(), threading.Semaphore(0)
+
+    class Slow(Scripted):
+        def step(self, action):
+            self.turn += 1
+            if is_first.acquire(blocking=False):
+                assert all(others.acquire(timeout=30) for _ in range(3))
+            elif self.turn == 3:
+                others.release()
+            return "more", 0.0, self.turn == 3, False, {}
+
+    [group] = play(player(Slow, patience_seconds=0.1))
+    assert [len(trajectory.turns) for trajectory in group.trajectories] == [3] * 4
+
+
+class Letters:
+    turn = 0
+
+    def reset(self, *, seed, options):
+        return "go", {}
+
+    def step(self, action):
+        self.turn += 1
+        return "again", action.isalpha() / 2, self.turn == 2, False, {"turn": self.turn}
+
+
+def test_reward_rises(packed_glm, tmp_path, log_of):
+    settings = QUICK | {"max_tokens": 1, "group_size": 16, "temperature": 0.5, "lr": 3e-3, "steps": 12}
+    api.rl(packed_glm, Letters, None, tmp_path, discount=0, **settings)
+    first, *_, last = log_of(tmp_path)
+    assert first["reward_mean"] < 0.6 and last["reward_mean"] > 0.8
+    assert (last["turns"], last["truncated"], last["info/turn"]) == (2, 0, 2)
+
+
+ENVIRONMENT = """
+import os, pathlib, signal
+class Doubling:
+    steps = 0
+    def reset(self, *, seed, options):
+        self.left = options["turns"]
+        return f"{seed}", {}
+    def step(self, action):
+        Doubling.steps, self.left = Doubling.steps + 1, self.left - 1
+        if Doubling.steps == 22 and (order := pathlib.Path(__file__).with_name("order")).exists():
+            number = int(order.read_text())
+            order.unlink()
+            os.kill(os.getppid(), number) if number else 1 / 0
+        return action * 2, len(action), not self.left, False, {}
+def short(completions, turns, **_):
+    assert [message["role"] for message in completions[0]] == ["assistant", "user", "assistant"]
+    return [float(len(chat[-1]["content"]) < 4) for chat in completions]
+"""
+
+
+@pytest.fixture
+def command(packed_glm, tmp_path):
+    (tmp_path / "game.py").write_text(ENVIRONMENT)
+    (tmp_path / "rows.csv").write_text("turns\n2\n")
+    tasks = [f"--task={tmp_path}/game.py:{name}" for name in ("Doubling", "short=0.25")]
+    settings = [f"--set={key}={value}" for key, value in (QUICK | {"steps": 4, "save_seconds": 0}).items()]
+    return ["rl", f"--model={packed_glm}", *tasks, f"--data={tmp_path}/rows.csv", *settings]
+
+
+def weights(folder):
+    return (folder / "adapter/adapter_model.safetensors").read_bytes()
+
+
+def test_a_failure_in_mid_episode_names_the_place_and_loses_nothing(nibble, command, tmp_path, log_of):
+    nibble(*command, f"--out={tmp_path}/whole")
+    line = log_of(tmp_path / "whole")[0]
+    assert line["reward_mean"] == pytest.approx(line["reward/Doubling"] + 0.25 * line["reward/short"])
+    (tmp_path / "order").write_text("0")
+    named = (
+        r"game.py, line 13\) raised ZeroDiv.* row .*rows.csv, line 2 and seed \d+, at turn 2, on the action"
+    )
+    with pytest.raises(Refusal, match=named):
+        nibble(*command, f"--out={tmp_path}/broken")
+    assert "Resuming after step 2" in nibble(*command, f"--out={tmp_path}/broken")
+    assert log_of(tmp_path / "broken") == log_of(tmp_path / "whole")
+    assert weights(tmp_path / "broken") == weights(tmp_path / "whole")
+
+
+@pytest.mark.slow
+def test_a_kill_in_mid_episode_resumes_to_the_same_result(nibble, command, tmp_path, log_of):
+    nibble(*command, f"--out={tmp_path}/whole")
+    (tmp_path / "order").write_text(str(int(signal.SIGKILL)))
+    killed = subprocess.run([sys.executable, "-m", "nibble", *command, f"--out={tmp_path}/killed"])
+    assert killed.returncode == -signal.SIGKILL
+    assert "Resuming after step 2" in nibble(*command, f"--out={tmp_path}/killed")
+    assert log_of(tmp_path / "killed") == log_of(tmp_path / "whole")
+    assert weights(tmp_path / "killed") == weights(tmp_path / "whole")
+    assert json.loads((tmp_path / "killed/evaluation.json").read_text())["greedy"]["text"]
