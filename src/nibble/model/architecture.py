@@ -10,7 +10,7 @@ from nibble.model.mixers.grouped_query import GroupedQueryAttention
 from nibble.model.mixers.interface import CacheLayout, Mixer
 from nibble.model.mixers.latent import Indexer, LatentAttention
 from nibble.model.rotary import Rotary
-from nibble.model.settings import LoraSettings, ParallelSettings
+from nibble.model.settings import ALL_LINEAR, LoraSettings, ParallelSettings
 from nibble.model.weight import Weight, within
 
 __all__ = [
@@ -140,14 +140,24 @@ class Architecture:
         layers = range(self.layers)
         return {(n, name): layout for n in layers for name, layout in self.mixer(n).cache(n, tp, longest)}
 
-    def lora_factors(self, lora: LoraSettings) -> dict[str, tuple[Weight, Weight]]:
-        """The factors A and B of each adapted module. Experts that share a factor hold it as one expert."""
-        adaptable = {
+    def _adaptable(self, lora: LoraSettings) -> dict[str, Weight]:
+        return {
             name.removesuffix(".weight"): weight
             for name, weight in self.weights.items()
             if "_proj" in name and ".indexer." not in name and len(weight.shape) == 2
             if not (weight.experts and lora.experts == "none")
         }
+
+    def name_targets(self, lora: LoraSettings) -> LoraSettings:
+        """With this model's projections in place of `all-linear`."""
+        if lora.targets != (ALL_LINEAR,):
+            return lora
+        kinds = {module.rpartition(".")[2] for module in self._adaptable(lora)}
+        return lora.model_copy(update={"targets": tuple(sorted(kinds))})
+
+    def lora_factors(self, lora: LoraSettings) -> dict[str, tuple[Weight, Weight]]:
+        """The factors A and B of each adapted module. Experts that share a factor hold it as one expert."""
+        adaptable, lora = self._adaptable(lora), self.name_targets(lora)
         kinds = {module.rpartition(".")[2] for module in adaptable}
         for target in lora.targets or ("",):
             if target not in kinds:

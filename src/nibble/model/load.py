@@ -19,12 +19,12 @@ def load_model(
 ) -> LanguageModel:
     """With neither `adapter` nor `lora`, the bare base."""
     checkpoint = Checkpoint.open(model)
+    architecture = read_architecture(checkpoint.config)
+    lora = lora and architecture.name_targets(lora)
     stored = load_adapter(adapter).without_zeros() if adapter else None
     if stored:
         lora = lora_of(stored, lora or LoraSettings())
-    loaded = LanguageModel(
-        checkpoint, read_architecture(checkpoint.config), settings or ModelSettings(), lora, seed
-    )
+    loaded = LanguageModel(checkpoint, architecture, settings or ModelSettings(), lora, seed)
     loaded.spelling = checkpoint.spelling
     if stored:
         apply_adapter(loaded, stored)

@@ -1,10 +1,12 @@
 """How a model is held and adapted. What the model *is* comes from its config.json."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt, field_validator
 
 from nibble.settings import Settings
+
+ALL_LINEAR = "all-linear"
 
 
 class LoraSettings(Settings):
@@ -13,6 +15,11 @@ class LoraSettings(Settings):
     targets: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
     experts: Literal["each", "shared-outer", "none"] = "each"
     dtype: Literal["bf16", "fp32"] = "bf16"
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _take_all_linear_alone(cls, value: Any) -> Any:
+        return (value,) if value == ALL_LINEAR else value
 
 
 class ParallelSettings(Settings):

@@ -9,7 +9,8 @@ import torch
 from nibble.checkpoint.folder import CONFIG, read_json
 from nibble.checkpoint.layouts import COMPRESSED_TENSORS, MODELOPT, read_declaration
 from nibble.errors import Refusal
-from nibble.model.settings import LoraSettings
+from nibble.model.families import read_architecture
+from nibble.model.settings import ALL_LINEAR, LoraSettings
 from nibble.sampling.sglang.settings import SglangSettings
 
 VERSION = "1.0.1"
@@ -20,6 +21,8 @@ IMPLIED = {"glm_moe_dsa": {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scor
 
 
 def server_flags(model: Path, lora: LoraSettings, settings: SglangSettings) -> list[str]:
+    if lora.targets == (ALL_LINEAR,):
+        lora = read_architecture(read_json(model / CONFIG)).name_targets(lora)
     check_targets(lora)
     tp = settings.tp or len(settings.cards) or torch.cuda.device_count() or 1
     flags = [
