@@ -1,0 +1,268 @@
+"""Environments and tools, played by a sampler that says what it is told to, under a real template."""
+
+import asyncio
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import real_templates as real
+
+from nibble.api.tasks import open_task
+from nibble.data.template import Template
+from nibble.errors import Refusal
+from nibble.experiment.settings import RlCommandSettings
+from nibble.sampling import Rollout
+from nibble.tasks.user import process
+from nibble.train.rl.groups import Player
+
+ALONE = SimpleNamespace(
+    ranks=SimpleNamespace(from_first=lambda work: work()), architecture=SimpleNamespace(max_positions=9999)
+)
+
+
+class Reciter:
+    def __init__(self, template, turns):
+        self.template, self.turns, self.read = template, turns, []
+
+    def converse(self, asker, episodes, longest):
+        answers, turns = [], [iter(self.turns) for _ in range(episodes)]
+        while (questions := asker.exchange(answers)) is not None:
+            self.read += [self.template.tokenizer.decode(question.tokens) for question in questions]
+            answers = [(question.episode, self._say(next(turns[question.episode]))) for question in questions]
+
+    def _say(self, text):
+        return Rollout(
+            tokens := [*self.template.encode(text), self.template.end_of_turn], [0.0] * len(tokens)
+        )
+
+
+@pytest.fixture(scope="module")
+def template(tmp_path_factory):
+    return Template(real.write_model(tmp_path_factory.mktemp("qwen"), "qwen2_5"), {})
+
+
+@pytest.fixture
+def play(template, tmp_path):
+    def play(reward, turns, row='{"prompt": "Sum?", "answer": 5}', settings=(), count=1, **others):
+        """The first episode, and the text that the model last read."""
+        (tmp_path / "rows.jsonl").write_text(row or "")
+        settings, sampler = RlCommandSettings.parse(dict(settings)), Reciter(template, turns)
+        task = open_task(reward, tmp_path / "rows.jsonl" if row else None, settings, **others)
+        [group] = Player(sampler, template, task, settings, ALONE).play(task.prompts, count, seed=0)
+        task.close()
+        return group.trajectories[0], sampler.read[-1]
+
+    return play
+
+
+def call(name, arguments):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+
+
+def add(a: int, b: int) -> int:
+    """Adds.
+
+    Args:
+        a: One.
+        b: The other.
+    """
+    return a + b
+
+
+async def halve(a: int) -> float:
+    """Halves.
+
+    Args:
+        a: What to halve.
+    """
+    await asyncio.sleep(0)
+    return a / 2
+
+
+def correct(completions, answer, **_):
+    return [float(chat[-1]["content"] == str(right)) for chat, right in zip(completions, answer, strict=True)]
+
+
+def test_calls_are_answered_and_the_reward_sees_the_messages_as_in_trl(play, template):
+    seen = []
+    both = call("add", '{"a": 2, "b": 3}') + "\n" + call("halve", '{"a": 3}')
+    rewards = [correct, lambda prompts, completions: seen.extend(prompts + completions) or [1]]
+    trajectory, read = play(rewards, [both, "5"], tools=[add, halve], reward_weights=[2, 0.5])
+    prompt, completion = seen
+    assert [(m["role"], m.get("name"), m["content"]) for m in completion] == [
+        ("assistant", None, ""),
+        ("tool", "add", "5"),
+        ("tool", "halve", "1.5"),
+        ("assistant", None, "5"),
+    ]
+    write = template.tokenizer.apply_chat_template
+    assert read == write(
+        prompt + completion[:-1], tools=[add, halve], tokenize=False, add_generation_prompt=True
+    )
+    assert (trajectory.score.reward, trajectory.score.solved, trajectory.cut) == (2.5, True, False)
+    figures = {"reward/correct": 1, "reward/<lambda>": 1, "tool_calls": 2, "tool_failures": 0}
+    assert figures.items() <= trajectory.score.figures.items()
+
+
+@pytest.mark.parametrize(
+    ("text", "told"),
+    [
+        (call("add", '{"a": 2, "b": "3"}'), "unsupported operand"),
+        (call("add", '{"a": 2}'), "missing 1 required positional argument"),
+        (call("subtract", "{}"), "Tool subtract not found"),
+        (call("add", '{"a": 2,'), "The tool call cannot be read"),
+    ],
+)
+def test_a_bad_call_goes_back_to_the_model(play, text, told):
+    trajectory, read = play(correct, [text, "5"], tools=[add])
+    assert told in read.rpartition("<tool_response>")[2]
+    assert (trajectory.score.reward, trajectory.score.figures["tool_failures"]) == (1, 1)
+
+
+def test_a_tools_result_is_never_taken_for_the_answer_of_an_episode_that_was_cut(play):
+    trajectory, _ = play(correct, [call("add", '{"a": 2, "b": 3}')], tools=[add], settings={"max_turns": 1})
+    assert trajectory.cut and trajectory.score.reward == 0
+
+
+class Counter:
+    def reset(self, answer, **_):
+        self.count, self.goal, self._lock = 0, answer, threading.Lock()
+        return " Count up."
+
+    def increment(self, by: int) -> int:
+        """Counts.
+
+        Args:
+            by: How far.
+        """
+        self.count += by
+        return self.count
+
+    def get_reward(self):
+        return self.count == self.goal
+
+
+@pytest.mark.parametrize("factory", [Counter, lambda: Counter(), {"other": dict, "counter": Counter}])
+def test_trls_environment_factory(play, factory):
+    if isinstance(factory, dict):
+        with pytest.raises(Refusal, match="made a dict, which has no reset"):
+            play(None, [], environment_factory=factory)
+        factory = {"counter": Counter}
+    row = '{"prompt": "Sum?", "answer": 5, "environment": "counter"}'
+    turns = [call("increment", '{"by": 2}'), call("increment", '{"by": 3}'), "Done."]
+    trajectory, read = play(
+        lambda environments: [each.count for each in environments],
+        turns,
+        row,
+        count=3,
+        environment_factory=factory,
+    )
+    assert "Sum? Count up." in read and '"name": "increment"' in read and "get_reward" not in read
+    assert trajectory.score.reward == 1 + 5
+
+
+FILE = '''
+import os, re, time
+NOTES = []
+def note(text: str) -> int:
+    """Notes.
+
+    Args:
+        text: What to note.
+    """
+    NOTES.append(text)
+    return len(NOTES)
+class Game:
+    def reset(self, *, seed, options):
+        return [{"role": "system", "content": "Rules."}, {"role": "user", "content": str(options)}], {}
+    def step(self, action):
+        return RESULT
+'''
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(result):
+        (tmp_path / "game.py").write_text(FILE.replace("RESULT", result))
+        return f"{tmp_path}/game.py"
+
+    return save
+
+
+def test_a_file_has_tools_beside_its_environment_and_they_share_its_state(play, saved):
+    file = saved('"", len(NOTES), True, False, {"is_success": False}')
+    turns = [call("note", '{"text": "a"}'), "go"]
+    trajectory, read = play(f"{file}:Game=0.5", turns, '{"size": 3}', tools=[f"{file}:note"])
+    assert "Rules." in read and "{'size': 3}" in read
+    assert [turn.reward for turn in trajectory.turns] == [0, 0.5] and not trajectory.score.solved
+
+
+@pytest.mark.parametrize(
+    ("result", "cause"),
+    [
+        ("time.sleep(99)", r"line 16\) did not return within 0.5 seconds"),
+        ('re.match("(a+)+$", "a" * 99 + "b")', r"line 16\) did not return within 0.5 seconds"),
+        ("os._exit(3)", r"ended its process \(status 3\)"),
+    ],
+)
+def test_an_environment_that_hangs_or_dies_is_named_and_ended(play, saved, monkeypatch, result, cause):
+    monkeypatch.setattr(process, "GRACE_SECONDS", 1 if "exit" in result else 0.1)
+    with pytest.raises(
+        Refusal, match=rf"{cause}, with the row .*line 1 and seed \d+, at turn 1, on the action 'go'"
+    ):
+        play(f"{saved(result)}:Game", ["go"], settings={"reward_seconds": 0.5})
+
+
+def game(step=None, reset=("Go.", {})):
+    return type("Game", (), {"reset": lambda self, **_: reset, "step": lambda self, action: step})
+
+
+@pytest.mark.parametrize(
+    ("environment", "cause"),
+    [
+        (game(reset="Go."), r"from reset, not \(observation, info\), with seed \d+, at turn 0"),
+        (game(reset=(np.zeros(2), {})), "from reset as the observation, not text"),
+        (game(("a", 1, True, {})), r"not \(observation, reward, terminated, truncated, info\).*turn 1"),
+        (game(("a", float("nan"), True, False, {})), "returned nan from step as the reward"),
+        (game(("a", "1", True, False, {})), "returned '1' from step as the reward"),
+        (game(("a", True, 0.5, False, {})), "returned 0.5 from step as terminated"),
+        (game((None, 1, False, False, {})), "returned None from step as the observation"),
+        (game(("a", 1, True, False, "won")), "from step as info"),
+        (
+            game(reset=("Go. " * 2000, {})),
+            r"seed \d+, turn 0: the first observation's \d+ tokens leave no room",
+        ),
+        (game()(), "give its class"),
+        ([game(), game()], "an episode has one environment"),
+    ],
+)
+def test_the_wrong_shape_is_named(play, environment, cause):
+    with pytest.raises(Refusal, match=cause):
+        play(environment, ["go"], row=None)
+
+
+def test_numpys_values_are_taken(play):
+    step = (None, np.float32(0.5), np.bool_(False), np.bool_(True), {"x": np.int64(3), "note": "text"})
+    trajectory, _ = play(game(step), ["go"], row=None)
+    assert (trajectory.score.reward, trajectory.score.figures["info/x"]) == (0.5, 3)
+
+
+def test_what_cannot_work_is_refused_at_once(play):
+    with pytest.raises(Refusal, match=r"cannot be described to the model.*docstring"):
+        play(correct, [], tools=[lambda a: a])
+    with pytest.raises(Refusal, match="nothing gives a reward"):
+        play(None, [], tools=[add])
+    with pytest.raises(Refusal, match="tools need prompts"):
+        play(correct, [], None, tools=[add])
+    with pytest.raises(Refusal, match="2 reward_weights for 1 rewards"):
+        play(correct, [], reward_weights=[1, 2])
+    with pytest.raises(Refusal, match="weight of f must be a number"):
+        play("r.py:f=0,5", [])
+
+
+def test_a_changed_class_has_another_digest():
+    def digest(environment):
+        return open_task(environment, None, RlCommandSettings()).source_digest
+
+    assert digest(game((1,))) == digest(game((1,))) != digest(game((2,)))
