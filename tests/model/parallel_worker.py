@@ -14,16 +14,30 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from tiny_models import adapted, random_tokens
 
-from nibble.data.template import Example
+from nibble.data.template import Example, Template
 from nibble.sampling import Sampling
 from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.sampling.engine.settings import EngineSettings
 from nibble.tasks import Prompt, Score
+from nibble.tasks.user.episodic import EnvironmentTask
+from nibble.tasks.user.source import Source
 from nibble.train.optimizer import Optimizer
+from nibble.train.rl.groups import Player
 from nibble.train.rl.trajectory import Group
 from nibble.train.rl.update import Policy
 from nibble.train.settings import RlSettings
 from nibble.train.sft.loop import mean_loss
+
+
+class Echo:
+    steps = 0
+
+    def reset(self, *, seed, options):
+        return "yes", {}
+
+    def step(self, action):
+        Echo.steps += 1
+        return action, len(action), len(action) % 2 == 0, False, {}
 
 
 def work(rank, base, folder, job):
@@ -70,6 +84,13 @@ def work(rank, base, folder, job):
     )
     results |= {f"rl {name}": torch.tensor(value) for name, value in figures.items()}
     results |= {f"rl gradient {name}": value for name, value in whole("exp_avg").items()}
+
+    rules = RlSettings(max_tokens=3, max_turns=3, patience_seconds=600)
+    task = EnvironmentTask([Source.open(Echo)], (), None, None)
+    [group] = Player(sampler, Template(base, {}), task, rules, model).play(task.prompts, 5, seed=0)
+    assert bool(Echo.steps) == (rank == 0), "only the first rank plays"
+    results["episodes"] = torch.tensor([p for rollout in group.rollouts for p in rollout.logprobs])
+    results["episodes' rewards on every rank"] = model.ranks.total(group.rewards.float()) / int(size)
     if rank == 0:
         save_file(results, folder / f"{job}.safetensors")
 

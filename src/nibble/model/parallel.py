@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from datetime import timedelta
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, Self
 
@@ -135,27 +136,29 @@ class Ranks:
             dist.broadcast(value := value.to(self.device, copy=True), src=0)
         return value
 
-    def from_first[Result](self, work: Callable[[], Result]) -> Result:
-        """Does `work` on the first rank alone. Every rank gets its result, or its refusal."""
+    @cached_property
+    def hosts(self) -> Any:
+        """All ranks, by a way that does not wait for their cards. All must ask for it together."""
+        return dist.new_group(backend="gloo", timeout=PATIENCE) if dist.get_backend() == "nccl" else None
+
+    def from_first[Result](self, work: Callable[[], Result], passed: type[Exception] = Refusal) -> Result:
+        """Does `work` on the first rank alone. Every rank gets its result, or its failure.
+
+        The others get a failure as a refusal, unless it is of the kind that is `passed` as it is.
+        """
         if self.size == 1:
             return work()
-        outcome: list[Any] = [None]
-        if self.is_first:
-            try:
-                outcome = [work()]
-            except Refusal as refusal:
-                outcome = [refusal]
-        dist.broadcast_object_list(outcome, src=0, device=self.device)
-        if isinstance(outcome[0], Refusal):
-            raise outcome[0]
+        outcome: list[Any] = [None, None]
+        try:
+            outcome[0] = work() if self.is_first else None
+        except Exception as error:
+            outcome[1] = error if isinstance(error, passed) else Refusal(str(error))
+            dist.broadcast_object_list(outcome, src=0, group=self.hosts)
+            raise
+        dist.broadcast_object_list(outcome, src=0, group=self.hosts)
+        if outcome[1]:
+            raise outcome[1]
         return outcome[0]
-
-    def sum_for_each(self, partial: Tensor) -> Tensor:
-        """The sum over the tensor ranks, of which each makes its own use. So its gradient is summed too."""
-        if self.tp == 1:
-            return partial
-        total = tensor_parallel.reduce_from_tensor_model_parallel_region(partial, group=self.groups.tp)
-        return tensor_parallel.copy_to_tensor_model_parallel_region(total, group=self.groups.tp)
 
     def gather_tokens(self, x_SD: Tensor, count: int | None = None) -> Tensor:
         """Between layers a rank holds S of the padded tokens. This gives all, or the first `count`."""

@@ -3,7 +3,6 @@
 Replicas draw sequences of their own. Those that share experts must step together.
 """
 
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -60,10 +59,5 @@ class Replica:
         return [item for share in shares for item in share]
 
     def _on_hosts(self, sizes: tuple[int, ...], operation: Any) -> list[int]:
-        dist.all_reduce(values := torch.tensor(sizes), operation, self._hosts)
+        dist.all_reduce(values := torch.tensor(sizes), operation, self._ranks.hosts)
         return values.tolist()
-
-    @cached_property
-    def _hosts(self) -> Any:
-        """All ranks, by a way that does not wait for their cards."""
-        return dist.new_group(backend="gloo") if dist.get_backend() == "nccl" else None

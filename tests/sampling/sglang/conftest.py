@@ -6,6 +6,15 @@ from sampling.sglang.mock_server import KEY, MockServer
 REWARD = """
 def vowels(prompts, completions, **columns):
     return [sum(map(text.count, "aeiou")) / 4 + len(text) / 1000 for text in completions]
+
+class Echo:
+    def reset(self, *, seed, options):
+        self.turn = 0
+        return options["prompt"], {}
+
+    def step(self, action):
+        self.turn += 1
+        return action, len(action), self.turn == 3, False, {"steps": self.turn}
 """
 
 
@@ -23,14 +32,14 @@ def rl(tmp_path):
     (tmp_path / "reward.py").write_text(REWARD)
     (tmp_path / "prompts.jsonl").write_text('{"prompt": "yes no"}\n{"prompt": "no yes yes"}\n')
 
-    def arguments(model, sampler, steps, settings):
+    def arguments(model, sampler, steps, settings, task="vowels"):
         settings = {
             **{"model.device": "cpu", "lora.rank": 8, "lora.alpha": 16, "lr": 0.01, "temperature": 0.8},
             **{"dynamic_sampling": False, "evaluation_samples": 0, "held_out": 0, **settings},
         }
         return [
             *("rl", "--model", str(model), "--sampler", sampler, "--steps", str(steps)),
-            *("--task", f"{tmp_path}/reward.py:vowels", "--data", f"{tmp_path}/prompts.jsonl"),
+            *("--task", f"{tmp_path}/reward.py:{task}", "--data", f"{tmp_path}/prompts.jsonl"),
             *("--out", str(tmp_path / "rl")),
             *(f"--set={key}={json.dumps(value)}" for key, value in settings.items()),
         ]

@@ -104,6 +104,11 @@ class TestAttached:
         assert done.returncode == 0, done.stderr
         assert [(row["lag"], row["grad_norm"] > 0) for row in metrics()] == [(0, True), (1, True), (1, True)]
 
+    def test_episodes_of_three_turns_agree_with_the_server(self, nibble, base, rl, metrics):
+        nibble(*rl(base, URL, 2, SETTINGS | {"lora.experts": "shared-outer", "max_tokens": 4}, "Echo"))
+        found = [(row["turns"], row["logprob_gap"] < 0.05, row["grad_norm"] > 0) for row in metrics()]
+        assert found == [(3, True, True)] * 2
+
     def test_top_k_top_p_and_stop_limit_tokens_and_leave_log_probabilities_whole(self, base, tmp_path):
         lora = LoraSettings(rank=8, experts="shared-outer")
         model, template = load_model(base, None, ModelSettings(device="cpu"), lora), Template(base, {})

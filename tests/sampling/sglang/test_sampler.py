@@ -340,3 +340,16 @@ def test_a_saved_state_holds_the_draw_ahead_with_its_routes(nibble, rl, metrics,
     nibble(*rl(glm, mock.url, 2, LAGGED), "--fresh")
     nibble(*rl(glm, mock.url, 3, LAGGED))
     assert figures() == unbroken
+
+
+def test_episodes_go_on_where_they_were_when_the_server_forgets_the_adapter(nibble, rl, metrics, mock, glm):
+    arguments = rl(glm, mock.url, 2, {"group_size": 3, "max_tokens": 2}, "Echo")
+    nibble(*arguments)
+    unbroken = [(row["rewards"], row["info/steps"]) for row in metrics()]
+    assert all(row["logprob_gap"] < 1e-4 and row["turns"] == 3 and row["grad_norm"] > 0 for row in metrics())
+    mock.samples.clear()
+    mock.on_sample = lambda request, meta: mock.adapters.clear() if len(mock.samples) == 5 else None
+    loaded = len(mock.loaded)
+    nibble(*arguments, "--fresh")
+    assert [(row["rewards"], row["info/steps"]) for row in metrics()] == unbroken
+    assert len(mock.loaded) > 2 * loaded

@@ -15,7 +15,6 @@ from nibble.sampling import Asker, IsOver, Question, Rollout, Sampling, check_pr
 from nibble.sampling.background import Pending
 from nibble.sampling.sglang.client import Lost
 from nibble.sampling.sglang.conversation import Conversation
-from nibble.sampling.sglang.first_rank import FirstRank
 from nibble.sampling.sglang.link import Link
 from nibble.sampling.sglang.probe import Probe
 from nibble.sampling.sglang.settings import SglangSettings
@@ -28,10 +27,8 @@ PROBE_PROMPT_TOKENS = 32
 class SglangSampler:
     """Under torchrun every rank makes the same calls. Only the first has a link."""
 
-    def __init__(
-        self, model: LanguageModel, base: str, settings: SglangSettings, first: FirstRank, link: Link | None
-    ) -> None:
-        self.model, self.base, self.settings, self._first, self._link = model, base, settings, first, link
+    def __init__(self, model: LanguageModel, base: str, settings: SglangSettings, link: Link | None) -> None:
+        self.model, self.base, self.settings, self._link = model, base, settings, link
         self._probe: Probe | None = None
         self._served: list[int] | None = None
         self._version = 0
@@ -76,7 +73,7 @@ class SglangSampler:
         return finish
 
     def converse(self, asker: Asker, episodes: int, longest: int) -> None:
-        questions = self._first(partial(asker.exchange, [])) or []
+        questions = self.model.ranks.from_first(partial(asker.exchange, [])) or []
         conversation = Conversation(asker, questions, min(self.settings.in_flight, episodes))
 
         def draw(link: Link, question: Question) -> Rollout:
@@ -181,7 +178,7 @@ class SglangSampler:
             assert self._link is not None
             return work(self._link)
 
-        return self._first(on_the_first_rank)
+        return self.model.ranks.from_first(on_the_first_rank, Lost)
 
     def _fingerprint(self) -> list[int]:
         """Sums of the bits. A tensor's version counter would miss a fused optimizer's step."""

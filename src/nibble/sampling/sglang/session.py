@@ -11,7 +11,6 @@ from nibble.checkpoint import locate
 from nibble.model.language_model import LanguageModel
 from nibble.model.settings import LoraSettings
 from nibble.sampling.sglang.client import Client, check_url
-from nibble.sampling.sglang.first_rank import FirstRank
 from nibble.sampling.sglang.flags import check_targets, server_flags
 from nibble.sampling.sglang.link import Link
 from nibble.sampling.sglang.sampler import SglangSampler
@@ -58,9 +57,8 @@ def open_sglang(
             exits.callback(links[0].close)
             links[0].connect()
 
-        first = FirstRank(model.ranks.size)
-        first(connect)
-        yield SglangSampler(model, base, settings, first, links[0] if links else None)
+        model.ranks.from_first(connect)
+        yield SglangSampler(model, base, settings, links[0] if links else None)
 
 
 def _watch_signals(exits: ExitStack) -> Callable[[], bool]:

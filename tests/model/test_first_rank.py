@@ -7,16 +7,17 @@ import sys
 import torch.distributed as dist
 from nibble.errors import Refusal
 from nibble.sampling.sglang.client import Lost
-from nibble.sampling.sglang.first_rank import FirstRank
+from nibble.model.parallel import Ranks
+from nibble.model.settings import ModelSettings
 
 def fail(error):
     raise error
 
 dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}", rank=int(sys.argv[2]), world_size=2)
-first = FirstRank(2)
+first = Ranks.join(ModelSettings(device="cpu")).from_first
 for error in (Lost("down"), Refusal("stale"), OSError("full")):
     try:
-        first(lambda: fail(error))
+        first(lambda: fail(error), Lost)
     except Exception as caught:
         print(type(caught).__name__, caught)
 print(first(lambda: f"from rank {dist.get_rank()}"))
