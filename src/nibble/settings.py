@@ -23,7 +23,7 @@ OTHERS_NAMES = {
     **{"chat_template_kwargs": "template_options", "chat_template_path": "chat_template"},
     **{"enable_thinking": "template_options.enable_thinking", "report_to": "trackers"},
     **{"r": "lora.rank", "lora_r": "lora.rank", "lora_alpha": "lora.alpha", "target_modules": "lora.targets"},
-    "gradient_checkpointing": "model.recompute",
+    **{"gradient_checkpointing": "model.recompute", "num_train_epochs": "epochs"},
 }
 
 

@@ -122,7 +122,8 @@ def test_calls_come_back_as_the_template_was_given_them(open_template, name):
     template, calls = open_template(name), calls_for(name)
     template.require_calls()
     reply = template.read(drawn(template, *calls)[1], TOOLS)
-    assert (reply.message, reply.problem) == (say("assistant", "", tool_calls=bare(*calls)), None)
+    expected = calls if name == "as_kimi" else bare(*calls)  # Only there does the model write an id.
+    assert (reply.message, reply.problem) == (say("assistant", "", tool_calls=expected), None)
 
 
 @pytest.mark.parametrize(

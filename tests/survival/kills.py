@@ -98,7 +98,11 @@ def outcome():
     }
     if log := found.get("out/metrics.jsonl"):
         found["out/metrics.jsonl"] = [
-            {k: v for k, v in json.loads(line).items() if not k.endswith("seconds")}
+            {
+                k: v
+                for k, v in json.loads(line).items()
+                if not k.endswith(("seconds", "_per_second", "peak_gb"))
+            }
             for line in log.splitlines()
         ]
     return found

@@ -20,7 +20,7 @@ def small_disk(tmp_path):
 
 def outcome(folder):
     log = [
-        {k: v for k, v in json.loads(line).items() if not k.endswith("seconds")}
+        {k: v for k, v in json.loads(line).items() if not k.endswith(("seconds", "_per_second", "peak_gb"))}
         for line in (folder / "metrics.jsonl").read_text().splitlines()
     ]
     return log, (folder / "adapter/adapter_model.safetensors").read_bytes()

@@ -18,6 +18,13 @@ def chats(tmp_path):
 def log_of():
     def read(folder):
         lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-        return [{key: value for key, value in line.items() if not key.endswith("seconds")} for line in lines]
+        return [
+            {
+                key: value
+                for key, value in line.items()
+                if not key.endswith(("seconds", "_per_second", "peak_gb"))
+            }
+            for line in lines
+        ]
 
     return read

@@ -1,7 +1,7 @@
 """nibble from Python. Keyword arguments that are not named are settings, as in a YAML file."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,12 +9,16 @@ from nibble.api.generation import GenerateSettings, open_template, read_conversa
 from nibble.api.launch import launch_rl, launch_sft
 from nibble.api.tasks import Factory, Given, Rewards, describe, open_task
 from nibble.data import read_chats
+from nibble.data.evaluation import read_both
+from nibble.data.sources import open_evaluation, open_source
 from nibble.errors import Refusal
 from nibble.experiment.settings import RlCommandSettings
 from nibble.train.run.job import Job
 from nibble.train.settings import SftSettings
 
 Place = str | os.PathLike[str]
+Data = Place | Iterable[Mapping[str, Any]]
+"""A file, a Hub name, a list of rows or a `datasets.Dataset`."""
 
 
 def quantize(
@@ -35,25 +39,30 @@ def quantize(
 
 def sft(
     base: Place,
-    data: Place,
+    data: Data,
     out: Place,
     *,
+    eval_data: Data | None = None,
     adapter: Place | None = None,
     fresh: bool = False,
     **settings: Any,
 ) -> Path:
-    """Fine-tunes a LoRA on the chats in the file `data`, and returns the adapter's folder."""
-    job = _job(base, out, adapter, fresh, data=(file := _data_file(data)))
-    launch_sft(job, read_chats(file), SftSettings.parse(settings))
+    """Fine-tunes a LoRA on the chats of `data`, and returns the adapter's folder."""
+    job = _job(
+        base, out, adapter, fresh, data=(rows := open_source(data)), eval_data=open_evaluation(eval_data)
+    )
+    parsed = SftSettings.parse(settings)
+    launch_sft(job, read_both(read_chats, rows, job.eval_data), parsed)
     return job.out / "adapter"
 
 
 def rl(
     base: Place,
     reward: Rewards,
-    data: Place | None,
+    data: Data | None,
     out: Place,
     *,
+    eval_data: Data | None = None,
     adapter: Place | None = None,
     fresh: bool = False,
     sampler: str | None = None,
@@ -69,14 +78,15 @@ def rl(
     parsed = RlCommandSettings.parse(settings)
     if not isinstance(sampler, str | None):
         raise Refusal(f"sampler must be a URL or sglang, not {sampler!r:.60}")
-    file = None if data is None else _data_file(data)
+    rows = {"data": None if data is None else open_source(data), "eval_data": open_evaluation(eval_data)}
     job = _job(
-        base, out, adapter, fresh, sampler=sampler, data=file, reward=describe(reward, environment_factory)
+        base, out, adapter, fresh, sampler=sampler, reward=describe(reward, environment_factory), **rows
     )
     task = open_task(
         reward,
-        file,
+        job.data,
         parsed,
+        eval_data=job.eval_data,
         reward_weights=reward_weights,
         tools=tools,
         environment_factory=environment_factory,
@@ -135,12 +145,6 @@ def export(base: Place, adapter: Place, out: Place, *, consumer: Literal["peft",
 def _require_one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:
     if value not in choices:
         raise Refusal(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
-
-
-def _data_file(data: Any) -> Path:
-    if not isinstance(data, str | os.PathLike):
-        raise Refusal(f"data must be a file's path, not a {type(data).__name__}; save the rows as JSON Lines")
-    return _place("data", data)
 
 
 def _name(what: str, place: Any) -> str:

@@ -27,6 +27,8 @@ def launch_rl(
     job: Job, task: Task | EpisodicTask, settings: RlCommandSettings, plan: Path | None = None
 ) -> dict[str, Any]:
     """Mario's greedy plan is written to `plan`, and nes-py has the last word on a win."""
+    if settings.epochs and not job.data:
+        raise Refusal("epochs counts passes over --data, and this run has none; set steps instead")
     _check(job, settings)
     from nibble.train.rl.loop import train_rl
     from nibble.train.rl.sampling import check_sampler
@@ -55,6 +57,8 @@ def _check(job: Job, settings: TrainSettings) -> None:
         raise Refusal(f"--out must be a folder, and {job.out} is a file")
     if job.adapter and job.out.resolve() in job.adapter.resolve().parents:
         raise Refusal(f"the run would overwrite its starting adapter, {job.adapter}; choose another --out")
+    if job.eval_data and settings.held_out and "held_out" in settings.model_fields_set:
+        raise Refusal("both eval_data and held_out are given; with eval_data, no row of the data is held out")
     from nibble.memory import check_fits
 
     ranks, prompt_tokens = int(os.environ.get("WORLD_SIZE", 1)), None if job.sampler else 0

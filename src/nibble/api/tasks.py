@@ -1,10 +1,11 @@
 """From what a user names as rewards, environment and tools to one task."""
 
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
+from nibble.data.evaluation import read_both
 from nibble.data.prompts import read_options, read_prompts
+from nibble.data.sources import Source
 from nibble.errors import Refusal
 from nibble.experiment.settings import RlCommandSettings
 from nibble.tasks import Task
@@ -20,9 +21,10 @@ Factory = Given | Mapping[str, Callable[[], Any]] | None
 
 def open_task(
     reward: Rewards,
-    data: Path | None,
+    data: Source | None,
     settings: RlCommandSettings,
     *,
+    eval_data: Source | None = None,
     reward_weights: Sequence[float] | None = None,
     tools: Sequence[Given] | None = None,
     environment_factory: Factory = None,
@@ -30,6 +32,8 @@ def open_task(
     rewards = _listed(reward)
     if not isinstance(tools, list | tuple | None):
         raise Refusal(f"tools must be a list of functions, not {tools!r:.60}")
+    if eval_data and not data:
+        raise Refusal("--eval-data takes the place of rows held out from --data, and this run has no --data")
     if "mario" in rewards:
         if len(rewards) > 1 or reward_weights or tools or environment_factory:
             raise Refusal(
@@ -46,7 +50,7 @@ def open_task(
     sources = open_sources(rewards, reward_weights)
     solved_reward = settings.solved_reward if "solved_reward" in settings.model_fields_set else None
     if tools or environment_factory is not None or any(source.is_environment for source in sources):
-        rows = read_options(data) if data else None
+        rows = read_both(read_options, data, eval_data) if data else None
         return EnvironmentTask(
             sources, tools or (), environment_factory, rows, settings.reward_seconds, solved_reward
         )
@@ -56,7 +60,7 @@ def open_task(
         )
     if not data:
         raise Refusal("a reward function needs prompts: give --data FILE")
-    return UserTask(sources, read_prompts(data), settings.reward_seconds, solved_reward)
+    return UserTask(sources, read_both(read_prompts, data, eval_data), settings.reward_seconds, solved_reward)
 
 
 def describe(reward: Rewards, environment_factory: Factory = None) -> str:

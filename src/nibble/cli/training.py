@@ -32,6 +32,10 @@ Tools = Annotated[
     list[str] | None,
     typer.Option(metavar="FILE.py:NAME", help="A function that the model may call; may be repeated."),
 ]
+DATA = "FILE|NAME[:SPLIT]"
+EvalData = Annotated[
+    str | None, typer.Option(metavar=DATA, help="Evaluate on these rows, and hold none of --data out.")
+]
 States = Annotated[
     Path | None, typer.Option(help="Keep saved state here, under a hash of the run, until the run ends.")
 ]
@@ -68,8 +72,12 @@ def base(
 @commands.command()
 def sft(
     model: Model,
-    data: Annotated[Path, typer.Option(help="Chats, in JSON Lines, JSON, CSV or Parquet.")],
+    data: Annotated[
+        str,
+        typer.Option(metavar=DATA, help="Chats: JSON Lines, JSON, CSV, Parquet, or a data set on the Hub."),
+    ],
     out: Annotated[Path | None, typer.Option(help=OUT_HELP)] = None,
+    eval_data: EvalData = None,
     adapter: Adapter = None,
     steps: Steps = None,
     seed: Seed = None,
@@ -86,11 +94,14 @@ def sft(
     """Fine-tune a LoRA on chats."""
     from nibble.api.launch import is_first_rank, launch_sft
     from nibble.data import read_chats
+    from nibble.data.evaluation import read_both
+    from nibble.data.sources import open_evaluation, open_source
     from nibble.train.run.job import Job
     from nibble.train.settings import SftSettings
 
     settings = SftSettings.load(config, overrides or (), steps=steps, seed=seed)
-    chats = read_chats(data)
+    rows, eval_rows = open_source(data), open_evaluation(eval_data)
+    chats = read_both(read_chats, rows, eval_rows)
     if show:
         from nibble.checkpoint import locate
         from nibble.data.template import Template
@@ -101,7 +112,7 @@ def sft(
     if not out:
         raise Refusal("give --out, the folder to write")
     _start_ranks(gpus)
-    launch_sft(Job(model, out, adapter, fresh, states, data=data), chats, settings)
+    launch_sft(Job(model, out, adapter, fresh, states, data=rows, eval_data=eval_rows), chats, settings)
     if is_first_rank():
         print(f"Wrote {out / 'adapter'}")
 
@@ -111,7 +122,10 @@ def rl(
     model: Model,
     task: Tasks,
     out: Annotated[Path, typer.Option(help=OUT_HELP)],
-    data: Annotated[Path | None, typer.Option(help="The prompts, or an environment's rows.")] = None,
+    data: Annotated[
+        str | None, typer.Option(metavar=DATA, help="The prompts, or an environment's rows.")
+    ] = None,
+    eval_data: EvalData = None,
     tool: Tools = None,
     adapter: Adapter = None,
     steps: Steps = None,
@@ -131,13 +145,15 @@ def rl(
     """Train a LoRA by reinforcement learning: DAPO unless the settings say otherwise."""
     from nibble.api.launch import is_first_rank, launch_rl
     from nibble.api.tasks import describe, open_task
+    from nibble.data.sources import open_evaluation, open_source
     from nibble.experiment.settings import RlCommandSettings
     from nibble.train.run.job import Job
 
     settings = RlCommandSettings.load(config, overrides or (), steps=steps, seed=seed)
-    opened = open_task(task, data, settings, tools=tool)
+    rows, eval_rows = None if data is None else open_source(data), open_evaluation(eval_data)
+    opened = open_task(task, rows, settings, eval_data=eval_rows, tools=tool)
     _start_ranks(gpus)
-    job = Job(model, out, adapter, fresh, states, sampler, data, describe(task))
+    job = Job(model, out, adapter, fresh, states, sampler, rows, describe(task), eval_rows)
     evaluation = launch_rl(job, opened, settings, plan)
     if is_first_rank():
         if (before := evaluation["before"]) and (after := evaluation["after"]):

@@ -16,6 +16,8 @@ Schemas = Mapping[str, Mapping[str, Any]]
 """By a tool's name, the schema of each of its parameters."""
 
 _NAME = re.compile(r"\s*(\w[\w.-]*)")
+# Kimi writes an id in place of a name, and the tool's answer has to repeat it.
+_ID_START, _ID_END = "functions.", re.compile(r"[\w.-]+:\d+")
 _TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
@@ -126,14 +128,16 @@ class Form:
     """The opening's first tag, after which anything but a call is a mistake. Llama's calls have none."""
 
     def read(self, text: str, schemas: Schemas) -> tuple[str, list[Message]]:
-        """The text outside the calls, and the name and arguments of each."""
+        """The text outside the calls, and the calls."""
         outside, calls = "", []
         while (start := self._find(text, schemas)) is not None:
             outside += text[:start]
             position: int | None = self.opening.skip(text, start)
             while position is not None:
                 name, arguments, end = self.call.read(text, position, schemas)
-                calls.append({"name": name, "arguments": arguments})
+                calls.append({"type": "function", "function": {"name": name, "arguments": arguments}})
+                if self.opening.text.endswith(_ID_START) and (number := _ID_END.match(text, position)):
+                    calls[-1]["id"] = _ID_START + number[0]
                 position = self.between.end(text, end) if self.between else None
             text = text[self.closing.skip(text, end) :]
         return outside + text, calls

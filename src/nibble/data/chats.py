@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from nibble.data.flags import is_left_out
@@ -17,6 +16,7 @@ from nibble.data.messages import (
     with_system,
 )
 from nibble.data.row import Row
+from nibble.data.sources import open_source
 from nibble.errors import Refusal
 from nibble.system.text import fold
 
@@ -31,10 +31,14 @@ class Chat:
     """The schemas of the row's `tools` column, for the chat template."""
     mended: bool = field(default=False, compare=False, repr=False)
     """As in `Row`."""
+    held_out: bool = field(default=False, repr=False)
+    """It came as `eval_data`."""
 
 
-def read_chats(file: Path) -> list[Chat]:
-    chats = [_chat(row) for row in read_rows(Path(file), [columns for columns, _ in _LAYOUTS])]
+def read_chats(file: Any) -> list[Chat]:
+    """`file` is a path, or anything else that `open_source` takes."""
+    file = open_source(file)
+    chats = [_chat(row) for row in read_rows(file, [columns for columns, _ in _LAYOUTS])]
     if not any(_teaches(message) for chat in chats for message in chat.messages):
         raise Refusal(f"{file} has no assistant message to train on")
     return chats

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from nibble.data.parquet import read_parquet
-from nibble.data.row import LONGEST_ROW, Row
+from nibble.data.row import LONGEST_ROW, Row, row_of
+from nibble.data.sources import Rows, Source
 from nibble.data.table import read_table
 from nibble.errors import Refusal
 from nibble.system.text import parse_json, read_lines, read_text, scan_json
@@ -17,8 +17,10 @@ _SPACE = re.compile(r"\s*")
 _OTHER_FORMATS = {b"PK\x03\x04": "a workbook or a zip archive", b"\x1f\x8b": "compressed"}
 
 
-def read_rows(file: Path, headers: Sequence[set[str]]) -> Iterator[Row]:
+def read_rows(file: Source, headers: Sequence[set[str]]) -> Iterator[Row]:
     """A table's header is the line that names every column of one of `headers`, or with none, the first."""
+    if isinstance(file, Rows):
+        return file.read()
     if not file.is_file():
         raise Refusal(f"there is no data file {file}")
     try:
@@ -48,7 +50,7 @@ def _read_json_lines(file: Path) -> Iterator[Row]:
     for number, line in enumerate(read_lines(file, LONGEST_ROW), 1):
         if not line.isspace() and line:
             origin = f"{file}, line {number}"
-            yield _row(parse_json(line.rstrip(), origin), origin)
+            yield row_of(parse_json(line.rstrip(), origin), origin)
 
 
 def _read_json(file: Path) -> Iterator[Row]:
@@ -68,7 +70,7 @@ def _read_json(file: Path) -> Iterator[Row]:
         value, end = scan_json(text, place, origin)
         if end - place > LONGEST_ROW:
             raise Refusal(f"{origin}: longer than the limit of {LONGEST_ROW:,} characters")
-        yield _row(value, origin)
+        yield row_of(value, origin)
         place = after_space(end)
         if listed and text.startswith(",", place):
             place = after_space(place + 1)
@@ -76,9 +78,3 @@ def _read_json(file: Path) -> Iterator[Row]:
         line += text.count("\n", counted, place)
         cause = "more follows the list of rows" if text[place:] else "the list never ends; is the file cut?"
         raise Refusal(f"{file}, line {line}: not valid JSON: {cause}")
-
-
-def _row(value: Any, origin: str) -> Row:
-    if not isinstance(value, dict):
-        raise Refusal(f'{origin}: a row must be an object, such as {{"prompt": ...}}, not {value!r:.40}')
-    return Row(value, origin)

@@ -1,6 +1,6 @@
-"""Rows from Parquet, as they were before Arrow gave every object the keys of all the others."""
+"""Rows from Parquet and Arrow, as they were before Arrow gave every object the keys of all the others."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +18,25 @@ def read_parquet(file: Path) -> Iterator[Row]:
 
     try:
         with file.open("rb") as raw, pyarrow.parquet.ParquetFile(raw) as parquet:
-            names, kinds = parquet.schema_arrow.names, parquet.schema_arrow.types
+            names = parquet.schema_arrow.names
             if len(set(names)) < len(names):
                 raise Refusal(f"{file}: the column {max(names, key=names.count)!r:.40} is given twice")
-            batches = parquet.iter_batches(batch_size=1024, use_threads=False)
-            for number, stored in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                origin = f"{file}, row {number}"
-                values = {
-                    name: _restore(stored[name], kind, fold(name) in _SEEN_BY_THE_MODEL, origin)
-                    for name, kind in zip(names, kinds, strict=True)
-                }
-                yield Row(values, origin, mended=values != stored)
+            yield from read_arrow(parquet.iter_batches(batch_size=1024, use_threads=False), str(file))
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise Refusal(f"{file} is not valid Parquet: {' '.join(str(error).split()):.200}") from None
+
+
+def read_arrow(batches: Iterable[Any], name: str) -> Iterator[Row]:
+    rows = ((row, batch.schema) for batch in batches for row in batch.to_pylist())
+    for number, (stored, schema) in enumerate(rows, 1):
+        origin = f"{name}, row {number}"
+        values = {
+            field.name: _restore(
+                stored[field.name], field.type, fold(field.name) in _SEEN_BY_THE_MODEL, origin
+            )
+            for field in schema
+        }
+        yield Row(values, origin, mended=values != stored)
 
 
 def _restore(value: Any, kind: Any, unpad: bool, origin: str) -> Any:

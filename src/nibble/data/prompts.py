@@ -5,12 +5,12 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from nibble.data.formats import read_rows
 from nibble.data.messages import holds_conversation, read_conversation, read_tools, read_turns, with_system
 from nibble.data.row import Row
+from nibble.data.sources import open_source
 from nibble.errors import Refusal
 from nibble.system.text import fold
 
@@ -28,11 +28,13 @@ class Prompt:
     """The schemas of the row's `tools` column, for the chat template."""
     mended: bool = field(default=False, compare=False, repr=False)
     """As in `Row`."""
+    held_out: bool = field(default=False, repr=False)
+    """It came as `eval_data`."""
 
 
-def read_prompts(file: Path) -> list[Prompt]:
+def read_prompts(file: Any) -> list[Prompt]:
     """`columns["prompt"]` is text or a conversation, whichever the row held."""
-    rows = list(read_rows(Path(file), [{"prompt"}, {"messages"}]))
+    rows = list(read_rows(file := open_source(file), [{"prompt"}, {"messages"}]))
     if not rows:
         raise Refusal(f"{file} has no prompts")
     _spell_columns_alike(rows)
@@ -40,9 +42,9 @@ def read_prompts(file: Path) -> list[Prompt]:
     return [_prompt(row, numbers) for row in rows]
 
 
-def read_options(file: Path) -> list[Prompt]:
+def read_options(file: Any) -> list[Prompt]:
     """Rows for an environment, which writes the prompt itself. A row may have one all the same."""
-    rows = list(read_rows(Path(file), []))
+    rows = list(read_rows(file := open_source(file), []))
     if not rows:
         raise Refusal(f"{file} has no rows")
     _spell_columns_alike(rows)

@@ -35,7 +35,7 @@ class Replies:
         if reasoning := self._plain(reasoning):
             message["reasoning_content"] = reasoning
         if calls:
-            message["tool_calls"] = [{"type": "function", "function": call} for call in calls]
+            message["tool_calls"] = calls
         return Reply(message, problem)
 
     def require_calls(self) -> None:
@@ -92,7 +92,7 @@ class Replies:
                 outside, found = form.read(self._write(calls), _TRIAL_SCHEMAS)
             except Refusal:
                 return None
-            if self._plain(outside) or [(call["name"], call["arguments"]) for call in found] != calls:
+            if self._plain(outside) or [tuple(call["function"].values()) for call in found] != calls:
                 return None
         return form
 

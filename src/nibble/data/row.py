@@ -27,3 +27,9 @@ class Row:
     def list_columns(self) -> str:
         names = [f"{name!r:.30}" for name, value in self.values.items() if value is not None]
         return ", ".join(names[:12]) or "none"
+
+
+def row_of(value: Any, origin: str) -> Row:
+    if not isinstance(value, dict):
+        raise Refusal(f'{origin}: a row must be an object, such as {{"prompt": ...}}, not {value!r:.40}')
+    return Row(value, origin)

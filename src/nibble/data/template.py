@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -16,7 +17,7 @@ from nibble.data.dialect import Dialect
 from nibble.data.omissions import Omissions
 from nibble.data.replies import Replies
 from nibble.data.settings import TemplateSettings
-from nibble.data.turns import Messages, Turns
+from nibble.data.turns import Messages, Turn, Turns
 from nibble.data.vocabulary import Vocabulary
 from nibble.errors import Refusal
 from nibble.system.progress import notice
@@ -34,6 +35,8 @@ class Example:
     """Experts to replay, as in `Rollout`."""
     mask: Sequence[bool] | None = None
     """For a completion of many turns: which of its tokens the loss covers. The last is one of them."""
+    shared: int = 0
+    """For a turn that branches off the example before it: how many tokens they have in common."""
 
     @property
     def trained(self) -> int:
@@ -116,14 +119,35 @@ class Template:
 
     def examples(self, chat: Chat) -> Iterator[Example]:
         """One for each assistant turn, whose prompt is what a server would build for that turn."""
-        for turn, message in enumerate(chat.messages):
-            if message["role"] == "assistant" and message.get("train", True):
-                try:
-                    example = self._example(chat, turn)
-                except (Refusal, TypeError, UnicodeError) as error:
-                    raise Refusal(f"{chat.origin}: {error}") from None
-                if example.completion:
-                    yield example
+        for number in trained_turns(chat):
+            turn = self.turn(chat, number)
+            with _naming(chat):
+                [example] = self.encode_turns([turn])
+            if example.completion:
+                yield example
+
+    def turn(self, chat: Chat, number: int) -> Turn:
+        """The text of the assistant's message at this place in the chat, and of its prompt."""
+        before, message = chat.messages[:number], chat.messages[number]
+        with _naming(chat):
+            self._check(before, message, chat.tools)
+            turn = self._turns.write(before, message, chat.tools, is_last=number + 1 == len(chat.messages))
+        if not turn.as_served and message.get("train", True):
+            self._warn(
+                f"{chat.origin} has a turn with no reasoning, which the chat template writes without the "
+                "think block that its prompt opens; such turns are trained as it writes them",
+                kind="no reasoning",
+            )
+        return turn
+
+    def encode_turns(self, turns: Sequence[Turn]) -> list[Example]:
+        pairs = self._vocabulary.encode_apart(
+            [turn.prompt for turn in turns], [turn.answer for turn in turns]
+        )
+        return [
+            Example(prompt, answer if turn.stop is None else [*answer, turn.stop])
+            for turn, (prompt, answer) in zip(turns, pairs, strict=True)
+        ]
 
     def show(self, chat: Chat) -> str:
         """Each example of a chat: its prompt as it is, and each trained token in brackets."""
@@ -132,19 +156,6 @@ class Template:
             trained = "".join(f"⟦{self._backend.decode([token], False)}⟧" for token in example.completion)
             lines.append(self._backend.decode(example.prompt, False) + trained)
         return "\n".join(lines)
-
-    def _example(self, chat: Chat, number: int) -> Example:
-        before, message = chat.messages[:number], chat.messages[number]
-        self._check(before, message, chat.tools)
-        turn = self._turns.write(before, message, chat.tools, is_last=number + 1 == len(chat.messages))
-        if not turn.as_served:
-            self._warn(
-                f"{chat.origin} has a turn with no reasoning, which the chat template writes without the "
-                "think block that its prompt opens; such turns are trained as it writes them",
-                kind="no reasoning",
-            )
-        prompt, answer = self._vocabulary.encode_apart(turn.prompt, turn.answer)
-        return Example(prompt, answer if turn.stop is None else [*answer, turn.stop])
 
     def _check(self, before: Messages, message: Mapping[str, Any] | None, tools: Any) -> None:
         self._omissions.refuse(before, message, tools)
@@ -157,6 +168,20 @@ class Template:
         if (kind or text) not in self._said:
             self._said.add(kind or text)
             notice(f"Warning: {text}.")
+
+
+def trained_turns(chat: Chat) -> list[int]:
+    return [
+        n for n, each in enumerate(chat.messages) if each["role"] == "assistant" and each.get("train", True)
+    ]
+
+
+@contextmanager
+def _naming(chat: Chat) -> Iterator[None]:
+    try:
+        yield
+    except (Refusal, TypeError, UnicodeError) as error:
+        raise Refusal(f"{chat.origin}: {error}") from None
 
 
 def read_template(file: str | Path) -> str:

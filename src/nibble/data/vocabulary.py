@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -40,21 +40,43 @@ class Vocabulary:
         self.control = any_of(self.controls)
 
     def encode(self, text: str) -> list[int]:
+        backend, text = self._prepare(text)
+        return backend.encode(text, add_special_tokens=False).ids
+
+    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        """On every core, and without the offsets that `encode` works out."""
+        prepared = list(map(self._prepare, texts))
+        encoded = {
+            backend: iter(
+                backend.encode_batch_fast(
+                    [text for its, text in prepared if its is backend], add_special_tokens=False
+                )
+            )
+            for backend in {backend for backend, _ in prepared}
+        }
+        return [next(encoded[backend]).ids for backend, _ in prepared]
+
+    def encode_apart(
+        self, prompts: Sequence[str], answers: Sequence[str]
+    ) -> list[tuple[list[int], list[int]]]:
+        """No token spans a prompt and its answer, since a server encodes the prompt before there is one."""
+        pairs = list(zip(self.encode_all(prompts), self.encode_all(answers), strict=True))
+        if not self._adds_a_space:
+            return pairs
+        wholes = self.encode_all(list(map(str.__add__, prompts, answers)))
+        return [
+            (first, whole[len(first) :] if whole[: len(first)] == first else second)
+            for (first, second), whole in zip(pairs, wholes, strict=True)
+        ]
+
+    def _prepare(self, text: str) -> tuple[Tokenizer, str]:
+        """The text without its marks, and the tokenizer that reads it as they said."""
         text = text.replace(AS_TOKEN, "") if AS_TOKEN in text else text
         if half := _SURROGATE.search(text):
             raise Refusal(f"the text has {half[0]!a}, which is only half of a character")
         if AS_TEXT not in text:
-            return self.backend.encode(text, add_special_tokens=False).ids
-        text = self.control.sub(lambda found: _WRITTEN + found[0], text).replace(AS_TEXT, "")
-        return self._renamed.encode(text, add_special_tokens=False).ids
-
-    def encode_apart(self, prompt: str, answer: str) -> tuple[list[int], list[int]]:
-        """No token spans the two, since a server encodes the prompt before there is an answer."""
-        first, second = self.encode(prompt), self.encode(answer)
-        if self._adds_a_space:
-            whole = self.encode(prompt + answer)
-            second = whole[len(first) :] if whole[: len(first)] == first else second
-        return first, second
+            return self.backend, text
+        return self._renamed, self.control.sub(lambda found: _WRITTEN + found[0], text).replace(AS_TEXT, "")
 
     @cached_property
     def _adds_a_space(self) -> bool:

@@ -80,7 +80,7 @@ def _cuts(examples: Sequence[Example], budget: int, most: int) -> Iterator[slice
     for number, example in enumerate(examples):
         whole = len(example.prompt) + len(example.completion) - 1
         shares_prompt = number > start and example.prompt == examples[number - 1].prompt
-        tokens += len(example.completion) - 1 if shares_prompt else whole
+        tokens += len(example.completion) - 1 if shares_prompt else whole - example.shared * (number > start)
         if number > start and (tokens > budget or number - start == most):
             yield slice(start, number)
             start, tokens = number, whole

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Protocol
 
 import numpy as np
 
@@ -15,8 +16,15 @@ def take[Item](items: Sequence[Item], start: int, count: int, seed: int) -> list
     return [items[_shuffle(len(items), seed, epoch)[index]] for epoch, index in places]
 
 
-def hold_out[Item](items: Sequence[Item], share: float) -> tuple[list[Item], list[Item]]:
-    """Those to train on and those held out, which are the same under every seed."""
+class Holdable(Protocol):
+    @property
+    def held_out(self) -> bool: ...
+
+
+def hold_out[Item: Holdable](items: Sequence[Item], share: float) -> tuple[list[Item], list[Item]]:
+    """Those to train on and those held out: the ones that came so, or else a share that no seed changes."""
+    if given := [item for item in items if item.held_out]:
+        return hold_out([item for item in items if not item.held_out], 0)[0], given
     count = min(int(len(items) * share), MOST_HELD_OUT)
     shuffled = take(items, 0, len(items), seed=0)
     return shuffled[count:], shuffled[:count]

@@ -1,5 +1,6 @@
 """The settings of `nibble sft` and `rl`. docs/training.md says what each one does."""
 
+import math
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -22,13 +23,14 @@ class TrainSettings(TemplateSettings):
     """Which of a subclass's own settings a resumed run may have changed."""
 
     steps: PositiveInt = 100
+    epochs: Annotated[float, Field(gt=0, le=2**24)] | None = None
     seed: NonNegativeInt = 0
     lr: PositiveFloat = 2e-4
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     weight_decay: NonNegativeFloat = 0.0
     clip_grad: PositiveFloat = 1.0
     warmup_steps: NonNegativeInt = 0
-    decay: Literal["none", "linear"] = "none"
+    decay: Literal["none", "linear", "cosine"] = "none"
     micro_batch_tokens: Count = 4096
     save_seconds: NonNegativeFloat = 300
     held_out: Fraction = 0.05
@@ -38,8 +40,20 @@ class TrainSettings(TemplateSettings):
     model: ModelSettings = ModelSettings()
     lora: LoraSettings = LoraSettings()
 
+    def lasting(self, rows: int, rows_a_step: int) -> Self:
+        """With `epochs` turned into `steps`. If both were given, the run ends with the first to run out."""
+        if self.epochs is None:
+            return self
+        steps = math.ceil(round(self.epochs * rows, 6) / rows_a_step) or 1  # 0.07 * 100 is not 7.
+        return self.model_copy(
+            update={"steps": min(steps, self.steps) if "steps" in self.model_fields_set else steps}
+        )
+
     def rate(self, step: int) -> float:
         warm = min(step / max(self.warmup_steps, 1), 1.0)
+        if self.decay == "cosine" and step > self.warmup_steps:
+            done = (step - 1 - self.warmup_steps) / (self.steps - self.warmup_steps)
+            return self.lr * (1 + math.cos(math.pi * done)) / 2
         return self.lr * min(warm, 1 - (step - 1) / self.steps if self.decay == "linear" else 1.0)
 
 

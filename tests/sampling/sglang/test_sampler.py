@@ -333,7 +333,10 @@ def test_a_draw_ahead_that_fails_is_made_in_its_own_step(nibble, rl, metrics, mo
 
 def test_a_saved_state_holds_the_draw_ahead_with_its_routes(nibble, rl, metrics, mock, glm):
     def figures():
-        return [{key: row[key] for key in row if not key.endswith("seconds")} for row in metrics()]
+        return [
+            {key: row[key] for key in row if not key.endswith(("seconds", "_per_second", "peak_gb"))}
+            for row in metrics()
+        ]
 
     nibble(*rl(glm, mock.url, 3, LAGGED))
     unbroken = figures()

@@ -47,6 +47,7 @@ def make_base(out: Path, chats: Sequence[Chat], settings: BaseSettings) -> None:
         if template.source:
             files.write_text(folder / "chat_template.jinja", template.source)
         data = SftData(chats, template, settings, architecture.max_positions)
+        settings = settings.lasting(len(data.chats), settings.batch_size)
 
         start = RandomWeights(architecture, settings.seed, head_deviation=settings.head_deviation)
         model = LanguageModel(start, architecture, settings.model.model_copy(update={"dtype": "fp32"}))

@@ -30,6 +30,7 @@ def variety_figures(groups: Sequence[Group]) -> dict[str, Any]:
         "zero_variance_groups": sum(group.uniform for group in groups),
         "truncated": fmean(trajectory.cut for trajectory in trajectories),
         "completion_tokens": fmean(len(trajectory.tokens) for trajectory in trajectories),
+        "tokens": sum(len(trajectory.tokens) for trajectory in trajectories),
     }
 
 

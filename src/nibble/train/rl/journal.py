@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from nibble.sampling import Rollout
 from nibble.system import files
 from nibble.system.progress import notice
@@ -65,8 +63,6 @@ class Journal:
         if self._player.is_episodic:
             found |= figures.episode_figures(drawn)
         found |= self._player.stopwatch.lap()
-        if self._run.ranks.device.type == "cuda":
-            found["peak_gb"] = round(torch.cuda.max_memory_allocated() / 1e9, 2)
         if message := self._detector.observe(state, all_cut_off(drawn)):
             notice(f"Step {step}: {message}")
         found |= {"rollouts": self.groups * self._settings.group_size, "state": state}

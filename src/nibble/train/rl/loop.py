@@ -9,6 +9,7 @@ from nibble.errors import Refusal
 from nibble.model.load import load_model
 from nibble.tasks import Task
 from nibble.tasks.environment import EpisodicTask
+from nibble.train.order import hold_out
 from nibble.train.rl import lag
 from nibble.train.rl.best import Best
 from nibble.train.rl.groups import Player
@@ -25,8 +26,11 @@ def train_rl(job: Job, task: Task | EpisodicTask, settings: RlSettings) -> dict[
     template = Template.from_settings(locate(job.model), settings)
     if isinstance(task, EpisodicTask):
         _check_episodic(task, template, settings)
+    settings = settings.lasting(len(hold_out(task.prompts, settings.held_out)[0]), settings.groups)
     model = load_model(job.model, job.adapter, settings.model, settings.lora, settings.seed)
-    prompts = [(list(map(dict, prompt.messages)), dict(prompt.columns)) for prompt in task.prompts]
+    prompts = [
+        (list(map(dict, p.messages)), dict(p.columns), *["held out"] * p.held_out) for p in task.prompts
+    ]
     inputs = {"the data": prompts, "the reward": task.source_digest}
     run = Run("rl", job, settings, model, inputs, template, any(prompt.mended for prompt in task.prompts))
     policy = Policy(model, run.optimizer, settings)

@@ -1,5 +1,6 @@
 """A training folder while a run owns it: the lock, the log, saving, resuming and stopping."""
 
+import atexit
 import fcntl
 import json
 import math
@@ -26,6 +27,7 @@ from nibble.system.provenance import provenance
 from nibble.train.optimizer import Diverged, Optimizer
 from nibble.train.run import identity, ownership, state
 from nibble.train.run.job import Job
+from nibble.train.run.log import as_line, costs, summary
 from nibble.train.run.trackers import Tracker, numbers, open_trackers
 from nibble.train.settings import TrainSettings
 
@@ -72,11 +74,12 @@ class Run:
         self._identity = identity.identity(kind, self.settings, digests)
         self._states = self._keyed_states(job.states) if job.states else job.out / "state"
         self._log = job.out / ownership.LOG
-        self._replaces_a_run = False
+        self._replaces_a_run = self._has_stopped = False
         self._exits = ExitStack()
         self._trackers: list[Tracker] = []
 
     def __enter__(self) -> Self:
+        atexit.unregister(_leave_ranks)
         with ExitStack() as exits:
             if self.ranks.is_first:
                 ownership.require_own(self.job, self.kind)
@@ -99,6 +102,9 @@ class Run:
         with self._exits:
             if error is None and self.job.states and self.ranks.is_first:
                 state.remove_states(self._states)
+        # Only where all ranks end together. One that failed alone would wait for the others, and they for it.
+        if self.ranks.size > 1 and (error is None or self._has_stopped):
+            atexit.register(_leave_ranks)
 
     def train(self, take_step: Callable[[int], Mapping[str, Any]]) -> None:
         """Takes the steps that are left, logs each, and leaves the adapter in the folder."""
@@ -117,9 +123,9 @@ class Run:
                 if self._replaces_a_run:
                     self._start_folder("")
                 self._count_skips(metrics, self.optimizer.skipped - skipped)
-                self._write({"step": self.step, **metrics, "seconds": round(time.monotonic() - began, 3)})
-                headline = "reward_mean" if "reward_mean" in metrics else "loss"
-                advance(note=f"step {self.step}  {headline} {metrics[headline]:.4g}")
+                spent = costs(metrics["tokens"], time.monotonic() - began, self.ranks.device)
+                self._write(line := {"step": self.step, **metrics, **spent})
+                advance(note=summary(line))
                 if self.counters["skipped_in_a_row"] >= MOST_SKIPS_IN_A_ROW:
                     raise Refusal(
                         f"loss or gradient was not finite in {MOST_SKIPS_IN_A_ROW} steps in a row; lower lr"
@@ -135,6 +141,7 @@ class Run:
                     last_save = time.monotonic()
                 if stop:
                     notice(f"Saved step {self.step}. The same command resumes from there.")
+                    self._has_stopped = True
                     raise SystemExit(128 + (self._signal or signal.SIGTERM))
         if not self.job.states:
             self._save()
@@ -205,6 +212,7 @@ class Run:
             "model": self.job.model,
             "adapter": self.job.adapter and str(self.job.adapter),
             "data": self.job.data and str(self.job.data),
+            "eval_data": self.job.eval_data and str(self.job.eval_data),
             "reward": self.job.reward,
             "digests": self._digests,
             "ranks": self.ranks.size,
@@ -241,7 +249,7 @@ class Run:
     def _write(self, metrics: Mapping[str, Any]) -> None:
         if self.ranks.is_first:
             with self._log.open("a", encoding="utf-8") as log:
-                log.write(json.dumps(_loggable(metrics), separators=(",", ":")) + "\n")
+                log.write(as_line(metrics))
             for track in self._trackers:
                 track(self.step, numbers(metrics))
 
@@ -262,16 +270,11 @@ def _lock(out: Path) -> Iterator[None]:
         yield
 
 
+def _leave_ranks() -> None:
+    """At exit and no sooner, since a script may go on to another run."""
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
 def _agrees(part: Mapping[str, Any], whole: Mapping[str, Any]) -> bool:
     return all(whole[key] == value for key, value in part.items())
-
-
-def _loggable(value: Any) -> Any:
-    """Seven digits, which is all that fp32 holds. JSON has no NaN, so that is null."""
-    if isinstance(value, Mapping):
-        return {key: _loggable(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_loggable(item) for item in value]
-    if isinstance(value, float):
-        return float(f"{value:.7g}") if math.isfinite(value) else None
-    return value

@@ -14,6 +14,7 @@ from nibble.train.settings import TrainSettings
 # These change how long a run goes on or how it is laid out, and not what it computes.
 MAY_CHANGE = (
     "steps",
+    "epochs",
     "save_seconds",
     "micro_batch_tokens",
     "scratch_gb",

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from nibble.data.sources import Source
+
 
 @dataclass(frozen=True)
 class Job:
@@ -14,6 +16,7 @@ class Job:
     """Keeps the state here, under a hash of settings and inputs, and only until the run ends."""
     sampler: str | None = None
     """A running SGLang's URL, or `sglang` to start one. None is the embedded sampler."""
-    data: Path | None = None
+    data: Source | None = None
     reward: str | None = None
-    """These two name the inputs in run.json."""
+    eval_data: Source | None = None
+    """These three name the inputs in run.json."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,6 +10,7 @@ from nibble.checkpoint import locate
 from nibble.checkpoint.folder import CONFIG, read_json
 from nibble.data import Chat
 from nibble.data.template import Example, Template
+from nibble.data.tokenizing import tokenize
 from nibble.errors import Refusal
 from nibble.model.families import read_architecture
 from nibble.model.language_model import LanguageModel
@@ -28,10 +29,16 @@ def train_sft(job: Job, chats: Sequence[Chat], settings: SftSettings) -> None:
     folder = locate(job.model)
     template = Template.from_settings(folder, settings)
     data = SftData(chats, template, settings, read_architecture(read_json(folder / CONFIG)).max_positions)
+    settings = settings.lasting(len(data.chats), settings.batch_size)
     model = load_model(job.model, job.adapter, settings.model, settings.lora, settings.seed)
-    inputs = {"the data": [(chat.messages, chat.tools) for chat in chats]}
+    inputs = {"the data": [(chat.messages, chat.tools, *["held out"] * chat.held_out) for chat in chats]}
     with Run("sft", job, settings, model, inputs, template, any(chat.mended for chat in chats)) as run:
         run.train(lambda step: sft_step(step, model, run.optimizer, data, settings))
+
+
+class _Tokenized(NamedTuple):
+    examples: list[Example]
+    held_out: bool
 
 
 class SftData:
@@ -41,19 +48,19 @@ class SftData:
         self, chats: Sequence[Chat], template: Template, settings: SftSettings, positions: float = math.inf
     ) -> None:
         usable = []
-        for chat in chats:
-            turns = list(template.examples(chat))
+        for chat, turns in zip(chats, tokenize(template, chats), strict=True):
             length = max((len(turn.prompt) + len(turn.completion) for turn in turns), default=0)
             if length > positions:
                 raise Refusal(f"{chat.origin} has {length} tokens, and the model has {positions} positions")
             if length > settings.max_length:
                 raise Refusal(f"{chat.origin} has {length} tokens, over max_length={settings.max_length}")
             if turns:
-                usable.append(turns)
-        if not usable:
+                usable.append(_Tokenized(turns, chat.held_out))
+        trained, held_out = hold_out(usable, settings.held_out)
+        if not trained:
             raise Refusal("the data has no assistant token to train on")
-        self.chats, held_out = hold_out(usable, settings.held_out)
-        self.held_out = [turn for chat in held_out for turn in chat]
+        self.chats = [chat.examples for chat in trained]
+        self.held_out = [example for chat in held_out for example in chat.examples]
 
 
 def sft_step(
@@ -65,19 +72,18 @@ def sft_step(
 
     before = {"held_out_loss_before": held_out_loss()} if data.held_out and step == 1 else {}
     chats = take(data.chats, (step - 1) * settings.batch_size, settings.batch_size, settings.seed)
-    loss = mean_loss(model, [turn for chat in chats for turn in chat], settings.micro_batch_tokens)
-    metrics = {"loss": loss, **optimizer.step(step, loss), **before}
+    examples = [example for chat in chats for example in chat]
+    loss = mean_loss(model, examples, settings.micro_batch_tokens)
+    tokens = sum(len(example.prompt) + len(example.completion) - example.shared for example in examples)
+    metrics = {"loss": loss, **optimizer.step(step, loss), **before, "tokens": tokens}
     if data.held_out and (step in (1, settings.steps) or step % settings.evaluate_every == 0):
         metrics["held_out_loss"] = held_out_loss()
     return metrics
 
 
 def mean_loss(model: LanguageModel, examples: Sequence[Example], budget: int) -> float:
-    """Over all completion tokens. Where gradients are enabled, it accumulates them too."""
-    tokens, total = (
-        sum(len(example.completion) for example in examples),
-        torch.zeros((), device=model.ranks.device),
-    )
+    """Over all trained tokens. Where gradients are enabled, it accumulates them too."""
+    tokens, total = sum(example.trained for example in examples), torch.zeros((), device=model.ranks.device)
     for batch in micro_batches(model, examples, budget):
         loss = -batch.score(entropy=False)[0].sum() / tokens
         if torch.is_grad_enabled():

@@ -1,0 +1,41 @@
+"""A line of metrics.jsonl, and the figures of speed and memory that every kind of run has."""
+
+import json
+import math
+import resource
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+
+def as_line(metrics: Mapping[str, Any]) -> str:
+    return json.dumps(_loggable(metrics), separators=(",", ":")) + "\n"
+
+
+def costs(tokens: int, seconds: float, device: torch.device) -> dict[str, float]:
+    """Unlike a step's other figures, these differ each time that it is taken."""
+    if device.type == "cuda":
+        peak = torch.cuda.max_memory_allocated(device)
+    else:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    speed = round(tokens / seconds, 1)
+    return {"seconds": round(seconds, 3), "tokens_per_second": speed, "peak_gb": round(peak / 1e9, 2)}
+
+
+def summary(metrics: Mapping[str, Any]) -> str:
+    """For the progress bar."""
+    name = "reward_mean" if "reward_mean" in metrics else "loss"
+    return f"step {metrics['step']}  {name} {metrics[name]:.4g}  {metrics['tokens_per_second']:,.0f} tokens/s"
+
+
+def _loggable(value: Any) -> Any:
+    """Seven digits, which is all that fp32 holds. JSON has no NaN, so that is null."""
+    if isinstance(value, Mapping):
+        return {key: _loggable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_loggable(item) for item in value]
+    if isinstance(value, float):
+        return float(f"{value:.7g}") if math.isfinite(value) else None
+    return value
