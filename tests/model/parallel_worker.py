@@ -87,7 +87,7 @@ def work(rank, base, folder, job):
 
     rules = RlSettings(max_tokens=3, max_turns=3, patience_seconds=600)
     task = EnvironmentTask([Source.open(Echo)], (), None, None)
-    [group] = Player(sampler, Template(base, {}), task, rules, model).play(task.prompts, 5, seed=0)
+    [group] = Player(sampler, Template(Path(base), {}), task, rules, model).play(task.prompts, 5, seed=0)
     assert bool(Echo.steps) == (rank == 0), "only the first rank plays"
     results["episodes"] = torch.tensor([p for rollout in group.rollouts for p in rollout.logprobs])
     results["episodes' rewards on every rank"] = model.ranks.total(group.rewards.float()) / int(size)
