@@ -102,9 +102,11 @@ def _sampler_bytes(setup: Setup, settings: RlSettings, prompt_tokens: int) -> tu
         )
     cache = int(min(pages * page, limit))
     scratch = 0
-    if setup.value_bytes == 4 and setup.device == "cpu":
+    if setup.device == "cpu":
         shapes = {name: setup.shard_shape(weight) for name, weight in architecture.weights.items()}
-        merged = 4 * sum(math.prod(shape) for name, shape in shapes.items() if _is_projection(name, shape))
+        merged = setup.value_bytes * sum(
+            math.prod(shape) for name, shape in shapes.items() if _is_projection(name, shape)
+        )
         scratch = min(int(settings.scratch_gb * GB), merged)
     rows = min(samples + prompts * prompt_tokens, sizes.rows_a_step(seats))
     rows, draws = (sizes.padded_rows(rows),) * 2 if setup.device == "cuda" else (rows, samples)

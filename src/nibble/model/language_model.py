@@ -21,6 +21,7 @@ from nibble.model.projection import DenseLayer, Projection
 from nibble.model.settings import LoraSettings, ModelSettings
 from nibble.model.source import Source
 from nibble.model.truncation import WHOLE, Truncation, is_kept
+from nibble.nvfp4.layers import PackedLayer
 
 LOGITS_A_CHUNK = 2**25
 
@@ -187,13 +188,25 @@ class LanguageModel(nn.Module):
 
     @contextmanager
     def merged(self, budget_bytes: float) -> Iterator[None]:
-        """While sampling in fp32, spends a fixed scratch budget so as not to dequantize at every token."""
+        """While sampling, spends a fixed scratch budget so as not to dequantize at every token.
+
+        In bf16 the LoRA stays apart, since most of it would be rounded away in the sum.
+        """
+        holding = []
         try:
-            for projection in self._projections if self.dtype == torch.float32 else ():
-                if 4 * projection.values <= budget_bytes:
-                    budget_bytes -= 4 * projection.values
+            for projection in self._projections:
+                if (size := self.dtype.itemsize * projection.values) > budget_bytes:
+                    continue
+                if self.dtype == torch.float32:
                     projection.merge()
+                    budget_bytes -= size
+                elif isinstance(base := projection.base, PackedLayer):
+                    base.held = base.dequantize(self.dtype)
+                    holding.append(base)
+                    budget_bytes -= size
             yield
         finally:
+            for base in holding:
+                base.held = None
             for projection in self._projections:
                 projection.merged = None

@@ -66,6 +66,9 @@ def packed_layer(packed: Packed, backend: Backend = "auto", layouts: Literal[1, 
 class PackedLayer(nn.Module):
     """`x @ weight.T` for a weight [out, in], or the grouped product for experts [experts, out, in]."""
 
+    held: Tensor | None = None
+    """The weight unpacked, for as long as a sampler on a CPU lends it the room."""
+
     def __init__(self, backend: Backend, packed: Packed, transposed: Packed | None = None) -> None:
         super().__init__()
         self.backend = backend
@@ -88,6 +91,8 @@ class PackedLayer(nn.Module):
         return y if x.ndim == 2 else y.view(*x.shape[:-1], self.shape[0])
 
     def output(self, x: Tensor, ends: Tensor | None) -> Tensor:
+        if self.held is not None:
+            return x @ self.held.T if ends is None else multiply_groups(x, self.held, ends, True)
         if self.backend == "te":
             return blackwell.multiply(x, self.rowwise.packed, ends)
         return self._multiply(x, self.rowwise.packed, ends, transpose=True)
@@ -100,7 +105,7 @@ class PackedLayer(nn.Module):
         return self._multiply(grad, self.columnwise.packed, ends, transpose=True)
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
-        return dequantize(self.rowwise.packed, dtype)
+        return dequantize(self.rowwise.packed, dtype) if self.held is None else self.held.to(dtype)
 
     @property
     def nbytes(self) -> int:

@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 from nibble.data.template import Example
 from nibble.model.load import load_model
 from nibble.model.settings import ModelSettings
+from nibble.nvfp4 import layers
 from nibble.sampling import Sampling
 from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.train.batches import micro_batches
@@ -62,3 +63,14 @@ def test_ending_one_rollout_early_leaves_the_others_as_they_were(glm):
     cut = sampler.sample(prompts, 3, sampling, seed=2, is_over=lambda prompt, t: prompt == 0 and len(t) == 4)
     assert [rollout.tokens for rollout in cut[0]] == [rollout.tokens[:4] for rollout in whole[0]]
     assert [rollout.tokens for rollout in cut[1]] == [rollout.tokens for rollout in whole[1]]
+
+
+def test_in_bf16_the_scratch_saves_unpacking_and_changes_no_bit(packed_glm, monkeypatch):
+    model, unpacked, drawn = adapted(packed_glm, dtype="bf16"), [], []
+    unpack = layers.dequantize
+    monkeypatch.setattr(layers, "dequantize", lambda *given: unpacked.append(0) or unpack(*given))
+    for scratch_gb in (1, 0):
+        drawn.append(EmbeddedSampler(model, scratch_gb).sample([[7, 8]], 3, Sampling(9, frozenset()), seed=0))
+        drawn.append(len(unpacked))
+    held, few, apart, many = drawn
+    assert held == apart and many > 5 * few
