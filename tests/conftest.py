@@ -1,6 +1,7 @@
 """A tiny random GLM-5.2 that transformers made and saved, which many tests load."""
 
 import os
+from functools import cache
 
 import pytest
 
@@ -53,6 +54,25 @@ def glm(tmp_path_factory):
     model.to(torch.bfloat16).save_pretrained(folder)
     write_tokenizer(folder, ["yes no yes", "no"])
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives the folder of a family, tiny and random, as transformers saves it or as nibble packs that."""
+    from in_transformers import write_tiny
+
+    from nibble.checkpoint.convert import quantize_checkpoint
+
+    @cache
+    def made(name, packed, seed):
+        folder = tmp_path_factory.mktemp("family") / "model"
+        if packed:
+            quantize_checkpoint(made(name, False, seed), folder, pack="all")
+        else:
+            write_tiny(name, folder, seed)
+        return folder
+
+    return lambda name, packed=False, seed=0: made(name, packed, seed)
 
 
 @pytest.fixture(scope="session")

@@ -27,7 +27,7 @@ DEEPSEEK = {
     "kv_lora_rank": 16,
     "qk_nope_head_dim": 8,
     "qk_rope_head_dim": 8,
-    "v_head_dim": 12,
+    "v_head_dim": 24,
 }
 GRANITE = {
     "model_type": "granitemoe",
@@ -72,6 +72,11 @@ FAMILIES = {
     | {"model_type": "deepseek_v32", "index_n_heads": 32, "index_head_dim": 16, "index_topk": 8}
     | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
     "kimi_k2": DEEPSEEK | {"model_type": "kimi_k2", "n_group": 1, "topk_group": 1},
+    "qwen3_next": {"model_type": "qwen3_next", "mlp_only_layers": [0], **QWEN3_5, **BESIDE_A_SHARED_ONE},
+    "qwen3_5_text": {"model_type": "qwen3_5_text", **QWEN3_5, "linear_conv_kernel_dim": 3},
+    "qwen3_5_moe_text": {"model_type": "qwen3_5_moe_text", **QWEN3_5, **BESIDE_A_SHARED_ONE},
+    "qwen3_5": {"model_type": "qwen3_5_text", "tie_word_embeddings": True, **QWEN3_5},
+    "qwen3_5_moe": {"model_type": "qwen3_5_moe_text", **QWEN3_5, **BESIDE_A_SHARED_ONE},
 }
 VARIANTS = {
     "a head of keys for each query": {"model_type": "llama", "num_key_value_heads": 4},
@@ -80,3 +85,12 @@ VARIANTS = {
     "one sigmoid choice": DEEPSEEK | {"num_experts_per_tok": 1, "n_group": 1, "topk_group": 1},
     "one softmax choice": GRANITE | {"num_experts_per_tok": 1},
 }
+TOWER = {"hidden_size": 32, "intermediate_size": 32}
+QWEN_TOWER = {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "patch_size": 2, **TOWER}
+WRAPPED = {"mistral3": FAMILIES["mistral"]}
+TOWERS = {
+    "qwen3_5": QWEN_TOWER,
+    "qwen3_5_moe": QWEN_TOWER,
+    "mistral3": {"model_type": "pixtral", "num_hidden_layers": 1, "num_attention_heads": 2, **TOWER},
+}
+"""The models of these names hold their text model beside a vision tower."""

@@ -2,11 +2,19 @@
 
 import torch
 
+from nibble.data.template import Example
 from nibble.model.context import TreeContext
 from nibble.model.load import load_model
 from nibble.model.settings import LoraSettings, ModelSettings
 from nibble.model.tree import TokenTree
+from nibble.sampling import Sampling
+from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.system.seeds import derive_seed
+from nibble.train.optimizer import Optimizer
+from nibble.train.settings import TrainSettings
+from nibble.train.sft.loop import mean_loss
+
+PROMPT = 9
 
 
 def adapted(folder, experts="each", lora_dtype="fp32", targets=None, **settings):
@@ -31,6 +39,25 @@ def logits_of(model, sequences):
     tree, device = TokenTree(sequences), model.ranks.device
     logits = model.logits(model(torch.from_numpy(tree.tokens).to(device), TreeContext(tree, device)))
     return torch.stack([logits[path] for path in tree.paths])
+
+
+def results_of(model):
+    """Whole, under any layout: factors, logits, the loss's gradients and greedy samples. The tree forks."""
+    tokens = random_tokens(4, 24)
+    tokens[1, :10], tokens[2, :12] = tokens[0, :10], tokens[0, :12]
+    with torch.no_grad():
+        results = {"tokens": tokens, "logits": logits_of(model, tokens.tolist())}
+    groups = EmbeddedSampler(model).sample(tokens[:, :PROMPT].tolist(), 1, Sampling(15, frozenset(), 0.0), 0)
+    results["greedy"] = torch.tensor([rollout.tokens for [rollout] in groups])
+    results |= {
+        name: model.ranks.assemble(held.parameter, held.shard) for name, held in model.trainable.items()
+    }
+    optimizer = Optimizer(
+        model, TrainSettings(clip_grad=1e9, betas=(0, 0))
+    )  # So its average is the gradient.
+    optimizer.step(1, mean_loss(model, [Example(row[:1], row[1:]) for row in tokens.tolist()], 4096))
+    averages = {name: held for name, held in optimizer.tensors().items() if name.endswith("exp_avg")}
+    return results | {name: model.ranks.assemble(*held) for name, held in averages.items()}
 
 
 def relative_error(found, expected):

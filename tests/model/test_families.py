@@ -4,21 +4,22 @@ import json
 import shutil
 import subprocess
 import sys
-from functools import cache
+from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
+from in_transformers import check_against_transformers, config_of, every_projection, in_transformers
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from tiny_families import FAMILIES, LLAMA3, SIZES, VARIANTS, YARN
-from tiny_models import adapted, logits_of, random_tokens, relative_error
+from tiny_families import FAMILIES, LLAMA3, SIZES, TOWERS, VARIANTS, WRAPPED, YARN
+from tiny_models import adapted, logits_of, random_tokens, relative_error, results_of
 from torch.nn import functional
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from nibble.checkpoint import Checkpoint
 from nibble.checkpoint.adapter import WEIGHTS, adapted_modules, load_adapter, save_adapter
-from nibble.checkpoint.convert import dequantize_checkpoint, quantize_checkpoint
+from nibble.checkpoint.convert import dequantize_checkpoint
 from nibble.checkpoint.export import export_adapter, merge_adapter
 from nibble.data.template import Example
 from nibble.errors import Refusal
@@ -27,6 +28,7 @@ from nibble.model.adapters import extract_adapter
 from nibble.model.families import read_architecture, supported
 from nibble.model.layers.attention import frequencies
 from nibble.model.load import load_model
+from nibble.model.mixers.delta_net import TOKENS_A_CHUNK
 from nibble.model.settings import LoraSettings, ModelSettings, ParallelSettings
 from nibble.sampling import Sampling
 from nibble.sampling.engine.sampler import EmbeddedSampler
@@ -35,63 +37,13 @@ from nibble.train.settings import TrainSettings
 from nibble.train.sft.loop import mean_loss
 
 CPU = ModelSettings(device="cpu")
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    @cache
-    def folder_of(name, packed=False, seed=0):
-        folder = tmp_path_factory.mktemp("family") / "model"
-        if packed:
-            quantize_checkpoint(folder_of(name), folder, pack="all")
-            return folder
-        torch.manual_seed(seed)
-        stated = json.loads(json.dumps(SIZES | (FAMILIES | VARIANTS)[name]))
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**as_transformers_knows(stated)))
-        for key, tensor in model.state_dict().items():
-            tensor.normal_(1.0 if key.endswith("norm.weight") else 0.0, 0.1)
-        model.bfloat16().save_pretrained(folder)
-        (folder / "config.json").write_text(
-            json.dumps(config_of(folder) | {"model_type": stated["model_type"]})
-        )
-        return folder
-
-    return folder_of
-
-
-def config_of(folder):
-    return json.loads((folder / "config.json").read_text())
-
-
-def as_transformers_knows(config):
-    """Kimi K2 comes with code of its own, which is DeepSeek-V3's."""
-    return config | {"model_type": "deepseek_v3"} if config["model_type"] == "kimi_k2" else config
-
-
-def every_projection(folder):
-    weights = read_architecture(config_of(folder)).weights
-    return tuple({name.split(".")[-2] for name in weights if "_proj" in name and "indexer" not in name})
-
-
-def in_transformers(folder):
-    config = AutoConfig.for_model(**as_transformers_knows(config_of(folder)))
-    return AutoModelForCausalLM.from_pretrained(
-        folder, config=config, dtype=torch.float32, experts_implementation="eager"
-    )
-
-
-def logits_with_merged_factors(folder, factors, tokens):
-    reference = in_transformers(folder)
-    weights = {name: weight.detach() for name, weight in reference.named_parameters()}
-    for module in {name.rpartition(".")[0] for name in factors}:
-        delta, name = 2 * factors[f"{module}.lora_B"] @ factors[f"{module}.lora_A"], f"{module}.weight"
-        if ".experts." in module:
-            experts, _, projection = module.rpartition(".")
-            name = module if projection == "down_proj" else f"{experts}.gate_up_proj"
-            halves = {"gate_proj": (delta, 0 * delta), "up_proj": (0 * delta, delta), "down_proj": (delta,)}
-            delta = torch.cat(halves[projection], 1)
-        weights[name] = weights[name] + delta
-    return torch.func.functional_call(reference, weights, (tokens,), tie_weights=False).logits
+DENSE = ("llama", "qwen2", "qwen3", "mistral", "granite", "qwen3_5", "qwen3_5_text")
+# As tp, ep and etp on two ranks. Where tp is 1, the ranks divide the data.
+ON_RANKS = [
+    (name, packed, layout)
+    for name, packed in product(FAMILIES, (False, True))
+    for layout in ([(2, 1, 1), (1, 1, 1)] if name in DENSE else [(2, 2, 1), (2, 1, 2), (1, 2, 1)])
+]
 
 
 def test_every_family_is_tested():
@@ -105,49 +57,46 @@ def test_reading_a_config_needs_no_torch():
     )
 
 
-@pytest.mark.parametrize("name", FAMILIES | VARIANTS)
-def test_logits_and_lora_gradients_match_transformers(tiny, monkeypatch, name):
+@pytest.mark.parametrize(
+    ("name", "packed"), [*product(FAMILIES, (False, True)), *((name, False) for name in VARIANTS)]
+)
+def test_logits_lora_gradients_and_greedy_samples_match_transformers(tiny, monkeypatch, name, packed):
     monkeypatch.setitem(context.QUERIES_A_CHUNK, "cpu", 16)
+    monkeypatch.setitem(TOKENS_A_CHUNK, "cpu", 6)
     monkeypatch.setattr(context, "KEYS_WORTH_RECOMPUTING", 16)
-    model = adapted(tiny(name), targets=every_projection(tiny(name)), recompute=name in FAMILIES)
-    tokens = random_tokens(2, 24)
-    tokens[1, :10] = tokens[0, :10]
-    factors = {key: held.parameter.detach().clone().requires_grad_() for key, held in model.trainable.items()}
-
-    found, expected = (
-        logits_of(model, tokens.tolist()),
-        logits_with_merged_factors(tiny(name), factors, tokens),
-    )
-    for logits in (found, expected):
-        functional.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten()).backward()
-
-    torch.testing.assert_close(found, expected, atol=3e-5, rtol=0)
-    assert len(factors) >= 2 * 2 * 7
-    for key, held in model.trainable.items():
-        assert relative_error(held.parameter.grad, factors[key].grad) < 3e-5, key
+    model = adapted(tiny(name, packed), targets=every_projection(tiny(name)), recompute=not packed)
+    assert any("o_proj.weight" in key for key in model.held) != packed
+    check_against_transformers(tiny(name, packed), results_of(model))
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize(("packed", "dtype"), [(False, "bf16"), (True, "fp32")])
-def test_bf16_and_nvfp4_bases_train(tiny, name, packed, dtype):
-    lora = LoraSettings(rank=8, alpha=16, targets=every_projection(tiny(name)))
-    model = load_model(tiny(name, packed), None, ModelSettings(device="cpu", dtype=dtype), lora)
+def test_training_in_bf16_starts_at_fp32s_loss_and_lowers_it(tiny, name):
+    lora, examples = (
+        LoraSettings(rank=8, alpha=16, targets=every_projection(tiny(name))),
+        [Example([5, 6], random_tokens(12).tolist())],
+    )
+    model = load_model(tiny(name), None, ModelSettings(device="cpu", dtype="bf16"), lora)
     optimizer, losses = Optimizer(model, TrainSettings(lr=1e-2, warmup_steps=0)), []
     for step in range(1, 5):
-        losses.append(mean_loss(model, [Example([5, 6], random_tokens(12).tolist())], 64))
+        losses.append(mean_loss(model, examples, 64))
         optimizer.step(step, losses[-1])
+    assert losses[0] == pytest.approx(
+        mean_loss(load_model(tiny(name), None, CPU, lora), examples, 64), rel=0.02
+    )
     assert losses[-1] < losses[0] - 1
-    assert any("o_proj.weight" in key for key in model.held) != packed
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_an_nvfp4_base_gives_the_logits_of_its_dequantized_copy(tiny, tmp_path, name):
+@pytest.mark.parametrize("name", ["llama", "granitemoe", "mixtral", "qwen3_5_moe"])
+def test_transformers_loads_a_dequantized_copy_to_the_logits_of_the_nvfp4_base(tiny, tmp_path, name):
     dequantize_checkpoint(tiny(name, True), tmp_path / "plain")
     tokens = random_tokens(1, 12)
     found = logits_of(load_model(tiny(name, True), settings=CPU), tokens.tolist())
     # The copy is rounded to bf16, which may flip a token's choice of experts. Hence the median.
-    assert (found - in_transformers(tmp_path / "plain")(tokens).logits).abs().median() < 0.01
-    assert (found - in_transformers(tiny(name))(tokens).logits).abs().median() > 0.02
+    error, rounding = (
+        (found - in_transformers(folder)(tokens).logits).abs().median()
+        for folder in (tmp_path / "plain", tiny(name))
+    )
+    assert error < rounding / 10
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -175,7 +124,10 @@ def test_the_cache_holds_each_shared_head_once_or_only_the_latent(tiny, name, wi
 @pytest.mark.parametrize(
     ("name", "experts", "targets"),
     [
-        *((name, "each", None) for name in FAMILIES),
+        *((name, "each", None) for name in FAMILIES | WRAPPED),
+        ("mixtral", "shared-outer", ("up_proj",)),
+        ("qwen3_5_moe", "shared-outer", ("up_proj",)),
+        ("qwen3_5_moe", "each", ("gate_proj", "up_proj", "down_proj")),
         ("qwen3_moe", "shared-outer", ("up_proj",)),
         ("granitemoe", "shared-outer", ("up_proj",)),
         ("granitemoe", "each", ("q_proj", "v_proj")),
@@ -188,7 +140,8 @@ def test_an_exported_adapter_gives_the_trainers_logits_in_peft(tiny, tmp_path, n
     model = adapted(tiny(name), experts, targets=targets or every_projection(tiny(name)))
     save_adapter(tmp_path / "trained", extract_adapter(model, "base"))
     export_adapter(tiny(name), tmp_path / "trained", tmp_path / "peft")
-    reference, tokens = in_transformers(tiny(name)), random_tokens(2, 12)
+    kind = AutoModelForImageTextToText if name in TOWERS else AutoModelForCausalLM
+    reference, tokens = in_transformers(tiny(name), kind), random_tokens(2, 12)
     bare = reference(tokens).logits
     expected = PeftModel.from_pretrained(reference, tmp_path / "peft")(tokens).logits
     assert relative_error(bare, expected) > 0.01
@@ -307,6 +260,10 @@ def test_old_and_new_spellings_give_transformers_rotation(name, spelling):
         ("mixtral", {"router_jitter_noise": 0.01}, "router_jitter_noise=0.01"),
         ("minimax_m2", {"attn_type_list": [1, 0]}, "attn_type_list=0"),
         ("minimax_m2", {"qk_norm_type": "per_head"}, "qk_norm_type='per_head'"),
+        ("qwen3_next", {"attn_output_gate": False}, "attn_output_gate=False"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type='sigmoid'"),
+        ("qwen3_5_text", {"linear_num_key_heads": 3}, "4 value heads cannot share 3"),
+        ("qwen3_5_moe_text", {"layer_types": ["mamba"] * 3}, "'mamba' in layer_types"),
         ("deepseek_v32", {"index_topk_freq": 4}, "index_topk_freq=4"),
         ("llama", {"model_type": "qwen2_moe"}, "these are: deep.* nearest by name is qwen3_moe"),
         (
@@ -360,15 +317,21 @@ def test_nibble_memory_plans_what_it_measures(tiny, nibble, name):
     assert json.loads(nibble("memory", *options, "--tokens", 256, "--rl"))["peak_gb"] >= planned["peak_gb"]
 
 
+@pytest.fixture(scope="module")
+def on_two_ranks(tiny, tmp_path_factory):
+    """One launch for all families and layouts."""
+    folder = tmp_path_factory.mktemp("ranks")
+    jobs = {
+        f"{name} {packed} {layout}": [str(tiny(name, packed)), layout] for name, packed, layout in ON_RANKS
+    }
+    (folder / "jobs.json").write_text(json.dumps(jobs))
+    subprocess.run(
+        [sys.executable, Path(__file__).with_name("families_worker.py"), folder], check=True, timeout=900
+    )
+    return lambda *job: load_file(folder / f"{' '.join(map(str, job))}.safetensors")
+
+
 @pytest.mark.slow
-def test_two_tensor_ranks_give_one_processs_results_with_grouped_queries(tiny, tmp_path):
-    base = tiny("granitemoe", True)
-    jobs = [f"{layout}:each:{','.join(every_projection(base))}" for layout in ("1:1,1,1", "2:2,2,1")]
-    worker = Path(__file__).with_name("parallel_worker.py")
-    subprocess.run([sys.executable, worker, base, tmp_path, *jobs], check=True, timeout=900)
-    expected, found = (load_file(tmp_path / f"{job}.safetensors") for job in jobs)
-    assert sum(name.startswith("gradient") and ".self_attn." in name for name in expected) == 16
-    for name in expected:
-        assert relative_error(found[name], expected[name]) < (5e-3 if name.startswith("update") else 1e-4), (
-            name
-        )
+@pytest.mark.parametrize(("name", "packed", "layout"), ON_RANKS)
+def test_each_parallel_layout_matches_transformers(tiny, on_two_ranks, name, packed, layout):
+    check_against_transformers(tiny(name, packed), on_two_ranks(name, packed, layout))

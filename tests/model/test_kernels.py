@@ -14,7 +14,7 @@ from nibble.sampling.engine.cache import Cache, EagerStep, KernelStep
 
 pytest.importorskip("triton")
 
-from nibble.model.kernels import logits, paged, routing, rows
+from nibble.model.kernels import logits, paged, recurrent, routing, rows
 
 
 @pytest.fixture
@@ -57,14 +57,18 @@ def test_choosing_sorting_and_combining_on_a_rank_with_some_experts(normal, monk
 
 
 @pytest.mark.parametrize(
-    ("layout", "heads", "programs", "topk"),
-    [(CacheLayout(2, 12, 12, 24), 6, 0, 0), (CacheLayout(1, 32, 24), 3, 2, 20)],
+    ("layout", "heads", "programs", "topk", "window"),
+    [
+        (CacheLayout(2, 12, 12, 24), 6, 0, 0, None),
+        (CacheLayout(2, 12, 12, 24), 2, 0, 0, 7),
+        (CacheLayout(1, 32, 24), 3, 2, 20, None),
+    ],
 )
-def test_attending_over_scattered_slots(normal, monkeypatch, layout, heads, programs, topk):
+def test_attending_over_scattered_slots(normal, monkeypatch, layout, heads, programs, topk, window):
     monkeypatch.setattr(paged, "PROGRAMS_A_MULTIPROCESSOR", programs)  # With 0, no row is split.
     monkeypatch.setattr(paged, "TILE_BYTES", 2048)
     layouts, device = {(0, "keys"): layout, (0, "index"): CacheLayout(1, 8)}, normal(1).device
-    architecture = SimpleNamespace(cache=lambda *_: layouts)
+    architecture = SimpleNamespace(cache=lambda *_: layouts, state=lambda _: {})
     model = SimpleNamespace(
         architecture=architecture, dtype=torch.float32, ranks=SimpleNamespace(tp=1, device=device)
     )
@@ -86,7 +90,32 @@ def test_attending_over_scattered_slots(normal, monkeypatch, layout, heads, prog
         step.write(0, "index", new[:, :8])
         if topk:
             step.select(0, index_q, say, topk)
-        results.append(step.attend(0, q, 0.3, 0))
+        results.append(step.attend(0, q, 0.3, 0, window))
+    torch.testing.assert_close(*results)
+
+
+def test_a_delta_net_from_no_state_from_a_shared_one_and_in_place(normal, monkeypatch):
+    monkeypatch.setattr(recurrent, "VALUES_A_PROGRAM", 8)
+    monkeypatch.setattr(recurrent, "CHANNELS_A_PROGRAM", 32)
+    shapes, device = {(0, "tail"): (3, 36), (0, "matrix"): (2, 6, 12)}, normal(1).device
+    architecture = SimpleNamespace(cache=lambda *_: {}, state=lambda _: shapes)
+    model = SimpleNamespace(
+        architecture=architecture, dtype=torch.float32, ranks=SimpleNamespace(tp=1, device=device)
+    )
+    (cache := Cache(model, seats=5, longest=8)).allocate(pages=1, states=6)
+    # Three rows draw, two prompts are read, and one row pads.
+    runs = [(1, 0, 1), (1, 0, 2), (1, 3, 3), (2, 4, 4), (0, -1, 0), (4, -1, 5), *[(0, -1, 0)] * 4]
+    places = cache, *torch.zeros(3, 10, dtype=torch.int64, device=device)
+    x, weight, decay, rate = normal(10, 36), normal(36, 4), -normal(10, 2).abs(), normal(10, 2).sigmoid()
+    earlier, results = {key: normal(*store.shape) for key, store in cache.stores.items()}, []
+    for step in (EagerStep(*places, [(3, 1), (1, 2), (1, 4), (1, 1)]), KernelStep(*places)):
+        for key, store in cache.stores.items():
+            store.copy_(earlier[key])[5] = torch.nan
+        step.runs_3B = torch.tensor(runs, device=device).T.contiguous()
+        q, k, v = (mixed := step.convolve(0, x, weight)).split((6, 6, 24), 1)
+        out = step.recur(0, q.unsqueeze(1), k.unsqueeze(1), v.unflatten(1, (2, 12)), decay, rate)
+        assert out.isfinite().all()
+        results.append((mixed[:9], out[:9], *(store.clone() for store in cache.stores.values())))
     torch.testing.assert_close(*results)
 
 

@@ -26,6 +26,11 @@ def test_megatron_compiles_through_the_one_name_that_was_replaced_as_it_was_impo
     ]
 
 
+def test_megatron_would_import_flash_linear_attention_and_does_not():
+    delta_net = sys.modules["megatron.core.ssm.gated_delta_net.common"]
+    assert "from fla." in inspect.getsource(delta_net) and not delta_net.HAVE_FLA
+
+
 def test_sequence_parallelism_forks_a_generator_that_needs_no_card(glm, monkeypatch):
     model, tracker = adapted(glm), megatron.tensor_parallel.get_cuda_rng_tracker()
     monkeypatch.setattr(model.trunk.config, "sequence_parallel", True)

@@ -14,7 +14,7 @@ from torch import Tensor
 from nibble.checkpoint.expert_factors import Factors, fuse, projections_to_fuse, unfuse
 from nibble.checkpoint.folder import read_json, require_space
 from nibble.checkpoint.names import EXPERT, layer_of, natural_order
-from nibble.checkpoint.peft_config import PeftConfig
+from nibble.checkpoint.peft_config import BESIDE_TEXT_MODEL, PeftConfig
 from nibble.checkpoint.peft_factors import follow_config, fused_parameters
 from nibble.checkpoint.spelling import Spelling
 from nibble.checkpoint.tensor_file import Stored, read_header, require_finite, write_file
@@ -292,6 +292,9 @@ def _peft_config(adapter: Adapter) -> dict[str, Any]:
     shared = any(".shared_expert" in module for module in adapter.factors)
     depth = 1 if routed == shared else 2
     layers = sorted({layer for module in adapter.factors if (layer := layer_of(module)) is not None})
+    selection: dict[str, Any] = {"layers_to_transform": layers} if adapter.partial and layers else {}
+    if adapter.spelling.is_wrapped:
+        selection["exclude_modules"] = BESIDE_TEXT_MODEL
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -302,14 +305,14 @@ def _peft_config(adapter: Adapter) -> dict[str, Any]:
         "bias": "none",
         "inference_mode": True,
         "target_modules": sorted({".".join(module.split(".")[-depth:]) for module in adapter.factors}),
-    } | ({"layers_to_transform": layers} if adapter.partial and layers else {})
+    } | selection
 
 
 def _fused_peft_config(adapter: Adapter) -> dict[str, Any]:
     plain = {module: pair for module, pair in adapter.factors.items() if pair[0].ndim == 2}
     config = _peft_config(replace(adapter, factors=plain))
     stacks = sorted({module.rpartition(".")[0] for module in adapter.factors.keys() - plain.keys()})
-    if not adapter.partial:
+    if not (adapter.partial or adapter.spelling.is_wrapped):
         stacks = ["experts"]
     return config | {
         "target_parameters": [

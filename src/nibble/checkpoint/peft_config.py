@@ -32,6 +32,9 @@ CHANGE_THE_BASE = {
     **{"pissa": "PiSSA", "olora": "OLoRA", "corda": "CorDA"},
     **{"astra": "Astra", "loftq": "LoftQ", "lora_ga": "LoRA-GA"},
 }
+BESIDE_TEXT_MODEL = r"(?!.*\b(language|text)_model\.).*"
+"""As `exclude_modules`, it keeps PEFT out of a vision tower. If the text model was loaded by itself, under
+other names, PEFT then stops. Otherwise it would find no key, and go on with an adapter of zeros."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,9 @@ class PeftConfig:
         names = get("target_modules")
         return (
             get("layers_to_transform") not in (None, [])
-            or bool(get("exclude_modules") or get("target_parameters"))
+            or (bool(get("exclude_modules"))
+            and get("exclude_modules") != BESIDE_TEXT_MODEL)
+            or bool(get("target_parameters"))
             or not isinstance(names, list)
             or any("." in str(name) for name in names)
         )

@@ -56,8 +56,7 @@ class Checkpoint:
 
     def is_beside_text_model(self, name: str) -> bool:
         """Whether it belongs to a vision tower, or to anything else beside a wrapped text model."""
-        is_wrapped = self.spelling.trunk != "model"
-        return is_wrapped and not name.startswith(
+        return self.spelling.is_wrapped and not name.startswith(
             ("model.layers.", "model.embed_tokens.", "model.norm.", "lm_head.")
         )
 

@@ -40,10 +40,14 @@ class Spelling:
             (config or {}).get("model_type") in NEVER_GATHERED,
         )
 
+    @property
+    def is_wrapped(self) -> bool:
+        return self.trunk != "model"
+
     def own(self, stored: str) -> str:
         """nibble's name for a tensor or a module."""
         name = stored
-        if self.trunk != "model":
+        if self.is_wrapped:
             if (match := _TRUNK.match(name)) and match[1] == self.trunk:
                 name = "model" + name.removeprefix(self.trunk)
             elif name.startswith(_WRAPPED_HEAD):

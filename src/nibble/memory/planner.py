@@ -10,6 +10,7 @@ from nibble.model.architecture import EMBEDDING
 from nibble.nvfp4 import BLOCK
 from nibble.sampling.engine import sizes
 from nibble.sampling.engine.pages import pages_to_finish
+from nibble.sampling.engine.states import FEWEST_STATES
 from nibble.train.settings import RlSettings
 
 GB = 1e9
@@ -91,16 +92,18 @@ def _sampler_bytes(setup: Setup, settings: RlSettings, prompt_tokens: int) -> tu
         sizes.page_bytes(architecture, layout.tp, width, setup.value_bytes),
         (settings.engine.cache_gb or math.inf) * GB,
     )
-    if pages * page > limit:
+    states, state = FEWEST_STATES, sizes.state_bytes(architecture, layout.tp)
+    if (least := pages * page + states * state) > limit:
         raise Refusal(
-            f"a sample of {length + 1:,} tokens needs a cache of {pages * page / GB:.3g} GB, "
+            f"a sample of {length + 1:,} tokens needs a cache of {least / GB:.3g} GB, "
             f"and engine.cache_gb is {limit / GB:.3g}; raise that, or lower max_tokens"
         )
     if not setup.least_cache:
         pages = max(
             pages, sizes.pages_to_sample([prompt_tokens] * prompts, samples, settings.max_tokens, seats)
         )
-    cache = int(min(pages * page, limit))
+        states = sizes.states_to_sample(samples, seats)
+    cache = int(min(pages * page + states * state, limit))
     scratch = 0
     if setup.device == "cpu":
         shapes = {name: setup.shard_shape(weight) for name, weight in architecture.weights.items()}

@@ -140,6 +140,10 @@ class Architecture:
         layers = range(self.layers)
         return {(n, name): layout for n in layers for name, layout in self.mixer(n).cache(n, tp, longest)}
 
+    def state(self, tp: int) -> dict[tuple[int, str], tuple[int, ...]]:
+        """The shapes of what one rank holds of a sequence's recurrent state, by layer and name."""
+        return {(n, name): shape for n in range(self.layers) for name, shape in self.mixer(n).state(tp)}
+
     def _adaptable(self, lora: LoraSettings) -> dict[str, Weight]:
         return {
             name.removesuffix(".weight"): weight

@@ -1,5 +1,6 @@
-"""Which keys each query meets: the interfaces, the indexer's choice, and the form that training uses."""
+"""Which earlier tokens each token meets: the interfaces, the indexer's choice, and training's form."""
 
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from nibble.model.recurrence import TreeRecurrence
 from nibble.model.tree import TokenTree
 
 QUERIES_A_CHUNK = {"cpu": 128, "cuda": 512}
@@ -15,7 +17,19 @@ INDEX_HEADS_A_PASS = 4
 KEYS_WORTH_RECOMPUTING = 1024
 
 
-class Context(Protocol):
+class Recurrent(Protocol):
+    """A delta net's two steps. Each token goes on from the one before it in its own sequence."""
+
+    def convolve(self, layer: int, x_TC: Tensor, weight_CW: Tensor) -> Tensor:
+        """Each channel by itself. The last tap is the token's own."""
+
+    def recur(
+        self, layer: int, q_TGK: Tensor, k_TGK: Tensor, v_THV: Tensor, decay_TH: Tensor, rate_TH: Tensor
+    ) -> Tensor:
+        """See `delta_rule`."""
+
+
+class Context(Recurrent, Protocol):
     positions: Tensor
     longest: int
     """The most keys that any query will have to choose from."""
@@ -40,7 +54,7 @@ class Context(Protocol):
         """
 
 
-class Cached(Protocol):
+class Cached(Recurrent, Protocol):
     """A step of decoding. Each row is one token, which sees the earlier ones of its sequence in a cache."""
 
     positions: Tensor
@@ -104,6 +118,7 @@ class TreeContext:
         torch.backends.cuda.enable_cudnn_sdp(False)
         self.positions = torch.from_numpy(tree.depths).to(device)
         self.longest = int(tree.depths.max()) + 1
+        self._tree = tree
         self._ends = torch.from_numpy(tree.ends).to(device)
         self._chosen: dict[int | None, list[Tensor]] = {}
         self._chunks: list[tuple[slice, slice | Tensor]] = []
@@ -151,6 +166,16 @@ class TreeContext:
                 [checkpoint(attend_chunk, *c, use_reentrant=False, preserve_rng_state=False) for c in chunks]
             )
         return torch.cat([attend_chunk(*chunk) for chunk in chunks])
+
+    def convolve(self, layer: int, x_TC: Tensor, weight_CW: Tensor) -> Tensor:
+        return self._recurrence.convolve(x_TC, weight_CW)
+
+    def recur(self, layer: int, *inputs: Tensor) -> Tensor:
+        return self._recurrence.recur(*inputs)
+
+    @cached_property
+    def _recurrence(self) -> TreeRecurrence:
+        return TreeRecurrence(self._tree, self.positions.device)
 
     def _visible(self, queries: slice, keys: slice | Tensor) -> Tensor:
         query_Q1 = self._numbers[queries].unsqueeze(1)

@@ -1,6 +1,6 @@
 """Megatron-Core, bent to run on a CPU and without Transformer Engine. All of it is imported from here.
 
-Four things are changed, none of them outside Megatron. tests/model/test_megatron.py fails when one moves.
+Five things are changed, none of them outside Megatron. tests/model/test_megatron.py fails when one moves.
 """
 
 import importlib
@@ -36,9 +36,11 @@ def _hidden(package: str) -> Iterator[None]:
 #    and compiles again for each new number of tokens. It also warns of each optional library that is absent.
 # 2. Where it can import Transformer Engine, it routes with that product on any device and back end, and
 #    where that import breaks, so does Megatron's. Only nvfp4/blackwell.py is to use Transformer Engine.
+# 3. It would import flash-linear-attention, which takes seconds, for layers of its own that are not used.
 with (
     mock.patch.object(torch, "compile", _uncompiled),
     _hidden("transformer_engine"),
+    _hidden("fla"),
     warnings.catch_warnings(),
 ):
     warnings.simplefilter("ignore")
@@ -76,10 +78,10 @@ __all__ = [
     "use_device",
 ]
 
-# 3. Sequence parallelism forks a CUDA random generator for dropout. There is none, so the fork does nothing.
+# 4. Sequence parallelism forks a CUDA random generator for dropout. There is none, so the fork does nothing.
 tensor_parallel.random.initialize_rng_tracker(inference_rng_tracker=True)
 
-# 4. These modules allocate on `torch.cuda.current_device()`.
+# 5. These modules allocate on `torch.cuda.current_device()`.
 ALLOCATING_MODULES = (
     "megatron.core.tensor_parallel.layers",
     "megatron.core.tensor_parallel.mappings",

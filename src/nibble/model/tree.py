@@ -29,6 +29,9 @@ class TokenTree:
             self.paths[number], previous = path, sequence
         self.tokens, self.depths = np.concatenate(tokens), np.concatenate(depths)
         self.ends = ends[:count]
+        self.parents = np.full(count, -1)
+        for path in self.paths:
+            self.parents[path[1:]] = path[:-1]
 
     def __len__(self) -> int:
         return len(self.tokens)

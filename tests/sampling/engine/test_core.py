@@ -1,6 +1,7 @@
 """The engine on a tiny GLM-5.2, whose cache has latents and the indexer's keys, against transformers."""
 
 import random
+from itertools import product
 
 import pytest
 import torch
@@ -29,11 +30,12 @@ def finish(engine, requests):
     return [drawn[request] for request in requests]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("family", "seed"), [*product(["glm", "qwen3_next"], range(4)), ("mistral", 1)])
 def test_sharing_and_preemption_leave_the_logprobs_of_transformers_and_each_seeds_tokens(
-    glm, monkeypatch, seed
+    glm, tiny, monkeypatch, family, seed
 ):
-    chance, model = random.Random(seed), load_model(glm, settings=ModelSettings(device="cpu"))
+    folder = glm if family == "glm" else tiny(family)
+    chance, model = random.Random(seed), load_model(folder, settings=ModelSettings(device="cpu"))
     stem = random_tokens(24, seed=seed).tolist()
     prompts = [stem[: chance.choice([1, 9, 17, 24])] for _ in range(10)]
     requests = [
@@ -49,7 +51,7 @@ def test_sharing_and_preemption_leave_the_logprobs_of_transformers_and_each_seed
     monkeypatch.setattr(sizes, "ROWS_TO_READ_PROMPTS", 11)
     tight = Engine(model, EngineSettings(seats=4))
     tight.looks_ahead = seed % 2 == 1
-    with tight.open(64, pages=5):
+    with tight.open(64, pages=5, sequences=1 + seed):
         for store in tight.runner.cache.stores.values():
             store.fill_(torch.nan)
         found = finish(tight, requests)
@@ -58,7 +60,7 @@ def test_sharing_and_preemption_leave_the_logprobs_of_transformers_and_each_seed
         found += finish(tight, requests[-1:])
 
     assert [rollout.tokens for rollout in found[:-1]] == [rollout.tokens for rollout in expected]
-    reference = AutoModelForCausalLM.from_pretrained(glm, dtype=torch.float32)
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for request, rollout in zip(requests, found, strict=True):
         logits = reference(torch.tensor([[*request.tokens, *rollout.tokens[:-1]]])).logits[0]
         logprobs = (logits[len(request.tokens) - 1 :] / request.sampling.temperature).log_softmax(-1)
@@ -98,3 +100,13 @@ def test_a_request_that_can_never_fit_is_refused_with_the_sizes(glm):
     for prompt in ([], [320], [-1]):
         with pytest.raises(Refusal, match="empty or has a token outside"):
             sampler.sample([prompt], 1, Sampling(1, frozenset()), 0)
+
+
+def test_recurrent_states_count_against_the_caches_limit(tiny):
+    model = load_model(tiny("qwen3_next"), settings=ModelSettings(device="cpu"))
+    state = 2 * (3 * 96 + 4 * 8 * 16) * 4  # Two delta nets, each with a tail and four heads' matrices.
+    with (engine := Engine(model, EngineSettings(cache_gb=1e-4))).open(32, pages=100):
+        held = sum(store.nbytes for store in engine.runner.cache.stores.values())
+        assert 9e4 < held < 1.01e5 and 3 < engine.scheduler.states.count < 1e5 / state
+    with pytest.raises(Refusal, match=f"needs a cache of {(3 * state + 3 * 4096) / 1e9:.3g} GB"):
+        Engine(model, EngineSettings(cache_gb=2e-5)).open(32, pages=100).__enter__()

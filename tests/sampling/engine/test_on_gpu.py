@@ -93,7 +93,19 @@ def gaps(oracle, prompts, groups):
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3_moe", "glm", "unnormalized softmax", "no latent query", "granitemoe"]
+    "name",
+    [
+        "qwen3_moe",
+        "glm",
+        "unnormalized softmax",
+        "no latent query",
+        "granitemoe",
+        "glm4_moe",
+        "minimax_m2",
+        "deepseek_v32",
+        "qwen3_next",
+        "qwen3_5_text",
+    ],
 )
 def test_a_step_through_the_kernels_gives_the_trainers_logprobs(name):
     model, prompts = build(name, "cuda"), [random_tokens(n, seed=n).tolist() for n in (1, 10)]
@@ -107,6 +119,7 @@ def test_a_step_through_the_kernels_gives_the_trainers_logprobs(name):
         ("qwen3_moe", WIDE, "experts", {"rank": 16}),
         ("qwen3_moe", WIDE, "all", {"rank": 6, "targets": ("up_proj", "o_proj")}),
         ("qwen3_moe", WIDE | {"moe_intermediate_size": 96}, "all", {}),
+        ("qwen3_5_moe_text", WIDE | {"shared_expert_intermediate_size": 128}, "experts", {"rank": 16}),
         ("glm", WIDE | WIDE_LATENT | {"index_topk": 64}, "all", {"rank": 64, "experts": "shared-outer"}),
     ],
 )

@@ -7,13 +7,16 @@ import pytest
 from nibble.sampling import Sampling
 from nibble.sampling.engine.pages import PAGE, Pages, pages_to_finish
 from nibble.sampling.engine.scheduler import Progress, Request, Scheduler
+from nibble.sampling.engine.sizes import states_to_sample
+from nibble.sampling.engine.states import FEWEST_STATES, NO_STATE, States
 
 
 class Machine:
     """Runs batches as the runner does, and checks that each row sees its own sequence and nothing else."""
 
-    def __init__(self, pages, seats, rows, looks_ahead=False):
-        self.scheduler, self.looks_ahead = Scheduler(Pages(pages), seats, rows), looks_ahead
+    def __init__(self, pages, seats, rows, looks_ahead=False, states=0):
+        self.scheduler = Scheduler(Pages(pages), seats, rows, States(states) if states else None)
+        self.looks_ahead, self.states = looks_ahead, {NO_STATE: ()}
         self.cache, self.tables, self.batches, self.unseen, self.last = {}, {}, [], [], []
 
     def submit(self, tokens, max_tokens, seed=0, stops=()):
@@ -37,6 +40,8 @@ class Machine:
             table = self.tables[seat] = [*self.tables.get(seat, [])[:position], slot]
             assert len(table) == position + 1
             self.cache[slot] = (*(self.cache[table[-2]] if position else ()), token)
+        if self.scheduler.states:
+            self.move_states(batch, rows)
         self.last = []
         for draw in batch.draws:
             seen = self.cache[draw.slot]
@@ -55,6 +60,16 @@ class Machine:
                 if token in sampling.stop_tokens or len(progress.rollout.tokens) == sampling.max_tokens:
                     self.scheduler.finish(progress)
 
+    def move_states(self, batch, rows):
+        """A state holds the tokens that went into it. Sequences may run in any order, or all at once."""
+        assert len(batch.states) == len(batch.draws) + len(batch.fills)
+        for seat, (source, target) in batch.states.items():
+            assert 0 <= target < self.scheduler.states.count
+            assert not any(target in slots for other, slots in batch.states.items() if other != seat)
+            own = [(slot, token) for at, _, slot, token in rows if at == seat]
+            self.states[target] = (*self.states[source], *(token for _, token in own))
+            assert self.states[target] == self.cache[own[-1][0]]
+
     def finish(self, *requests):
         while not all(progress.done for progress in requests):
             self.step()
@@ -72,13 +87,15 @@ def alone(request):
     return tokens
 
 
+@pytest.mark.parametrize("recurrent", [False, True])
 @pytest.mark.parametrize("looks_ahead", [False, True])
-def test_under_any_pressure_each_sequence_gets_what_it_would_alone_and_no_page_leaks(looks_ahead):
+def test_under_any_pressure_each_sequence_gets_what_it_would_alone_and_nothing_leaks(looks_ahead, recurrent):
     preemptions = 0
     for seed in range(200):
         chance = random.Random(seed)
         seats, pages = chance.randint(1, 6), pages_to_finish(100) + chance.choice([0, 1, 4, 40])
-        machine, requests = Machine(pages, seats, seats + chance.choice([0, 3, 40]), looks_ahead), []
+        states = FEWEST_STATES + chance.choice([0, 1, 4, 30]) if recurrent else 0
+        machine, requests = Machine(pages, seats, seats + chance.choice([0, 3, 40]), looks_ahead, states), []
         for _ in range(14):
             earlier = chance.choice(requests) if requests and chance.random() < 0.7 else None
             start = chance.choice([earlier.request.tokens, earlier.tokens])[:70] if earlier else [1]
@@ -93,6 +110,9 @@ def test_under_any_pressure_each_sequence_gets_what_it_would_alone_and_no_page_l
         assert [p.rollout.tokens for p in requests] == [alone(p.request) for p in requests], seed
         assert machine.scheduler.pages.available == pages
         assert not machine.scheduler.running and not machine.scheduler.waiting
+        if recurrent:
+            machine.step()
+            assert machine.scheduler.states.available == states
         preemptions += machine.scheduler.preemptions
     assert preemptions > 100
 
@@ -117,3 +137,33 @@ def test_a_waiting_sequence_takes_the_seat_of_a_finished_one_at_once(looks_ahead
     machine = Machine(pages=20, seats=2, rows=64, looks_ahead=looks_ahead)
     machine.finish(*(machine.submit([n], length) for n, length in enumerate([9, 2, 3, 4])))
     assert [len(batch.draws) for batch in machine.batches][:9] == [2] * 9
+
+
+def rows_read(machine):
+    return sum(len(fill.tokens) for batch in machine.batches for fill in batch.fills)
+
+
+@pytest.mark.parametrize("seats", [2, 6])
+def test_a_group_goes_on_from_one_state_at_its_prompts_end(seats):
+    machine = Machine(pages=40, seats=seats, rows=32, states=states_to_sample(6, seats))
+    machine.finish(*(machine.submit([group] * 41, 5, seed) for group in range(3) for seed in range(6)))
+    assert rows_read(machine) == 3 * 40
+    assert max(len(batch.draws) for batch in machine.batches) == seats
+
+
+@pytest.mark.parametrize("looks_ahead", [False, True])
+def test_many_later_turns_at_once_all_go_on_from_the_states_that_their_answers_left(looks_ahead):
+    machine = Machine(pages=400, seats=16, rows=512, looks_ahead=looks_ahead, states=states_to_sample(16, 16))
+    turns = [machine.submit(list(range(21)), 9, seed) for seed in range(16)]
+    for _ in range(3):
+        machine.finish(*turns)
+        machine.batches.clear()
+        turns = [machine.submit([*turn.tokens, 7, 8, 9], 9, turn.request.seed) for turn in turns]
+        machine.finish(*turns)
+        assert rows_read(machine) == 16 * 3
+
+
+def test_a_preempted_sequence_goes_on_from_its_state_if_its_pages_are_still_there():
+    machine = Machine(pages=3, seats=2, rows=64, states=8)
+    machine.finish(machine.submit([1], 20), machine.submit([2], 20))
+    assert machine.scheduler.preemptions and not rows_read(machine)

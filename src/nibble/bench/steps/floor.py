@@ -14,6 +14,7 @@ from nibble.model.architecture import EMBEDDING
 from nibble.model.layers import choices
 from nibble.sampling.engine.runner import Runner
 from nibble.sampling.engine.scheduler import Batch
+from nibble.sampling.engine.sizes import state_bytes
 
 
 class Tally:
@@ -23,8 +24,8 @@ class Tally:
         self.setup, self._touched = setup, torch.zeros((), dtype=torch.int64, device=setup.device)
 
     def count(self, work: Callable[[], object]) -> Tensor:
-        """Steps; experts touched, over layers and steps; positions seen by rows; the same, prompts once."""
-        sort, run, counts = choices.sort, Runner.run, [0, 0, 0]
+        """Steps; experts touched, over layers and steps; positions seen; the same, prompts once; rows."""
+        sort, run, counts = choices.sort, Runner.run, [0, 0, 0, 0]
 
         def counting_sort(*arguments: Any) -> tuple[Tensor, Tensor]:
             order, ends = sort(*arguments)
@@ -40,6 +41,7 @@ class Tally:
             counts[0] += batch.rows > 0
             counts[1] += sum(map(len, held))
             counts[2] += sum(len(slots) - prompts[slots[0]] for slots in held) + sum(prompts.values())
+            counts[3] += len(held)
             return run(runner, batch)
 
         self._touched.zero_()
@@ -51,9 +53,12 @@ class Tally:
         return torch.tensor([counts[0], int(self._touched), *counts[1:]], dtype=torch.float64)
 
     def figures(self, counts: Tensor, longest: int, rate: float) -> dict[str, float]:
-        """For one step, from the counts of several. Each weight, factor and cached value is read once."""
+        """For one step, from the counts of several. Each weight, factor and cached value is read once.
+
+        A row's recurrent state is read once and written once.
+        """
         setup, architecture = self.setup, self.setup.architecture
-        touched, seen, distinct = (counts[1:] / counts[0]).tolist()
+        touched, seen, distinct, rows = (counts[1:] / counts[0]).tolist()
         routed = always = 0
         for name, weight in architecture.weights.items():
             if weight.experts:
@@ -68,6 +73,7 @@ class Tally:
         token = setup.value_bytes * sum(
             layout.width for layout in architecture.cache(setup.layout.tp, longest).values()
         )
+        always += round(2 * rows * state_bytes(architecture, setup.layout.tp))
         read, read_once = (always + share * routed + token * positions for positions in (seen, distinct))
         return {
             "experts_touched": round(share, 3),

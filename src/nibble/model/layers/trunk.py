@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nibble.model import architecture as shapes
 from nibble.model.layers.attention import GroupedQueryAttention, LatentAttention
+from nibble.model.layers.delta_net import GatedDeltaNet
 from nibble.model.layers.mlp import DenseMlp, mixture_of_experts
 from nibble.model.layers.norm import RmsNorm
 from nibble.model.loader import Loader
@@ -21,8 +22,13 @@ from nibble.model.megatron import (
     TransformerLayer,
     TransformerLayerSubmodules,
 )
+from nibble.model.mixers import delta_net
 
-MIXERS = {shapes.GroupedQueryAttention: GroupedQueryAttention, shapes.LatentAttention: LatentAttention}
+MIXERS = {
+    shapes.GroupedQueryAttention: GroupedQueryAttention,
+    shapes.LatentAttention: LatentAttention,
+    delta_net.GatedDeltaNet: GatedDeltaNet,
+}
 
 
 class RecomputedLayer(TransformerLayer):

@@ -75,6 +75,10 @@ class Mixer(ABC):
         """One rank's stores that have an entry for each token."""
         yield from ()
 
+    def state(self, tp: int) -> Iterator[tuple[str, tuple[int, ...]]]:
+        """One rank's stores that have an entry for each sequence, with its shape. They are in fp32."""
+        yield from ()
+
     def sampling_bytes(self, longest: int) -> int:
         """The temporaries of one row of a decoding step, where they are large."""
         return 0

@@ -1,27 +1,36 @@
 """The cache's tensors, and the two forms of a step over them: eager, and through kernels."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from nibble.model.context import best_keys, narrow
+from nibble.model.delta_rule import advance
 from nibble.model.language_model import LanguageModel
+from nibble.model.mixers.delta_net import TOKENS_A_CHUNK
 from nibble.sampling.engine.pages import slots_in
 
 
 class Cache:
     def __init__(self, model: LanguageModel, seats: int, longest: int) -> None:
         self.layouts, self.dtype = model.architecture.cache(model.ranks.tp, longest), model.dtype
+        self.state_shapes = model.architecture.state(model.ranks.tp)
         self.slots_SL = torch.zeros(1 + seats, longest, dtype=torch.int32, device=model.ranks.device)
         """The slot of each position of each seat. Rows that pad a step have seat 0."""
         self.stores: dict[tuple[int, str], Tensor] = {}
-        self._addresses = self.slots_SL.new_zeros(len(self.layouts), 2, dtype=torch.int64)  # 16 bytes apart.
-        self.addresses = dict(zip(self.layouts, self._addresses, strict=True))
+        keys = [*self.layouts, *self.state_shapes]
+        self._addresses = self.slots_SL.new_zeros(len(keys), 2, dtype=torch.int64)  # 16 bytes apart.
+        self.addresses = dict(zip(keys, self._addresses, strict=True))
 
-    def allocate(self, pages: int) -> None:
+    def allocate(self, pages: int, states: int = 0) -> None:
         self.stores = {
             key: self.slots_SL.new_empty(slots_in(pages), layout.width, dtype=self.dtype)
             for key, layout in self.layouts.items()
+        } | {
+            key: self.slots_SL.new_empty(states, *shape, dtype=torch.float32)
+            for key, shape in self.state_shapes.items()
         }
         self._addresses[:, 0] = torch.tensor([store.data_ptr() for store in self.stores.values()])
 
@@ -31,6 +40,9 @@ class Cache:
 
 class Step:
     """What both forms know of the rows."""
+
+    runs_3B: Tensor
+    """For a recurrent model; see `kernels.recurrent`."""
 
     def __init__(self, cache: Cache, seats_B: Tensor, positions_B: Tensor, slots_B: Tensor) -> None:
         self.cache, self.seats_B, self.positions, self.slots_B = cache, seats_B, positions_B, slots_B
@@ -101,6 +113,39 @@ class EagerStep(Step):
             )
         return (results[0] if len(results) == 1 else torch.cat(results))[..., :value_size]
 
+    def convolve(self, layer: int, x_BC: Tensor, weight_CW: Tensor) -> Tensor:
+        def run(tail_NWC: Tensor, x_NQC: Tensor) -> tuple[Tensor, Tensor]:
+            seen_NLC, rows = torch.cat((tail_NWC, x_NQC), 1), x_NQC.shape[1]
+            taps = [seen_NLC[:, n : n + rows] * tap_C for n, tap_C in enumerate(weight_CW.unbind(1))]
+            return sum(taps[1:], taps[0]).to(x_NQC.dtype), seen_NLC[:, rows:]
+
+        return self._from_states(self.cache.stores[layer, "tail"], run, x_BC)
+
+    def recur(self, layer: int, *inputs_B: Tensor) -> Tensor:
+        def run(state_NHKV: Tensor, *inputs_NQ: Tensor) -> tuple[Tensor, Tensor]:
+            results, size = [], TOKENS_A_CHUNK[state_NHKV.device.type]
+            for q, k, v, decay, rate in zip(*(x.split(size, 1) for x in inputs_NQ), strict=True):
+                out_NCHV, state_NHKV = advance(q, k, v, decay, rate, state_NHKV)
+                results.append(out_NCHV)
+            return torch.cat(results, 1), state_NHKV
+
+        return self._from_states(self.cache.stores[layer, "matrix"], run, *inputs_B)
+
+    def _from_states(
+        self, store: Tensor, run: Callable[..., tuple[Tensor, Tensor]], *inputs_B: Tensor
+    ) -> Tensor:
+        """Gives `run` each block with its sequences' states, and stores the states that it returns."""
+        results = []
+        for runs_NQ3, *inputs_NQ in zip(*map(self._split, (self.runs_3B.T, *inputs_B)), strict=True):
+            lengths_N, sources_N, targets_N = runs_NQ3[:, 0].T
+            states_N = store[sources_N]
+            states_N[sources_N < 0] = 0
+            out_NQ, states_N = run(states_N, *inputs_NQ)
+            if lengths_N[0]:  # Otherwise the block only pads.
+                store[targets_N] = states_N
+            results.append(out_NQ.flatten(0, 1))
+        return torch.cat(results)
+
     def _within(self, window: int) -> list[Tensor]:
         return [
             visible_NQL & (visible_NQL.cumsum(2) > positions_NQ.unsqueeze(2) + 1 - window)
@@ -116,11 +161,12 @@ class KernelStep(Step):
     """Nothing here depends on the rows' values, so a graph can capture it."""
 
     def __init__(self, cache: Cache, seats_B: Tensor, positions_B: Tensor, slots_B: Tensor) -> None:
-        from nibble.model.kernels import paged
+        from nibble.model.kernels import paged, recurrent
 
         super().__init__(cache, seats_B, positions_B, slots_B)
         self._kernels, self._all = paged, (cache.slots_SL, seats_B, positions_B + 1)
         self._chosen: dict[int | None, tuple[Tensor, Tensor, Tensor]] = {}
+        self._recurrent = recurrent
         self._windows: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
 
     def write(self, layer: int, name: str, *parts_BX: Tensor) -> None:
@@ -141,6 +187,15 @@ class KernelStep(Step):
         address, layout = self.cache.addresses[layer, "keys"], self.cache.layouts[layer, "keys"]
         keys = self._within(window) if window else self._chosen.get(selected_by, self._all)
         return self._kernels.attend(q_BHK, address, layout, *keys, scale)
+
+    def convolve(self, layer: int, x_BC: Tensor, weight_CW: Tensor) -> Tensor:
+        return self._recurrent.convolve(x_BC, weight_CW, self.cache.addresses[layer, "tail"], self.runs_3B)
+
+    def recur(
+        self, layer: int, q_BGK: Tensor, k_BGK: Tensor, v_BHV: Tensor, decay_BH: Tensor, rate_BH: Tensor
+    ) -> Tensor:
+        address = self.cache.addresses[layer, "matrix"]
+        return self._recurrent.recur(q_BGK, k_BGK, v_BHV, decay_BH, rate_BH, address, self.runs_3B)
 
     def _within(self, window: int) -> tuple[Tensor, Tensor, Tensor]:
         """Each row gets a table of its own, as it does for an indexer's choice."""

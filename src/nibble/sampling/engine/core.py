@@ -15,6 +15,7 @@ from nibble.sampling.engine.pages import PAGE, Pages, pages_to_finish
 from nibble.sampling.engine.runner import Drawn, Runner
 from nibble.sampling.engine.scheduler import Batch, Progress, Request, Scheduler
 from nibble.sampling.engine.settings import EngineSettings
+from nibble.sampling.engine.states import States
 
 SHARE_OF_FREE_MEMORY = {"cuda": 0.9, "cpu": 0.5}
 
@@ -43,9 +44,10 @@ class Engine:
         self.version = version
 
     @contextmanager
-    def open(self, longest: int, pages: int) -> Iterator[None]:
+    def open(self, longest: int, pages: int, sequences: int | None = None) -> Iterator[None]:
         """Holds a cache of `pages`, or as many as there is room for, for sequences of up to `longest` tokens.
 
+        A recurrent model also gets states for so many `sequences` at a time, or else for all seats.
         Every rank enters with the same sizes. Afterwards the memory is the trainer's, and the graphs stay.
         """
         seats, width = (
@@ -54,13 +56,15 @@ class Engine:
         )
         try:
             with self.model.merged(self.scratch_bytes):
-                pages = self._pages_that_fit(longest, pages, width)
+                pages, states = self._what_fits(longest, pages, sequences or seats, width)
                 if self.runner is None or self.runner.longest < width:
                     self.runner = None  # Its graphs' memory goes first.
                     self.runner = Runner(self.model, seats, width, self.settings.graphs)
-                self.runner.cache.allocate(pages)
+                self.runner.cache.allocate(pages, states)
                 self.scheduler, self._longest = (
-                    Scheduler(Pages(pages), seats, sizes.rows_a_step(seats)),
+                    Scheduler(
+                        Pages(pages), seats, sizes.rows_a_step(seats), States(states) if states else None
+                    ),
                     longest,
                 )
                 yield
@@ -114,11 +118,17 @@ class Engine:
         self._unfinished -= len(finished)
         return finished
 
-    def _pages_that_fit(self, longest: int, wanted: int, width: int) -> int:
+    def _what_fits(self, longest: int, wanted: int, sequences: int, width: int) -> tuple[int, int]:
+        """How many pages, and how many recurrent states."""
         model, needed = self.model, pages_to_finish(longest)
-        page = sizes.page_bytes(model.architecture, model.ranks.tp, width, model.dtype.itemsize)
+        page = sizes.page_bytes(model.architecture, model.ranks.tp, width, model.dtype.itemsize) or 1
         room = self.settings.cache_gb * 1e9 if self.settings.cache_gb else self._free_bytes(width)
-        if (pages := model.replica.least_of_all(min(max(wanted, needed), int(room // page)))) < needed:
+        wanted, states = max(wanted, needed), 0
+        if state := sizes.state_bytes(model.architecture, model.ranks.tp):
+            states = sizes.states_to_sample(sequences, self.settings.seats)
+            states = sizes.states_that_fit(room, states, state, wanted * page, needed * page)
+            states = model.replica.least_of_all(states)
+        if (pages := model.replica.least_of_all(min(wanted, int((room - states * state) // page)))) < needed:
             source, remedy = (
                 "the free memory, less what a step of that length works in,",
                 "shorten the prompt",
@@ -127,10 +137,11 @@ class Engine:
                 source, remedy = "engine.cache_gb", "raise engine.cache_gb"
             raise Refusal(
                 f"a sample of up to {longest + 1:,} tokens, prompt included, needs a cache of "
-                f"{needed * page / 1e9:.3g} GB, and {source} holds {pages * page / 1e9:.3g} GB "
+                f"{(needed * page + states * state) / 1e9:.3g} GB, and {source} holds "
+                f"{(pages * page + states * state) / 1e9:.3g} GB "
                 f"({max(pages - 1, 0) * PAGE:,} tokens); {remedy}, or lower max_tokens"
             )
-        return pages
+        return pages, states
 
     def _free_bytes(self, width: int) -> float:
         model, device, seats = self.model, self.model.ranks.device, self.settings.seats

@@ -120,8 +120,8 @@ class Holding:
             page.length += 1
             self._room -= 1
 
-    def seal(self, tokens: Sequence[int]) -> None:
-        """Lets others find what is held. `tokens` begin with those of the slots."""
+    def seal(self, tokens: Sequence[int]) -> bytes:
+        """Lets others find what is held, and returns its digest. `tokens` begin with those of the slots."""
         start = sum(page.length for page in self._pages[: self._sealed])
         digest = hashlib.blake2b(array("q", tokens[:start]))
         for page in self._pages[self._sealed :]:
@@ -129,8 +129,10 @@ class Holding:
             self._pool.name(page, (start, digest.digest()))
             start += page.length
         self._sealed, self._room = len(self._pages), 0
+        return digest.digest()
 
-    def release(self, tokens: Sequence[int]) -> None:
-        self.seal(tokens)
+    def release(self, tokens: Sequence[int]) -> bytes:
+        digest = self.seal(tokens)
         for page in reversed(self._pages):  # So a prefix outlasts what follows it.
             self._pool.release(page)
+        return digest

@@ -15,6 +15,7 @@ from nibble.sampling.engine.draw import draw
 from nibble.sampling.engine.graphs import Graphs
 from nibble.sampling.engine.scheduler import Batch
 from nibble.sampling.engine.sizes import padded_rows, rows_a_step
+from nibble.sampling.engine.states import NO_STATE
 
 Drawn = Callable[[], tuple[list[float], list[float]]]
 """Waits for a step, and gives the token and the log-probability of each row that drew."""
@@ -29,6 +30,7 @@ class Runner:
         self._rows_FB = torch.zeros(
             len(FIELDS), padded_rows(rows_a_step(seats)), dtype=torch.float64, device=device
         )
+        self._runs_3B = torch.zeros_like(self._rows_FB[:3], dtype=torch.int64)
         self._drawn_2S = self._rows_FB.new_zeros(2, seats)
         self.graphs = Graphs(model.ranks.is_first) if graphs and device.type == "cuda" else None
         if self.graphs and not runs_triton(device):
@@ -45,6 +47,8 @@ class Runner:
         for seat, slots in batch.found:
             _send(np.array(slots, np.int32), self.cache.slots_SL[seat, : len(slots)])
         _send(rows_FB, self._rows_FB)
+        if self.cache.state_shapes:
+            _send(self._lay_out_runs(batch), self._runs_3B)
         if self.graphs:
             rows = padded_rows(rows)
             self.graphs.run(
@@ -84,6 +88,15 @@ class Runner:
             row += count
         return rows_FB
 
+    def _lay_out_runs(self, batch: Batch) -> np.ndarray:
+        runs_3B, row = np.zeros(tuple(self._runs_3B.shape), np.int64), 0
+        runs_3B[1] = NO_STATE
+        runs = [(draw.seat, 1) for draw in batch.draws] + [(f.seat, len(f.tokens)) for f in batch.fills]
+        for seat, length in runs:
+            runs_3B[:, row] = length, *batch.states[seat]
+            row += length
+        return runs_3B
+
     def _step(self, rows: int, draws: int, candidates: int, batch: Batch) -> None:
         """Under a graph, nothing of `batch` is read."""
         tokens_B, seats_B, positions_B, slots_B = self._rows_FB[:4, :rows].long()
@@ -100,6 +113,7 @@ class Runner:
             step = EagerStep(
                 self.cache, seats_B, positions_B, slots_B, [block for block in blocks if min(block)]
             )
+        step.runs_3B = self._runs_3B[:, :rows]
         hidden_BD = self.model.decode(tokens_B, step)
         if draws:
             luck_B, temperature_B, top_k_B, top_p_B = self._rows_FB[4:, :draws]

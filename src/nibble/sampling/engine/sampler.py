@@ -48,7 +48,7 @@ class EmbeddedSampler:
             return pages_to_sample(lengths, len(share), sampling.max_tokens, engine.settings.seats)
 
         drawn: dict[Request, Rollout] = {}
-        with engine.open(max(map(len, prompts)) + sampling.max_tokens - 1, max(map(pages, shares))):
+        with engine.open(max(map(len, prompts)) + sampling.max_tokens - 1, max(map(pages, shares)), size):
             # Row n depends on the seed and on n alone. Recorded and stored runs were drawn with this luck.
             generator = torch.Generator().manual_seed(seed % 2**64)
             luck_NL = torch.rand(total, sampling.max_tokens, generator=generator).numpy()
@@ -69,7 +69,7 @@ class EmbeddedSampler:
         engine, share = self.engine, -(-episodes // self.ranks.dp)
         mine: dict[Request, int] = {}
         answers: list[Answer] = []
-        with engine.open(longest - 1, share * pages_to_finish(longest)):
+        with engine.open(longest - 1, share * pages_to_finish(longest), share):
             while (questions := self.ranks.from_first(partial(asker.exchange, answers))) is not None:
                 for question in questions:
                     check_prompt(question.tokens, engine.model.architecture.vocabulary)

@@ -2,6 +2,8 @@
 
 A step is a list of rows, each one token of one sequence. A row that reads a prompt only fills the cache. The
 row of a sequence's newest token also draws the next. So one step serves prompts and answers alike.
+
+With a recurrent state, a sequence either fills or draws in one step, so no row waits for another's state.
 """
 
 from collections import deque
@@ -12,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nibble.sampling import Rollout, Sampling
-from nibble.sampling.engine.pages import Holding, Pages, pages_for, pages_to_finish
+from nibble.sampling.engine.pages import Holding, Page, Pages, pages_for, pages_to_finish
+from nibble.sampling.engine.states import State, States, Track
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +36,7 @@ class Progress:
     """A request on its way: waiting, running, or preempted and waiting again."""
 
     holding: Holding
+    track: Track | None = None
 
     def __init__(self, request: Request, version: int) -> None:
         self.request, self.tokens, self.rollout = request, list(request.tokens), Rollout(version=version)
@@ -68,15 +72,17 @@ class Batch:
     fills: list[Fill] = field(default_factory=list)
     found: list[tuple[int, list[int]]] = field(default_factory=list)
     """The seats that were just taken, each with the slots of the prefix that was there already."""
+    states: dict[int, tuple[int, int]] = field(default_factory=dict)
+    """By seat, the slots of the recurrent states that its rows start from and end in."""
     rows: int = 0
 
 
 class Scheduler:
     """First come, first served. When pages run out, the youngest gives its own up and waits."""
 
-    def __init__(self, pages: Pages, seats: int, rows: int) -> None:
+    def __init__(self, pages: Pages, seats: int, rows: int, states: States | None = None) -> None:
         assert rows >= seats
-        self.pages, self.most_rows = pages, rows
+        self.pages, self.states, self.most_rows = pages, states, rows
         self.waiting: deque[Progress] = deque()
         self.running: list[Progress] = []
         self.preemptions = 0
@@ -84,6 +90,8 @@ class Scheduler:
 
     def schedule(self) -> Batch:
         """At most one step's tokens may be unseen, that of the batch before."""
+        if self.states:
+            self.states.next_step()
         for progress in [p for p in self.running if len(p.holding.slots) == p.request.length]:
             self._unseat(progress)  # Its last token is on its way.
         batch, preemptions = Batch(), self.preemptions
@@ -104,12 +112,14 @@ class Scheduler:
         if not (self.waiting and self._seats):
             return False
         progress = self.waiting[0]
-        shared = self.pages.find(progress.tokens[:-1])
+        shared = self._find(progress.tokens[:-1])
         known = sum(page.length for page in shared)
         if len(shared) + pages_to_finish(progress.request.length - known) > self.pages.count:
             shared, known = [], 0  # So many of them are part empty that it could not finish.
         needed = sum(not page.holders for page in shared) + pages_for(len(progress.tokens) - 1 - known) + 1
         if needed + len(self.running) > self.pages.available:  # Each of the others may need a page soon.
+            return False
+        if self.states and not self._give_track(progress, self.states, shared, batch):
             return False
         progress.seat, progress.holding = self._seats.pop(), Holding(self.pages, shared)
         self.running.append(self.waiting.popleft())
@@ -117,8 +127,35 @@ class Scheduler:
             batch.found.append((progress.seat, progress.holding.slots.copy()))
         return True
 
+    def _find(self, tokens: Sequence[int]) -> list[Page]:
+        """A recurrent model can go on only from a page at whose end a state was left."""
+        shared = self.pages.find(tokens)
+        while self.states and shared and not self._state_after(shared):
+            shared.pop()
+        return shared
+
+    def _state_after(self, shared: list[Page]) -> State | None:
+        return self.states.find(name[1]) if self.states and shared and (name := shared[-1].name) else None
+
+    def _give_track(self, progress: Progress, states: States, shared: list[Page], batch: Batch) -> bool:
+        found = self._state_after(shared)
+        fills = sum(page.length for page in shared) < len(progress.tokens) - 1
+        is_idle = found is not None and not found.holders
+        if 1 + fills + is_idle > states.available:
+            return False
+        if fills and found and found.written == states.step:
+            return False  # It could not start, and only the youngest may have a prompt left to read.
+        if fills and states.cheap < 2 and (batch.fills or states.read):
+            return (
+                False  # Spent states are about to be let go. The others may be waiting for their next turn.
+            )
+        progress.track = Track(states, found, 1 + fills)
+        return True
+
     def _advance(self, progress: Progress, batch: Batch) -> None:
-        holding, tokens = progress.holding, progress.tokens
+        holding, track, tokens = progress.holding, progress.track, progress.tokens
+        if track and not track.is_ready:
+            return
         start, newest = len(holding.slots), len(tokens) - 1
         if start < newest:
             count = min(newest - start, self.most_rows - batch.rows)
@@ -129,8 +166,10 @@ class Scheduler:
             )
             if (start := start + count) == newest:
                 # The rest of its group can share it at once: a layer writes all rows before any attends.
-                holding.seal(tokens)
-            if batch.rows == self.most_rows:
+                digest = holding.seal(tokens)
+                if track:
+                    track.seal(digest)
+            if track or batch.rows == self.most_rows:
                 return
         if self._grow(progress, 1, batch):
             token = tokens[start] if start == newest else -1 - progress.row
@@ -148,10 +187,14 @@ class Scheduler:
                 return False
         progress.holding.grow(rows)
         batch.rows += rows
+        if progress.track:
+            batch.states[progress.seat] = progress.track.run()
         return True
 
     def _unseat(self, progress: Progress) -> None:
         self.running.remove(progress)
-        progress.holding.release(progress.tokens)
+        digest = progress.holding.release(progress.tokens)
+        if progress.track:
+            progress.track.release(digest)
         self._seats.append(progress.seat)
         progress.seat = 0

@@ -1,9 +1,11 @@
 """How large a step and the cache are. The engine and the planner both go by these figures."""
 
+import math
 from collections.abc import Sequence
 
 from nibble.model.architecture import Architecture
 from nibble.sampling.engine.pages import PAGE, pages_for
+from nibble.sampling.engine.states import FEWEST_STATES
 
 FEWEST_ROWS = 16
 ROWS_TO_READ_PROMPTS = 512
@@ -26,6 +28,23 @@ def padded_length(tokens: int) -> int:
 
 def page_bytes(architecture: Architecture, tp: int, longest: int, value_bytes: int) -> int:
     return PAGE * value_bytes * sum(layout.width for layout in architecture.cache(tp, longest).values())
+
+
+def state_bytes(architecture: Architecture, tp: int) -> int:
+    """Of one sequence's recurrent state. Most models have none."""
+    return 4 * sum(map(math.prod, architecture.state(tp).values()))
+
+
+def states_to_sample(samples: int, seats: int) -> int:
+    """One for each that draws, and some for the prompts that are being read or shared."""
+    seated = min(samples, seats)
+    return seated + seated // 4 + FEWEST_STATES
+
+
+def states_that_fit(room: float, wanted: int, state: int, pages_bytes: int, fewest_pages_bytes: int) -> int:
+    """If `room` is short, pages and states go short alike. `state` is the bytes of one."""
+    share = min(room / (pages_bytes + wanted * state), 1)
+    return max(int(min(share * wanted, (room - fewest_pages_bytes) // state)), FEWEST_STATES)
 
 
 def pages_to_sample(prompt_lengths: Sequence[int], samples: int, max_tokens: int, seats: int) -> int:

@@ -1,0 +1,132 @@
+"""A recurrent layer over a tree of tokens. Where the tree branches, each branch goes on from the same state.
+
+The tree is cut into runs that do not branch. A wave is all the runs with equally many runs above them.
+They do not depend on each other, so they go through the rule as one batch.
+"""
+
+from functools import cache, cached_property
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from nibble.model.delta_rule import advance
+from nibble.model.mixers.delta_net import TOKENS_A_CHUNK
+from nibble.model.tree import TokenTree
+from nibble.nvfp4.cards import runs_triton
+from nibble.system.progress import notice
+
+
+class Wave(NamedTuple):
+    runs: list[range]
+    origins: list[int]
+    """For each run, the one in the wave before that it goes on from. In the first wave, 0."""
+
+
+def waves(tree: TokenTree, longest: int) -> list[Wave]:
+    """With no run longer than `longest`."""
+    goes_on = (tree.parents[1:] == np.arange(len(tree) - 1)) & (tree.ends[1:] == tree.ends[:-1])
+    found: list[Wave] = []
+    places = {-1: (-1, 0)}  # By a run's last node: its wave, and its number there.
+    for start, stop in pairwise([0, *(1 + np.flatnonzero(~goes_on)).tolist(), len(tree)]):
+        for first in range(start, stop, longest):
+            run, (above, origin) = range(first, min(first + longest, stop)), places[tree.parents[first]]
+            if above + 1 == len(found):
+                found.append(Wave([], []))
+            places[run[-1]] = above + 1, len((wave := found[above + 1]).runs)
+            wave.runs.append(run)
+            wave.origins.append(origin)
+    return found
+
+
+class TreeRecurrence:
+    def __init__(self, tree: TokenTree, device: torch.device) -> None:
+        self._device, self._has_kernels = device, has_kernels(device)
+        self._waves = waves(tree, len(tree) if self._has_kernels else TOKENS_A_CHUNK[device.type])
+        self._origins = [torch.tensor(wave.origins, device=device) for wave in self._waves]
+        # Node numbers go up by one, so that 0 is free for a row of zeros.
+        self._parents = torch.from_numpy(np.concatenate(([0], tree.parents + 1))).to(device)
+        rows = [[self._rows(run, wave) for run in wave.runs] for wave in self._waves]
+        order = np.concatenate([run for wave in rows for run in wave])
+        self._sizes = [sum(map(len, wave)) for wave in rows]
+        self._order = torch.from_numpy(order).to(device)
+        self._back = torch.from_numpy(order.argsort()[-len(tree) :]).to(device)
+
+    def convolve(self, x_TC: Tensor, weight_CW: Tensor) -> Tensor:
+        """Over each token and its nearest ancestors."""
+        padded_TC, ancestors_T = functional.pad(x_TC, (0, 0, 1, 0)), self._parents[1:]
+        total_TC = x_TC * weight_CW[:, -1]
+        for tap_C in reversed(weight_CW.unbind(1)[:-1]):
+            # Unlike `index_select`, its backward adds up in the same order every time.
+            total_TC = torch.addcmul(total_TC, functional.embedding(ancestors_T, padded_TC), tap_C)
+            ancestors_T = self._parents[ancestors_T]
+        return total_TC.to(x_TC.dtype)
+
+    def recur(self, q_TGK: Tensor, k_TGK: Tensor, v_THV: Tensor, decay_TH: Tensor, rate_TH: Tensor) -> Tensor:
+        in_waves = [self._in_order(x).split(self._sizes) for x in (q_TGK, k_TGK, v_THV, decay_TH, rate_TH)]
+        states_NHKV, results = decay_TH.new_zeros(1, v_THV.shape[1], k_TGK.shape[2], v_THV.shape[2]), []
+        for number, (origins_N, *inputs) in enumerate(zip(self._origins, *in_waves, strict=True)):
+            states_NHKV = states_NHKV[origins_N]
+            if self._has_kernels:
+                out, states_NHKV = _with_kernels(inputs, states_NHKV, *self._bounds[number])
+            else:
+                inputs = [x.unflatten(0, (len(origins_N), -1)) for x in inputs]
+                out, states_NHKV = checkpoint(
+                    advance, *inputs, states_NHKV, use_reentrant=False, preserve_rng_state=False
+                )
+            results.append(out.flatten(0, 1))
+        return torch.cat(results)[self._back]
+
+    def _rows(self, run: range, wave: Wave) -> np.ndarray:
+        """The torch form needs the runs of a wave equally long."""
+        padding = 0 if self._has_kernels else max(map(len, wave.runs)) - len(run)
+        return np.pad(np.arange(run.start, run.stop) + 1, (0, padding))
+
+    def _in_order(self, x_T: Tensor) -> Tensor:
+        padded_TX = functional.pad(x_T.flatten(1), (0, 0, 1, 0))
+        return functional.embedding(self._order, padded_TX).unflatten(1, x_T.shape[1:])
+
+    @cached_property
+    def _bounds(self) -> list[tuple[Tensor, Tensor]]:
+        """Of each wave's runs: on the card, and on the host so that it need not wait."""
+        bounds = [torch.tensor([0, *accumulate(map(len, wave.runs))]) for wave in self._waves]
+        return [(on_host.to(self._device), on_host) for on_host in bounds]
+
+
+@cache
+def has_kernels(device: torch.device) -> bool:
+    """Whether flash-linear-attention can train here."""
+    if device.type != "cuda" or not runs_triton(device):
+        return False
+    from fla import backends, utils
+
+    if (
+        utils.IS_NVIDIA_HOPPER
+        and not utils.TRITON_ABOVE_3_7_1
+        and not backends.TileLangBackend.is_available()
+    ):
+        notice(
+            "Warning: delta nets train in plain torch, and so slower. On this card, flash-linear-attention "
+            "needs Triton 3.7.1 or later, or tilelang and nvcc."
+        )
+        return False
+    return True
+
+
+def _with_kernels(
+    inputs: list[Tensor], states_NHKV: Tensor, bounds: Tensor, bounds_on_host: Tensor
+) -> tuple[Tensor, Tensor]:
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    return chunk_gated_delta_rule(
+        *(x.unsqueeze(0) for x in inputs),
+        initial_state=states_NHKV,
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=True,
+        cu_seqlens=bounds,
+        cu_seqlens_cpu=bounds_on_host,
+    )
