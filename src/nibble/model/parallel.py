@@ -160,6 +160,11 @@ class Ranks:
             raise outcome[1]
         return outcome[0]
 
+    def sum_for_each(self, partial: Tensor) -> Tensor:
+        """The sum over the tensor ranks, of which each makes its own use. So its gradient is summed too."""
+        total = tensor_parallel.reduce_from_tensor_model_parallel_region(partial, group=self.groups.tp)
+        return tensor_parallel.copy_to_tensor_model_parallel_region(total, group=self.groups.tp)
+
     def gather_tokens(self, x_SD: Tensor, count: int | None = None) -> Tensor:
         """Between layers a rank holds S of the padded tokens. This gives all, or the first `count`."""
         if self.tp > 1:
