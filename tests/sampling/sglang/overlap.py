@@ -45,7 +45,7 @@ with tempfile.TemporaryDirectory() as name:
     (folder / "prompts.jsonl").write_text('{"prompt": "yes no"}\n')
     serve = [*NIBBLE, "serve", f"--model={model}", "--set=lora.rank=8"]
     serve.append(f"--set=sglang.python={Path(__file__).absolute().parent / 'cpu/python'}")
-    with (folder / "server.log").open("wb") as log, ProcessTree(serve, ENV, log):
+    with (folder / "server.log").open("wb") as log, ProcessTree(serve, env=ENV, stdout=log, stderr=log):
         trial = run(folder, max_lag=0, updates=4)
         updates = max(round(4 * trial["sampling_seconds"] / trial["update_seconds"]), 1)
         runs = [run(folder, max_lag=lag, updates=updates) for _ in range(ROUNDS) for lag in (0, 1)]

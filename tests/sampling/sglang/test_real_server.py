@@ -161,7 +161,7 @@ def test_a_run_restarts_its_server_when_that_is_killed_mid_rollout(
 
     def watch_start(server):
         start(server)
-        servers.append((server, psutil.Process(server._process.pid)))
+        servers.append((server, psutil.Process(server._tree.command.pid)))
 
     def kill_in_the_third_step(client, path, body=None, seconds=None):
         answer = call(client, path, body, seconds)

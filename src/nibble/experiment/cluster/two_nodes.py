@@ -52,8 +52,8 @@ def supervise(
     with (
         _caught_signals() as signals,
         log.open("ab") as sampler_log,
-        ProcessTree(serve, env, sampler_log) as sampler,
-        ProcessTree(rl, env) as trainer,
+        ProcessTree(serve, env=env, stdout=sampler_log, stderr=sampler_log) as sampler,
+        ProcessTree(rl, env=env) as trainer,
     ):
         saving, give_up_at = False, math.inf
         while (status := trainer.status()) is None and time.monotonic() < give_up_at:

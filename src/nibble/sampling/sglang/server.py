@@ -4,28 +4,24 @@ import os
 import re
 import secrets
 import shutil
-import signal
 import socket
 import subprocess
 import threading
-import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
-import psutil
-
 from nibble.errors import Refusal
 from nibble.sampling.sglang.settings import SglangSettings
+from nibble.system.processes import ProcessTree
 
 KEY_VARIABLE = "NIBBLE_SGLANG_KEY"
 PYTHON_VARIABLE = "NIBBLE_SGLANG_PYTHON"
 CUBIN_VARIABLE = "FLASHINFER_CUBIN_DIR"
 LOOPBACK = "127.0.0.1"
 LOCKED_PYTHON = Path(__file__).parents[4] / "environments/sglang/gpu/.venv/bin/python"
-SECONDS_TO_DIE = 30
 
 # The shell's stdin is a pipe from this process. However this process ends, even by SIGKILL, the pipe
 # closes, and the watcher kills the server's process group.
@@ -59,14 +55,14 @@ class Server:
             self._environment.setdefault(CUBIN_VARIABLE, str(cubin_folder(python)))
         if settings.cards:
             self._environment["CUDA_VISIBLE_DEVICES"] = _among_visible(settings.cards)
-        self._process: subprocess.Popen[str] | None = None
+        self._tree: ProcessTree | None = None
         self._last_lines: deque[str] = deque(maxlen=200)
 
     def start(self) -> None:
         """Ends the one that is running, if any. It does not wait for the new one to be healthy."""
         self.stop()
         self._last_lines.clear()
-        self._process = subprocess.Popen(
+        self._tree = ProcessTree(
             ["/bin/sh", "-c", _LIFELINE, "sglang", *self.command],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -75,13 +71,13 @@ class Server:
             errors="replace",
             start_new_session=True,
         )
-        self._copier = threading.Thread(target=self._copy, args=(self._process.stdout,), daemon=True)
+        self._copier = threading.Thread(target=self._copy, args=(self._tree.command.stdout,), daemon=True)
         self._copier.start()
 
     def ending(self) -> str | None:
         """How the server ended, or None while it runs."""
-        assert self._process is not None
-        if (status := self._process.poll()) is None:
+        assert self._tree is not None
+        if (status := self._tree.command.poll()) is None:
             return None
         self._copier.join(timeout=1)
         lines = list(self._last_lines)
@@ -91,20 +87,12 @@ class Server:
 
     def stop(self) -> None:
         """A server holds nothing worth saving, so it is killed. This returns when its cards are free."""
-        if not (process := self._process):
+        if not (tree := self._tree):
             return
-        self._process = None
-        family = _family(process)
-        for member in family:
-            with suppress(psutil.Error):
-                member.send_signal(signal.SIGKILL)
-        assert process.stdin is not None
-        process.stdin.close()
-        process.wait()
-        for _ in range(10 * SECONDS_TO_DIE):
-            if not any(map(_is_alive, family)):
-                break
-            time.sleep(0.1)
+        self._tree = None
+        tree.end()
+        assert tree.command.stdin is not None
+        tree.command.stdin.close()
         self._copier.join(timeout=1)
 
     def _copy(self, output: TextIO) -> None:
@@ -166,28 +154,3 @@ def _among_visible(cards: Sequence[int]) -> str:
     if max(cards) >= len(names):
         raise Refusal(f"sglang.cards has {max(cards)}, and CUDA_VISIBLE_DEVICES lists {len(names)} card(s)")
     return ",".join(names[card] for card in cards)
-
-
-def _family(process: "subprocess.Popen[str]") -> list[psutil.Process]:
-    """The session that the server leads, which keeps its orphans, and descendants that left it."""
-    session = []
-    for candidate in psutil.process_iter():
-        with suppress(OSError):
-            if os.getsid(candidate.pid) == process.pid:
-                session.append(candidate)
-    return list({*session, *_descendants(session)})
-
-
-def _descendants(parents: Iterable[psutil.Process]) -> list[psutil.Process]:
-    found = []
-    for parent in parents:
-        with suppress(psutil.Error):
-            found += parent.children(recursive=True)
-    return found
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False

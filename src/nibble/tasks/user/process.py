@@ -1,7 +1,6 @@
 """A user's file in a process of its own, which can be killed however it hangs."""
 
 import contextlib
-import os
 import re
 import signal
 import subprocess
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from nibble.errors import Refusal
+from nibble.system.processes import ProcessTree
 from nibble.tasks.environment import Reply, Request
 from nibble.tasks.user.function import Failure, Rewards, overdue, user_line
 from nibble.tasks.user.play import Cast
@@ -74,7 +74,7 @@ class UserProcess:
         self._dump = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
         descriptors = [theirs.fileno(), self._dump.fileno()]
         with theirs:
-            self._process = subprocess.Popen(
+            tree = ProcessTree(
                 [
                     sys.executable,
                     "-uc",
@@ -83,11 +83,11 @@ class UserProcess:
                     self.name,
                     *map(str, descriptors + sys.path),
                 ],
-                stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
                 start_new_session=True,  # Ctrl-C is for the trainer, which may finish its step first.
             )
-        self._stop = weakref.finalize(self, _stop, self._process, self._connection, self._dump)
+        self._process = tree.command
+        self._stop = weakref.finalize(self, _stop, tree, self._connection, self._dump)
         self.place = str(self.file)
         reply = self._ask(None, LOADING_SECONDS)
         if isinstance(reply, Failure):
@@ -127,11 +127,7 @@ class UserProcess:
         return user_line([(name, int(line)) for name, line in reversed(frames)], self.file) or self.place
 
 
-def _stop(process: subprocess.Popen[bytes], connection: Any, dump: IO[bytes]) -> None:
+def _stop(tree: ProcessTree, connection: Any, dump: IO[bytes]) -> None:
     connection.close()  # An idle worker then exits by itself, and flushes the files that the reward wrote.
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(GRACE_SECONDS)
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+    tree.end(GRACE_SECONDS)
     dump.close()
