@@ -83,6 +83,10 @@ class RlSettings(TrainSettings):
     clip_low: Fraction = 0.2
     clip_high: Annotated[float, Field(ge=0, le=LARGEST)] = 0.28
     token_level_loss: bool = True
+    fixed_length_loss: bool = False
+    scale_advantages: bool = True
+    ratio: Literal["token", "sequence"] = "token"
+    surrogate: Literal["ppo", "cispo"] = "ppo"
     entropy_bonus: NonNegativeFloat = 0.0
     kl_coefficient: NonNegativeFloat = 0.0
     max_lag: Annotated[int, Field(ge=0, le=1)] = 0

@@ -50,7 +50,7 @@ def test_the_surrogate_stops_only_moves_that_have_gone_far_enough(
     ratio, advantage, clip_high, loss, gradient
 ):
     logprobs = tensor([math.log(ratio)], requires_grad=True)
-    found = objective.clipped_policy_loss(logprobs, tensor([0.0]), tensor([advantage]), 0.2, clip_high)
+    found = objective.clipped_policy_loss(logprobs.exp(), tensor([advantage]), 0.2, clip_high)
     found.backward()
     assert (found.item(), logprobs.grad.item()) == pytest.approx((loss, gradient))
 

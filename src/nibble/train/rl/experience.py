@@ -1,0 +1,96 @@
+"""A step's episodes, cut into micro-batches, as the objective's inputs. S counts episodes, and N tokens."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from nibble.model.language_model import LanguageModel, Scores
+from nibble.model.truncation import Truncation
+from nibble.train.batches import MicroBatch, micro_batches
+from nibble.train.rl import objective
+from nibble.train.rl.credit import token_advantages
+from nibble.train.rl.trajectory import Group
+from nibble.train.settings import RlSettings
+
+
+class Experience:
+    """Every rank has all the episodes, and scores the tokens of its own micro-batches."""
+
+    def __init__(self, model: LanguageModel, groups: Sequence[Group], settings: RlSettings) -> None:
+        self._ranks, self._settings, device = model.ranks, settings, model.ranks.device
+        rollouts = [rollout for group in groups for rollout in group.rollouts]
+        episodes = [trajectory for group in groups for trajectory in group.trajectories]
+        examples = [example for episode in episodes for example in episode.examples()]
+        self._batches = micro_batches(model, examples, settings.micro_batch_tokens)
+        # An episode that forgets its history is several sequences, which may lie in different micro-batches.
+        self._may_be_split = len(examples) > len(episodes)
+        lengths_S = torch.tensor([len(episode.tokens) for episode in episodes])
+        counted_S = torch.tensor([not (episode.cut and settings.mask_truncated) for episode in episodes])
+        length = settings.max_tokens if settings.fixed_length_loss else None
+        weights_N = objective.token_weights(lengths_S, counted_S, settings.token_level_loss, length)
+        advantages_N = torch.cat([token_advantages(group, settings) for group in groups])
+        self.count, self.has_advantages = len(weights_N), bool(advantages_N[weights_N > 0].any())
+        self._weights_N, self._advantages_N = weights_N.to(device), advantages_N.to(device)
+        self._lengths_S, self._episodes_N = (
+            lengths_S.to(device),
+            torch.repeat_interleave(lengths_S).to(device),
+        )
+        self._sampler_N = torch.tensor([p for rollout in rollouts for p in rollout.logprobs], device=device)
+        self._before_truncation = rollouts[0].before_truncation
+        self._old_N, self._reference_N = torch.zeros_like(self._sampler_N), torch.zeros_like(self._sampler_N)
+
+    @torch.no_grad()
+    def take_reference(self) -> None:
+        """The weights as they are now are those that the KL term pulls towards."""
+        for batch in self._batches:
+            self._reference_N[batch.span] = self._score(batch).logprobs
+
+    def scored(self, is_first: bool) -> Iterator[objective.Tokens]:
+        """Each micro-batch by the weights as they are now. The first pass gives the old log-probabilities."""
+        needs_episodes = self._settings.ratio == "sequence" and not is_first
+        log_ratios_S = torch.zeros(len(self._lengths_S), device=self._ranks.device)
+        if needs_episodes and self._may_be_split:
+            with torch.no_grad():
+                parts = (self._log_ratios(batch, self._score(batch).logprobs) for batch in self._batches)
+                log_ratios_S = self.total(sum(parts, log_ratios_S))
+        for batch in self._batches:
+            span, (logprobs, entropy, log_kept) = batch.span, self._score(batch, entropy=True)
+            if is_first:
+                self._old_N[span] = logprobs.detach()
+                if self._before_truncation:
+                    self._sampler_N[span] -= log_kept
+            if needs_episodes and not self._may_be_split:
+                log_ratios_S = self._log_ratios(batch, logprobs.detach())
+            yield objective.Tokens(
+                logprobs=logprobs,
+                entropy=entropy,
+                old_logprobs=self._old_N[span],
+                sampler_logprobs=self._sampler_N[span],
+                reference_logprobs=self._reference_N[span],
+                advantages=self._advantages_N[span],
+                weights=self._weights_N[span],
+                episode_log_ratios=log_ratios_S[self._episodes_N[span]],
+            )
+
+    @torch.no_grad()
+    def movement(self) -> float:
+        """The KL from the weights that the step began with, in nats an episode. All ranks get one value."""
+        total = self._old_N.new_zeros(())
+        for batch in self._batches:
+            total += objective.kl_estimate(self._old_N[batch.span], self._score(batch).logprobs).sum()
+        return float(self._ranks.total(total)) / self._ranks.tp / len(self._lengths_S)
+
+    def total(self, value: Tensor) -> Tensor:
+        """Over every rank's micro-batches. Tensor ranks have the same ones."""
+        return self._ranks.total(value) / self._ranks.tp
+
+    def _score(self, batch: MicroBatch, entropy: bool = False) -> Scores:
+        settings = self._settings
+        return batch.score(settings.temperature, entropy, Truncation(settings.top_k, settings.top_p))
+
+    def _log_ratios(self, batch: MicroBatch, logprobs: Tensor) -> Tensor:
+        """What this micro-batch adds to each episode's mean."""
+        sums_S = logprobs.new_zeros(len(self._lengths_S))
+        sums_S.index_add_(0, self._episodes_N[batch.span], logprobs - self._old_N[batch.span])
+        return sums_S / self._lengths_S
