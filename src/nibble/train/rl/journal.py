@@ -11,6 +11,7 @@ from nibble.train.rl.best import Best
 from nibble.train.rl.diagnosis import Detector, all_cut_off, diagnose
 from nibble.train.rl.evaluation import evaluate
 from nibble.train.rl.groups import Player
+from nibble.train.rl.showing import shown_episodes
 from nibble.train.rl.trajectory import Group
 from nibble.train.run.folder import FORMAT_VERSION, Run
 
@@ -71,6 +72,7 @@ class Journal:
             found["held_out_reward"] = self._held_out["reward_mean"]
         if len(self._task.prompts) <= MOST_PROMPTS_LOGGED_APART:
             found |= figures.prompt_figures(drawn, self._counters["rollouts_by_prompt"])
+        self._run.samples.add(step, shown_episodes(first))
         if step == 1 or step % STEPS_BETWEEN_SAMPLES == 0:
             found["best_sample"] = first.trajectories[int(first.rewards.argmax())].text
         return found

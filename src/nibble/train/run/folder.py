@@ -28,6 +28,7 @@ from nibble.train.optimizer import Diverged, Optimizer
 from nibble.train.run import identity, ownership, state
 from nibble.train.run.job import Job
 from nibble.train.run.log import as_line, costs, summary
+from nibble.train.run.samples import Samples
 from nibble.train.run.trackers import Tracker, numbers, open_trackers
 from nibble.train.settings import TrainSettings
 
@@ -57,6 +58,7 @@ class Run:
         self.tensors = self.optimizer.tensors()
         self.counters: dict[str, Any] = {}
         """These two are saved and restored. A loop adds its own before it enters."""
+        self.samples = Samples(job.out, self.counters)
         self.step = self._saved_step = self._signal = 0
         digests = {
             "the base": identity.folder_digest(locate(job.model)),
@@ -119,9 +121,9 @@ class Run:
                 except Refusal:  # A reward or a sampler failed, which is before a step changes anything.
                     self._save()
                     raise
-                self.step += 1
                 if self._replaces_a_run:
                     self._start_folder("")
+                self.step += 1
                 self._count_skips(metrics, self.optimizer.skipped - skipped)
                 spent = costs(metrics["tokens"], time.monotonic() - began, self.ranks.device)
                 self._write(line := {"step": self.step, **metrics, **spent})
@@ -221,6 +223,8 @@ class Run:
         }
         files.write_json(self.job.out / ownership.RECORD, record)
         files.write_text(self._log, log)
+        if self.step:  # The file may be of steps after the state.
+            self.samples.write()
 
     def _save(self) -> None:
         if self.step > self._saved_step:
@@ -250,6 +254,7 @@ class Run:
         if self.ranks.is_first:
             with self._log.open("a", encoding="utf-8") as log:
                 log.write(as_line(metrics))
+            self.samples.write()
             for track in self._trackers:
                 track(self.step, numbers(metrics))
 

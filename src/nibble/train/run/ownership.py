@@ -1,5 +1,6 @@
 """Which files in a training folder are nibble's. No other is ever replaced or removed."""
 
+import re
 from pathlib import Path
 
 from nibble.checkpoint import adapter
@@ -11,9 +12,10 @@ from nibble.system.records import first_bytes, holds_record
 from nibble.train.run import state
 from nibble.train.run.job import Job
 
-RECORD, LOG = "run.json", "metrics.jsonl"
+RECORD, LOG, SAMPLES = "run.json", "metrics.jsonl", "samples.jsonl"
 # Each with keys that it has had in every release.
 _RESULTS = {"evaluation.json": ("before", "after", "greedy"), "final_plan.json": ("level", "inputs")}
+_SAMPLE = re.compile(rb'\{"format_version":\d+,"step":\d+,"prompt":.*,"messages":\[.*\]\}\n')
 _ADAPTERS = {"sft": ("adapter",), "rl": ("adapter", "best")}
 
 
@@ -21,6 +23,14 @@ def holds_run(out: Path) -> bool:
     """A state vouches for a folder whose record was lost."""
     record = holds_record(out / RECORD, ("format_version", "kind", "settings"))
     return record or state.holds_state(out / "state")
+
+
+def holds_samples(file: Path) -> bool:
+    """Every line must be a run's, since a reward may have added its own. A run writes no empty file."""
+    if file.is_symlink() or not first_bytes(file, 1):
+        return False
+    with file.open("rb") as lines:
+        return all(map(_SAMPLE.fullmatch, lines))
 
 
 def require_own(job: Job, kind: str) -> None:
@@ -59,6 +69,8 @@ def clear_results(job: Job) -> None:
     for name in _ADAPTERS["rl"]:
         if (job.out / name).is_dir() and adapter.is_trained_here(job.out / name):
             files.remove_from(job.out / name, adapter.FILES)
+    if holds_samples(job.out / SAMPLES):
+        (job.out / SAMPLES).unlink()
     was_mario = holds_record(job.out / "evaluation.json", _RESULTS["evaluation.json"]) and _played(job.out)
     for name, keys in _RESULTS.items():
         if holds_record(job.out / name, keys) and (was_mario or name != "final_plan.json"):
