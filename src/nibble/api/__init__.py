@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from nibble.api.eval_settings import EvalSettings
 from nibble.api.generation import GenerateSettings, open_template, read_conversations
 from nibble.api.launch import launch_rl, launch_sft
 from nibble.api.tasks import Factory, Given, Rewards, describe, open_task
@@ -93,6 +95,45 @@ def rl(
     )
     launch_rl(job, task, parsed)
     return job.out / "adapter"
+
+
+def evaluate(
+    base: Place,
+    reward: Rewards = None,
+    data: Data | None = None,
+    *,
+    adapter: Place | Sequence[Place] | None = None,
+    reward_weights: Sequence[float] | None = None,
+    tools: Sequence[Given] | None = None,
+    environment_factory: Factory = None,
+    **settings: Any,
+) -> list[dict[str, Any]]:
+    """Compares one adapter or several with their base, and returns what `nibble eval --json` prints.
+
+    A task is given as to `rl`. With none, `data` holds chats, and the figure is their loss.
+    """
+    parsed, base = EvalSettings.parse(settings), _name("base", base)
+    given = adapter if isinstance(adapter, list | tuple) else [adapter] if adapter else []
+    adapters = [_place("adapter", each) for each in given]
+    for number, folder in enumerate(adapters):
+        if not folder.is_dir():
+            raise Refusal(f"there is no adapter folder {folder}")
+        if any(map(folder.samefile, adapters[:number])):
+            raise Refusal(f"the adapter {folder} is given twice")
+    rows = None if data is None else open_source(data, split="train" if parsed.held_out else "test")
+    task, chats = None, []
+    if any(part is not None for part in (reward, reward_weights, tools, environment_factory)):
+        parts: dict[str, Any] = {"tools": tools, "environment_factory": environment_factory}
+        task = open_task(reward, rows, parsed, reward_weights=reward_weights, **parts)
+    elif rows:
+        chats = read_chats(rows)
+    else:
+        raise Refusal("give a task to play, or chats as data to take a loss on")
+    from nibble.api.evaluation import compare
+    from nibble.api.trials import ChatTrial, TaskTrial
+
+    trial = partial(TaskTrial, task, parsed) if task else partial(ChatTrial, chats, parsed)
+    return compare(base, adapters, parsed, trial)
 
 
 def generate(

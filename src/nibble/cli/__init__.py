@@ -4,7 +4,19 @@ import sys
 
 import typer
 
-from nibble.cli import chat, checkpoints, cluster, doctor, mario, memory, reports, serve, training, workflow
+from nibble.cli import (
+    chat,
+    checkpoints,
+    cluster,
+    doctor,
+    evaluation,
+    mario,
+    memory,
+    reports,
+    serve,
+    training,
+    workflow,
+)
 from nibble.cli import kernels as kernels  # Registers a benchmark.
 from nibble.cli import peers as peers  # Its command joins `bench` as it is imported.
 from nibble.cli import steps as steps
@@ -18,7 +30,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (workflow, training, chat, cluster, serve, checkpoints, memory, mario, reports, doctor):
+for module in (
+    workflow,
+    training,
+    evaluation,
+    chat,
+    cluster,
+    serve,
+    checkpoints,
+    memory,
+    mario,
+    reports,
+    doctor,
+):
     app.add_typer(module.commands)
 app.add_typer(bench, name="bench")
 

@@ -111,7 +111,7 @@ def sft(
         return
     if not out:
         raise Refusal("give --out, the folder to write")
-    _start_ranks(gpus)
+    start_ranks(gpus)
     launch_sft(Job(model, out, adapter, fresh, states, data=rows, eval_data=eval_rows), chats, settings)
     if is_first_rank():
         print(f"Wrote {out / 'adapter'}")
@@ -152,7 +152,7 @@ def rl(
     settings = RlCommandSettings.load(config, overrides or (), steps=steps, seed=seed)
     rows, eval_rows = None if data is None else open_source(data), open_evaluation(eval_data)
     opened = open_task(task, rows, settings, eval_data=eval_rows, tools=tool)
-    _start_ranks(gpus)
+    start_ranks(gpus)
     job = Job(model, out, adapter, fresh, states, sampler, rows, describe(task), eval_rows)
     evaluation = launch_rl(job, opened, settings, plan)
     if is_first_rank():
@@ -203,7 +203,7 @@ def generate(
     print("\n\n".join(answers))
 
 
-def _start_ranks(gpus: int) -> None:
+def start_ranks(gpus: int) -> None:
     """With several ranks, runs the same command once for each, through torchrun, and exits as they did."""
     if gpus == 1 or "LOCAL_RANK" in os.environ:
         return

@@ -1,0 +1,43 @@
+"""`nibble eval`: a base, loaded once, and each of its adapters in the same trial."""
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from nibble.api.eval_settings import EvalSettings
+from nibble.api.generation import open_template
+from nibble.api.launch import is_first_rank
+from nibble.api.trials import Trial
+from nibble.checkpoint import locate
+from nibble.data.template import Template
+from nibble.model.adapter_slot import AdapterSlot
+from nibble.report.comparison import Figures, Measured, beside_base
+from nibble.system.progress import notice
+
+
+def compare(
+    base: str, adapters: Sequence[Path], settings: EvalSettings, open_trial: Callable[[Template], Trial]
+) -> list[Figures]:
+    """An adapter is asked through the template that it was trained with, and so is the base beside it."""
+    if settings.unread and is_first_rank():
+        notice(f"These settings are for training, and have no effect here: {', '.join(settings.unread)}.")
+    folder, trials, forms = locate(base, weights=False), dict[str, Trial](), dict[Path | None, str]()
+    asked: Sequence[Path | None] = adapters
+    for adapter in asked or [None]:
+        template = open_template(folder, adapter, settings)
+        forms[adapter] = form = json.dumps(template.arguments, sort_keys=True)
+        trials[form] = trials.get(form) or open_trial(template)
+    slot = AdapterSlot(base, adapters, settings.model, settings.lora)
+
+    def measure(adapter: Path | None, form: str) -> Measured:
+        slot.insert(adapter)
+        return trials[form].measure(slot.model, str(adapter or "base"))
+
+    bases = {form: measure(None, form) for form in trials}
+    if not adapters:
+        return [{"model": base, "adapter": None, **bases[forms[None]].figures()}]
+    measured = [measure(adapter, forms[adapter]) for adapter in adapters]
+    return [
+        {"model": base, "adapter": str(adapter), **beside_base(one, bases[forms[adapter]], measured[0])}
+        for adapter, one in zip(adapters, measured, strict=True)
+    ]

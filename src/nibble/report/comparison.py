@@ -1,0 +1,168 @@
+"""What `nibble eval` makes of the episodes or losses of a base and its adapters: one object for each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, Literal, Protocol
+
+from nibble.report.estimates import Estimate, mean_of, pass_at, share_of
+from nibble.tasks import Score
+
+MOST_CHANGED = 5
+
+Figures = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one episode."""
+
+    score: Score
+    cut: bool
+    turns: int
+    tokens: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A prompt, or where there is one prompt alone, a seed. Units are independent, and episodes are not."""
+
+    name: str
+    question: str
+    groups: list[list[Outcome]]
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return [outcome for group in self.groups for outcome in group]
+
+    @property
+    def reward(self) -> float:
+        return fmean(outcome.score.reward for outcome in self.outcomes)
+
+    def pass_at(self, k: int) -> float:
+        return fmean(pass_at(k, len(group), sum(o.score.solved for o in group)) for group in self.groups)
+
+
+class Measured(Protocol):
+    """One model's results. `other` is another model's, on the same units."""
+
+    def figures(self) -> Figures: ...
+
+    def difference(self, other: Any) -> Figures: ...
+
+    def changed(self, other: Any) -> list[Figures]: ...
+
+
+@dataclass(frozen=True)
+class Rewards:
+    units: Sequence[Unit]
+    unit: Literal["prompts", "seeds"]
+    knows_solved: bool = True
+
+    def figures(self) -> Figures:
+        outcomes = [outcome for unit in self.units for outcome in unit.outcomes]
+        logged = [outcome.score.figures for outcome in outcomes]
+        # A task's own rate of solving may have changed its mind half way. `knows_solved` has the last word.
+        names = dict.fromkeys(name for figures in logged for name in figures if name != "solved_rate")
+        passes = {k: share_of([unit.pass_at(k) for unit in self.units]) for k in self._ks}
+        return {
+            **_reward(mean_of([unit.reward for unit in self.units])),
+            "samples": len(outcomes),
+            "interval_over": self.unit,
+            "units": len(self.units),
+            "solved_rate": passes[1].mean if passes else None,
+            "pass_at": {str(k): estimate._asdict() for k, estimate in passes.items()},
+            "truncated": fmean(outcome.cut for outcome in outcomes),
+            "turns": fmean(outcome.turns for outcome in outcomes),
+            "completion_tokens": fmean(outcome.tokens for outcome in outcomes),
+            "figures": {name: fmean(one[name] for one in logged if name in one) for name in names},
+            "rewards": [[outcome.score.reward for outcome in unit.outcomes] for unit in self.units],
+        }
+
+    def difference(self, other: "Rewards") -> Figures:
+        pairs = list(zip(self.units, other.units, strict=True))
+        gains = [mine.reward - theirs.reward for mine, theirs in pairs]
+        ks = self._ks if other.knows_solved else []
+        passes = {k: mean_of([a.pass_at(k) - b.pass_at(k) for a, b in pairs]) for k in ks}
+        pass_at = {str(k): estimate._asdict() for k, estimate in passes.items()}
+        return {**_reward(mean_of(gains)), "pass_at": pass_at, **_tally(gains)}
+
+    def changed(self, other: "Rewards") -> list[Figures]:
+        """Each with the two episodes, of one seed and one luck, that differ most in its direction."""
+        gains, found = [a.reward - b.reward for a, b in zip(self.units, other.units, strict=True)], []
+        for place in _most_changed(gains):
+            mine, theirs = self.units[place], other.units[place]
+            pairs = zip(mine.outcomes, theirs.outcomes, strict=True)
+            leads = {(a.score.reward - b.score.reward) * gains[place]: (a.text, b.text) for a, b in pairs}
+            text, base_text = leads[max(leads)]
+            values = {"base": theirs.reward, "adapter": mine.reward, "base_text": base_text, "text": text}
+            found.append({"name": mine.name, "prompt": mine.question, **values})
+        return found
+
+    @property
+    def _ks(self) -> list[int]:
+        tries = len(self.units[0].groups[0])
+        return sorted({tries, *(2**n for n in range(tries.bit_length()))}) if self.knows_solved else []
+
+
+@dataclass(frozen=True)
+class Losses:
+    """A value for each chat."""
+
+    names: Sequence[str]
+    questions: Sequence[str]
+    losses: Sequence[float]
+    tokens: Sequence[int]
+
+    def figures(self) -> Figures:
+        counts = {"tokens": sum(self.tokens), "interval_over": "chats", "units": len(self.losses)}
+        return {**_loss(mean_of(self.losses, self.tokens)), **counts, "losses": list(self.losses)}
+
+    def difference(self, other: "Losses") -> Figures:
+        rises = self._rises(other)
+        return {**_loss(mean_of(rises, self.tokens)), **_tally([-rise for rise in rises])}
+
+    def changed(self, other: "Losses") -> list[Figures]:
+        return [
+            {
+                "name": self.names[place],
+                "prompt": self.questions[place],
+                "base": other.losses[place],
+                "adapter": self.losses[place],
+            }
+            for place in _most_changed([-rise for rise in self._rises(other)])
+        ]
+
+    def _rises(self, other: "Losses") -> list[float]:
+        return [mine - theirs for mine, theirs in zip(self.losses, other.losses, strict=True)]
+
+
+def beside_base(measured: Measured, base: Measured, first: Measured) -> Figures:
+    """`first` is the first adapter's, such as the one that RL started from."""
+    return {
+        **measured.figures(),
+        "base": base.figures(),
+        "difference": measured.difference(base),
+        "difference_from_first": None if first is measured else measured.difference(first),
+        "changed": measured.changed(base),
+    }
+
+
+def _most_changed(gains: Sequence[float]) -> list[int]:
+    """The largest first. The worst loss is always among them, since gains would hide it."""
+    places = sorted((place for place, gain in enumerate(gains) if gain), key=lambda place: -abs(gains[place]))
+    most, losses = places[:MOST_CHANGED], [place for place in places if gains[place] < 0]
+    return [*most[:-1], losses[0]] if losses and losses[0] not in most else most
+
+
+def _tally(gains: Sequence[float]) -> Figures:
+    return {"better": sum(gain > 0 for gain in gains), "worse": sum(gain < 0 for gain in gains)}
+
+
+def _reward(estimate: Estimate) -> Figures:
+    return {"reward_mean": estimate.mean, "reward_interval": estimate.interval}
+
+
+def _loss(estimate: Estimate) -> Figures:
+    return {"loss": estimate.mean, "loss_interval": estimate.interval}
