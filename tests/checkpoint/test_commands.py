@@ -53,7 +53,7 @@ def test_export_writes_an_adapter_or_says_what_a_merge_kept(packed_glm, make_ada
     export = ("export", "--model", packed_glm, "--adapter", tmp_path / "trained", "--out")
     nibble(*export, tmp_path / "peft")
     assert (tmp_path / "peft/adapter_model.safetensors").exists()
-    output = nibble(*export, tmp_path / "merged", "--merge", "nvfp4")
+    output = nibble(*export, tmp_path / "merged", "--merge", "nvfp4", "--rounding", "nearest")
     report = json.loads((tmp_path / "merged/quantization_report.json").read_text())
     assert f"{report['update_kept']:.1%} of the update survived" in output
     with pytest.raises(Refusal, match="give one of them"):

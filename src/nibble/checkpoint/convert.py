@@ -17,6 +17,10 @@ def quantize_checkpoint(
     model: str | Path, target: Path, layout: str = "modelopt", pack: Pack | None = None
 ) -> dict[str, Any]:
     """Writes an NVFP4 copy of `model`, and returns the report of errors that it leaves in `target`."""
+    return plan_packing(model, target, layout, pack).write(target, "quantize")
+
+
+def plan_packing(model: str | Path, target: Path, layout: str, pack: Pack | None) -> Rewrite:
     source = open_source(model, target)
     packed = choose_packed(source, pack)
     if spare := [
@@ -26,7 +30,7 @@ def quantize_checkpoint(
     origin = (
         unpacked_origin(source.folder) if any(map(source.is_packed, source.names)) else portable_name(model)
     )
-    return Rewrite(source, LAYOUTS[layout], packed, origin=origin).write(target, "quantize")
+    return Rewrite(source, LAYOUTS[layout], packed, origin=origin)
 
 
 def dequantize_checkpoint(model: str | Path, target: Path) -> None:

@@ -42,6 +42,10 @@ def merge_adapter(
     model: str | Path, folder: Path, target: Path, into: Literal["bf16", "nvfp4"]
 ) -> dict[str, Any]:
     """Writes `model` with the update added, and returns the report of how much of it survived rounding."""
+    return plan_merge(model, folder, target, into).write(target, "merge")
+
+
+def plan_merge(model: str | Path, folder: Path, target: Path, into: Literal["bf16", "nvfp4"]) -> Rewrite:
     adapter, source = _open(model, folder, target)
     factors = {f"{module}.weight": pair for module, pair in adapter.one_by_one().items()}
     template = (adapter.template or {}).get("source")
@@ -49,7 +53,7 @@ def merge_adapter(
     if into == "nvfp4":
         layout = next((weight.layout for weight in source.weights.values() if weight.layout), MODELOPT)
         rewrite = replace(rewrite, layout=layout, packed=choose_packed(source, None))
-    return rewrite.write(target, "merge")
+    return rewrite
 
 
 def _base_for(consumer: str, model: str | Path, source: Checkpoint, adapter: Adapter) -> str:

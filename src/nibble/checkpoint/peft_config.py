@@ -84,8 +84,7 @@ class PeftConfig:
         names = get("target_modules")
         return (
             get("layers_to_transform") not in (None, [])
-            or (bool(get("exclude_modules"))
-            and get("exclude_modules") != BESIDE_TEXT_MODEL)
+            or (bool(get("exclude_modules")) and get("exclude_modules") != BESIDE_TEXT_MODEL)
             or bool(get("target_parameters"))
             or not isinstance(names, list)
             or any("." in str(name) for name in names)

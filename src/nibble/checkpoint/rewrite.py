@@ -3,10 +3,10 @@
 import hashlib
 import math
 import shutil
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -16,9 +16,9 @@ from nibble.checkpoint.layouts import COMPRESSED_TENSORS, Layout, declare
 from nibble.checkpoint.names import fused_with, is_routed, module_of
 from nibble.checkpoint.reader import Checkpoint
 from nibble.checkpoint.rounding import Rounding, summarize
-from nibble.checkpoint.tensor_file import Spec, Stored, require_finite
-from nibble.checkpoint.weights import Place
-from nibble.checkpoint.writer import drafting
+from nibble.checkpoint.tensor_file import ALL, Spec, Stored, require_finite
+from nibble.checkpoint.weights import Place, gather
+from nibble.checkpoint.writer import Draft, drafting
 from nibble.nvfp4 import BLOCK, Packed, dequantize, quantize
 from nibble.system.files import write_json, write_text
 from nibble.system.progress import notice, progress
@@ -26,6 +26,27 @@ from nibble.system.progress import notice, progress
 CPU_BAND = 1 << 19  # Values in memory at a time.
 GPU_BAND = 1 << 24
 TEMPLATE = "chat_template.jinja"
+
+
+class Rounded(NamedTuple):
+    packed: Packed
+    activation_scale: float | None = None  # It multiplies.
+
+
+class Calibration(Protocol):
+    """Rounds whole weights by what flows through the model. They are asked for in the model's order."""
+
+    identity: str  # Differs wherever the bytes would.
+    names: Collection[str]
+    gives_activation_scales: bool
+
+    def begin(self, draft: Draft) -> None:
+        """What it records in the draft, it finds there again after an interruption."""
+
+    def take(self, name: str) -> Rounded: ...
+
+    def assess(self, written: Checkpoint) -> dict[str, Any]:
+        """Figures for the report."""
 
 
 @dataclass
@@ -39,9 +60,12 @@ class Rewrite:
     factor_scale: float = 1.0
     origin: str | None = None  # The unpacked model, which an export for PEFT names.
     template: str | None = None  # A chat template to replace the source's.
+    rounding: str = "nearest"  # The report's name for the next two.
+    pack_band: Callable[[Tensor, float], Packed] = quantize  # Given some rows, and the whole's amax.
+    calibration: Calibration | None = None  # For the weights that it names.
 
     def __post_init__(self) -> None:
-        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self._amax: dict[str, float] = {}
         # glibc keeps freed memory up to twice the largest block that it has freed. Without this block it
         # would hand each band's memory back and fault it in again, which doubles the time.
@@ -57,13 +81,17 @@ class Rewrite:
         copies = {file: file.relative_to(self.source.folder) for file in side_files(self.source.folder)}
         small_files = [*map(str, copies.values()), CONFIG, MODELOPT_CONFIG, ORIGIN, REPORT, TEMPLATE]
         with drafting(target, list(modules.values()), self._inputs(), small_files) as draft:
-            if draft.done:
-                notice(f"resuming: {len(draft.done)} of {len(names)} tensors are already written")
-            with progress(title, sum(sizes.values()), sum(sizes[name] for name in draft.done)) as advance:
+            if done := [name for name in names if name in draft.done]:
+                notice(f"resuming: {len(done)} of {len(names)} tensors are already written")
+            if self.calibration:
+                self.calibration.begin(draft)
+            with progress(title, sum(sizes.values()), sum(sizes[name] for name in done)) as advance:
                 for name in (name for name in names if name not in draft.done):
                     draft.record(name, self._write_weight(name, draft.tensors), list(self._specs(name)))
                     advance(sizes[name], module_of(name))
             report = summarize({name: Rounding(*draft.done[name]) for name in names if draft.done[name]})
+            if self.rounding != "nearest":
+                report = {"rounding": self.rounding, **self._assess(draft), **report}
             if self.origin:
                 write_json(draft.folder / ORIGIN, {"format_version": 1, "source": self.origin})
             for file, copy in copies.items():
@@ -76,6 +104,34 @@ class Rewrite:
             draft.name_shards()
             self._write_config(draft.folder)
         return report
+
+    def rounds(self, name: str) -> bool:
+        """Packed bytes are copied, unless an update moves the tensor scale that they share."""
+        updated = any(other in self.factors for other in fused_with(name))
+        return name in self.factors or (name in self.packed and (updated or not self.source.is_packed(name)))
+
+    def exact(self, name: str, rows: slice = ALL) -> tuple[Tensor, Tensor | None]:
+        """In fp32, the values that the output should have, and the adapter's share of them."""
+        base = as_float(self.source.read(name, rows).to(self.device))
+        if name not in self.factors:
+            return base, None
+        a, b = self.factors[name]
+        update = (b[rows].to(base) @ a.to(base)).mul_(self.factor_scale)
+        return require_finite(base + update, f"the merged {name}", self.source.folder), update
+
+    def _assess(self, draft: Draft) -> dict[str, Any]:
+        if not self.calibration:
+            return {}
+        draft.save()
+        weights = gather(draft.tensors, self.source.config, self.source.declaration.fp8_block)
+        return self.calibration.assess(replace(self.source, folder=draft.folder, weights=weights))
+
+    def _is_calibrated(self, name: str) -> bool:
+        return self.calibration is not None and name in self.calibration.names
+
+    def _has_activation_scale(self, name: str) -> bool:
+        gives = self.calibration is not None and self.calibration.gives_activation_scales
+        return bool(self.source.weights[name].activation_scale) or (gives and self._is_calibrated(name))
 
     def _place(self, name: str) -> Place:
         """Servers load packed experts one by one. Otherwise a weight goes where the source had it."""
@@ -100,20 +156,28 @@ class Rewrite:
             f"{module}.{self.layout.codes}": Spec(torch.uint8, (*leading, columns // 2)),
             f"{module}.weight_scale": Spec(torch.float8_e4m3fn, (*leading, columns // BLOCK)),
             f"{module}.{self.layout.tensor_scale}": scalar,
-        } | ({f"{module}.{self.layout.activation_scale}": scalar} if weight.activation_scale else {})
+        } | ({f"{module}.{self.layout.activation_scale}": scalar} if self._has_activation_scale(name) else {})
 
     def _write_weight(self, name: str, tensors: Mapping[str, Stored]) -> Rounding | None:
         weight, part = self.source.weights[name], self._place(name).part
         values, *scales = (tensors[key] for key in self._specs(name))
         at = part * math.prod(weight.shape)
-        rounds = name in self.factors or (bool(scales) and self._needs_packing(name))
-        rounding = Rounding()
+        rounds, rounding = self.rounds(name), Rounding()
+        chosen = self.calibration.take(name) if self.calibration and self._is_calibrated(name) else None
         for rows in self._bands(name):
-            result = self.source.read(name, rows)
+            result: Tensor | Packed
             if rounds:
-                exact, update = self._exact(name, rows, result)
-                result = quantize(exact, self._shared_amax(name)) if scales else exact.to(values.dtype)
-                rounding += Rounding.measure(exact, _as_float(result), update)
+                exact, update = self.exact(name, rows)
+                if chosen:
+                    whole = chosen.packed
+                    result = replace(whole, codes=whole.codes[rows], block_scales=whole.block_scales[rows])
+                else:
+                    result = (
+                        self.pack_band(exact, self.shared_amax(name)) if scales else exact.to(values.dtype)
+                    )
+                rounding += Rounding.measure(exact, as_float(result), update)
+            else:
+                result = self.source.read(name, rows)
             if scales:
                 assert isinstance(result, Packed)
                 values.write(result.codes, at // 2)
@@ -130,31 +194,20 @@ class Rewrite:
                 scales[1].write(self._as_stored(result.tensor_scale.cpu(), divides=False), part)
             elif weight.tensor_scale:
                 scales[1].write(self._carry(weight.tensor_scale), part)
-            if weight.activation_scale:
+            if chosen and chosen.activation_scale:
+                scales[2].write(self._as_stored(torch.tensor(chosen.activation_scale), divides=False), part)
+            elif weight.activation_scale:
                 scales[2].write(self._carry(weight.activation_scale), part)
         return rounding if rounds else None
 
-    def _needs_packing(self, name: str) -> bool:
-        """Packed bytes are copied, unless an update moves the tensor scale that they share."""
-        return not self.source.is_packed(name) or any(other in self.factors for other in fused_with(name))
-
     def _bands(self, name: str) -> list[slice]:
-        return self.source.bands(name, CPU_BAND if self._device.type == "cpu" else GPU_BAND)
+        return self.source.bands(name, CPU_BAND if self.device.type == "cpu" else GPU_BAND)
 
-    def _exact(self, name: str, rows: slice, stored: Tensor | Packed) -> tuple[Tensor, Tensor | None]:
-        """In fp32, the values that the output should have, and the adapter's share of them."""
-        base = _as_float(stored.to(self._device))
-        if name not in self.factors:
-            return base, None
-        a, b = self.factors[name]
-        update = (b[rows].to(base) @ a.to(base)).mul_(self.factor_scale)
-        return require_finite(base + update, f"the merged {name}", self.source.folder), update
-
-    def _shared_amax(self, name: str) -> float:
+    def shared_amax(self, name: str) -> float:
         if name not in self._amax:
             group = [other for other in fused_with(name) if other in self.packed]
             bands = ((other, rows) for other in group for rows in self._bands(other))
-            ranges = (self._exact(n, rows, self.source.read(n, rows))[0].aminmax() for n, rows in bands)
+            ranges = (self.exact(n, rows)[0].aminmax() for n, rows in bands)
             self._amax |= dict.fromkeys(group, max(max(-float(low), float(high)) for low, high in ranges))
         return self._amax[name]
 
@@ -180,12 +233,13 @@ class Rewrite:
             weights, stated = self.source.weights, self.source.declaration
             matrices = [name for name, w in weights.items() if name.endswith(".weight") and len(w.shape) == 2]
             unpacked = [module_of(self._place(name).name) for name in matrices if name not in self.packed]
-            calibrated = all(weights[name].layout and weights[name].activation_scale for name in self.packed)
+            carried = all(weights[name].layout and weights[name].activation_scale for name in self.packed)
+            measured = self.calibration is not None and self.calibration.gives_activation_scales
             config["quantization_config"], own_file = declare(
                 self.layout,
                 {module_of(self._place(name).name) for name in self.packed},
                 [*unpacked, "lm_head"] if "lm_head.weight" not in weights else unpacked,  # A tied head.
-                fp4_activations=stated.fp4_activations and calibrated,
+                fp4_activations=measured or (stated.fp4_activations and carried),
                 fp8_cache=stated.fp8_cache,
             )
             if own_file:
@@ -201,6 +255,8 @@ class Rewrite:
             (str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(files)
         ]
         digest = hashlib.sha256(repr((stamps, self.source.declaration, self.factor_scale)).encode())
+        if self.rounding != "nearest":
+            digest.update(repr((self.rounding, self.calibration and self.calibration.identity)).encode())
         for name, pair in self.factors.items():
             digest.update(name.encode())
             for factor in pair:
@@ -208,5 +264,5 @@ class Rewrite:
         return digest.hexdigest()
 
 
-def _as_float(weight: Tensor | Packed) -> Tensor:
+def as_float(weight: Tensor | Packed) -> Tensor:
     return dequantize(weight, torch.float32) if isinstance(weight, Packed) else weight.float()

@@ -40,6 +40,22 @@ class Merge(StrEnum):
     NVFP4 = "nvfp4"
 
 
+class Rounding(StrEnum):
+    NEAREST = "nearest"
+    SEARCH = "search"
+    CALIBRATED = "calibrated"
+
+
+Calibration = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Chats, prompts or plain text. By default the model writes its own."),
+]
+CalibrationTokens = Annotated[
+    int | None, typer.Option(help="How much text to calibrate on.  [default: 16384, or 2048 an expert]")
+]
+Seed = Annotated[int, typer.Option(help="Of the calibration text.")]
+
+
 @commands.command()
 def quantize(
     source: Source,
@@ -49,17 +65,40 @@ def quantize(
         Pack | None,
         typer.Option(help="Routed experts, or all linear layers. By default experts, if it has any."),
     ] = None,
+    rounding: Annotated[
+        Rounding,
+        typer.Option(help="search picks better scales; calibrated also runs the model, and is best."),
+    ] = Rounding.NEAREST,
+    calibration: Calibration = None,
+    calibration_tokens: CalibrationTokens = None,
+    activation_scales: Annotated[
+        bool,
+        typer.Option("--activation-scales", help="Calibrate for servers that use 4-bit activations too."),
+    ] = False,
+    seed: Seed = 0,
 ) -> None:
     """Pack a model's weights into NVFP4. Run again, it resumes."""
     from nibble.checkpoint import Checkpoint
-    from nibble.checkpoint.convert import quantize_checkpoint
     from nibble.checkpoint.inspection import describe
+    from nibble.quantization import jobs
+    from nibble.quantization.settings import RoundingSettings
 
-    report = quantize_checkpoint(source, target, layout.value, pack.value if pack else None)
+    settings = RoundingSettings.load(
+        rounding=rounding.value,
+        calibration=calibration,
+        calibration_tokens=calibration_tokens,
+        activation_scales=activation_scales,
+        seed=seed,
+    )
+    report = jobs.quantize(source, target, layout.value, pack.value if pack else None, settings)
     if report["modules"]:
         _print_layers(report, relative_error="relative error")
     else:
         print("The packed weights were copied as they are.")
+    if "kl" in report:
+        _print_fidelity(report, "the source", "nearest")
+    elif report["modules"] and rounding == Rounding.NEAREST:
+        print("Rounded to nearest. For the same size, --rounding search loses less, and calibrated far less.")
     summary = describe(Checkpoint.open(target), read_values=False)
     print(f"{target}: {_headline(summary)}")
     for line in summary["problems"] + summary["warnings"]:
@@ -111,26 +150,31 @@ def export(
         Consumer | None, typer.Option("--for", help="What will load it; by default PEFT.")
     ] = None,
     merge: Annotated[Merge | None, typer.Option(help="Write a whole model with the adapter added.")] = None,
+    rounding: Annotated[
+        Rounding | None, typer.Option(help="Of a merge into nvfp4.  [default: calibrated]")
+    ] = None,
+    calibration: Calibration = None,
+    calibration_tokens: CalibrationTokens = None,
+    seed: Seed = 0,
 ) -> None:
     """Write an adapter for PEFT or SGLang, or merge it into its model."""
-    from nibble.checkpoint.export import export_adapter, merge_adapter
+    from nibble.checkpoint.export import export_adapter
+    from nibble.quantization import jobs
+    from nibble.quantization.settings import RoundingSettings
 
     if merge and consumer:
         raise Refusal("--for writes an adapter and --merge a whole model: give one of them")
+    settings = RoundingSettings.load(
+        rounding=rounding and rounding.value,
+        calibration=calibration,
+        calibration_tokens=calibration_tokens,
+        seed=seed,
+    )
     if merge:
-        report = merge_adapter(model, adapter, out, merge.value)
-        if "update_kept" not in report:
-            print(f"{out}: merged, but the adapter's update is zero")
-            return
-        _print_layers(report, update_kept="update kept", update_noise="noise added")
-        kept, noise = report["update_kept"], report["update_noise"]
-        print(
-            f"{out}: {kept:.1%} of the update survived rounding, which added noise {noise:.2f} times its size"
-        )
-        # bf16's noise is that of any model held in bf16, however small the update beside it.
-        if kept < 0.9 or (noise > 0.5 and merge == Merge.NVFP4):
-            notice("warning: rounding spoilt this merge; export without --merge, and serve the adapter apart")
+        _print_merge(out, jobs.merge(model, adapter, out, merge.value, settings))
         return
+    if settings.chosen:
+        raise Refusal(f"{settings.chosen} is for --merge nvfp4; an adapter is written as it is")
     written = export_adapter(model, adapter, out, (consumer or Consumer.PEFT).value)
     print(f"{out}: an adapter of rank {written.rank} for {consumer or Consumer.PEFT}")
     if written.shared_outer:
@@ -159,6 +203,21 @@ def bench_perplexity(
     _show(figures := measure(model, tokens), table(figures), out)
 
 
+@bench.command("rounding")
+def bench_rounding(
+    model: Annotated[str, typer.Option(help=MODEL_HELP)] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    method: Annotated[list[Rounding] | None, typer.Option(help="May be repeated.  [default: all]")] = None,
+    tokens: Annotated[int, typer.Option(min=2, max=65536, help="Of prose, and as many of code.")] = 4096,
+    keep: Annotated[Path | None, typer.Option(help="A new folder in which to leave the checkpoints.")] = None,
+    out: Record = None,
+) -> None:
+    """Each way of rounding: its KL from the source on prose and on code, its time and its memory."""
+    from nibble.bench.rounding import measure, table
+
+    methods = [choice.value for choice in dict.fromkeys(method or Rounding)]
+    _show(figures := measure(model, methods, tokens, keep), table(figures), out)
+
+
 def _show(figures: dict[str, Any], table: str, out: Path | None) -> None:
     print(table)
     if out:
@@ -182,3 +241,37 @@ def _print_layers(report: dict[str, Any], **columns: str) -> None:
                 *(f"{figures[key]:{len(title)}.2%}" for key, title in columns.items()),
                 sep="  ",
             )
+
+
+def _print_fidelity(report: dict[str, Any], wanted: str, beside: str) -> None:
+    text = report["calibration"]
+    print(f"\nCalibrated on {text['tokens']:,} tokens of {text['file'] or 'its own text'}.")
+    if experts := report.get("experts"):
+        print(
+            f"Of {experts['count']:,} experts, {experts['with_few_tokens']:,} saw few tokens and "
+            f"{experts['with_no_tokens']:,} none; those lean on their layer's statistics."
+        )
+    print(f"Against {wanted}, on {text['held_out_tokens']:,} other tokens:")
+    print(f"{'':10}      KL  same top token{'  routing changed' if 'routing_changed' in report else ''}")
+    for name, row in (("calibrated", report), (beside, report[beside])):
+        routing = f"{row['routing_changed']:17.1%}" if "routing_changed" in row else ""
+        print(f"{name:10} {row['kl']:7.4f} {row['top_token_agreement']:15.1%}{routing}")
+
+
+def _print_merge(out: Path, report: dict[str, Any]) -> None:
+    if "update_kept" not in report:
+        print(f"{out}: merged, but the adapter's update is zero")
+    elif "kl" in report:
+        _print_fidelity(report, "the base with its adapter", "base")
+        kept = (
+            f"{report['effect_kept']:.1%} of the adapter's effect survived rounding"
+            if "effect_kept" in report
+            else ""
+        )
+        print(f"{out}: {kept or 'merged, but the adapter has no effect on the held-out text'}")
+    else:
+        _print_layers(report, update_kept="update kept", update_noise="noise added")
+        kept, noise = report["update_kept"], report["update_noise"]
+        print(
+            f"{out}: {kept:.1%} of the update survived rounding, which added noise {noise:.2f} times its size"
+        )

@@ -23,7 +23,7 @@ class Vocabulary:
     def __init__(self, folder: Path) -> None:
         try:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except (OSError, ValueError) as error:
+        except Exception as error:  # A damaged tokenizer.json raises KeyError, or a bare Exception.
             has_files = any(folder.glob("tokenizer*")) or any(folder.glob("vocab*"))
             cause = " ".join(str(error).split())[:400] if has_files else "tokenizer.json is missing"
             raise Refusal(f"{folder} has no usable tokenizer: {cause}") from None

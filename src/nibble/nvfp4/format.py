@@ -132,6 +132,14 @@ def dequantize_reference(
     return out
 
 
+def encode(units: Tensor, block_scales: Tensor, tensor_scale: Tensor) -> Packed:
+    """Packs fp32 values [..., out, in] that are already divided by their scales, which are E4M3 numbers."""
+    units = units.contiguous()
+    pairs = _round_to_code(units.abs()).add_(units.signbit().view(torch.uint8), alpha=8).view(torch.int16)
+    bits = block_scales.contiguous().to(torch.float8_e4m3fn).view(torch.uint8)
+    return Packed(pairs.bitwise_or_(pairs >> 4).to(torch.uint8), bits, tensor_scale)
+
+
 def _block_amax(blocks: Tensor) -> Tensor:
     return blocks.abs().float().amax(-1)
 

@@ -1,0 +1,1 @@
+"""Ways to choose NVFP4's codes and scales that cost less than rounding to nearest. See docs/quantize.md."""

@@ -1,0 +1,90 @@
+"""Rounding with error feedback (GPTQ): the columns still to come make up for those already rounded.
+
+A row's error e costs e H eᵀ, where H is the second moment of the inputs. With H = TᵀT and T lower triangular,
+that is a sum of squares whose k-th term has only columns up to k. Column k is rounded to make it least.
+
+Shapes: E matrices at a time, each of O rows and I columns; a block has B columns and C candidate scales.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nibble.nvfp4 import BLOCK, Packed
+from nibble.nvfp4.format import encode
+from nibble.quantization.grid import candidates, snap
+
+SPAN = 8 * BLOCK  # Columns that take the earlier ones' errors in one product.
+
+
+class Metric(NamedTuple):
+    order_EI: Tensor
+    """The columns, most important first. Blocks stay whole, so the stored layout does not change."""
+    factor_EII: Tensor
+    """T, for the columns in that order."""
+
+    @staticmethod
+    def of(moments_EII: Tensor) -> "Metric":
+        power_ENB = moments_EII.diagonal(dim1=1, dim2=2).unflatten(1, (-1, BLOCK))
+        blocks_EN = power_ENB.amax(2).argsort(dim=1, descending=True, stable=True)
+        within_ENB = power_ENB.argsort(dim=2, descending=True, stable=True)
+        order_EI = (
+            within_ENB.take_along_dim(blocks_EN[..., None], 1) + BLOCK * blocks_EN[..., None]
+        ).flatten(1)
+        # Cholesky gives L Lᵀ. Of the columns in reverse, that is Tᵀ T in reverse.
+        backwards_EI = order_EI.flip(1)
+        reversed_EII = _reorder(_reorder(moments_EII, backwards_EI).mT.contiguous(), backwards_EI)
+        return Metric(order_EI, torch.linalg.cholesky(reversed_EII).mT.flip(1, 2).contiguous())
+
+
+def round_with_feedback(
+    weight_EOI: Tensor, metric: Metric, tensor_scale_E: Tensor, own_scales_EON: Tensor | None = None
+) -> Packed:
+    """`own_scales_EON` is one more candidate for each block, which wins a tie."""
+    order_EI, factor_EII = metric
+    blocks_EN = order_EI[:, ::BLOCK] // BLOCK
+    # Each column turns from the weights into their error once it is rounded.
+    work_EIO = _reorder(weight_EOI.mT.contiguous(), order_EI).div_(tensor_scale_E[:, None, None])
+    own_ENO = None if own_scales_EON is None else _reorder(own_scales_EON.mT.contiguous(), blocks_EN)
+    units_EIO, scales = torch.empty_like(work_EIO), []
+    for start in range(0, work_EIO.shape[1], BLOCK):
+        block = slice(start, start + BLOCK)
+        if not (offset := start % SPAN):
+            far_ESO = factor_EII[:, start : start + SPAN, :start] @ work_EIO[:, :start]
+        near, local_EBB = slice(start - offset, start), factor_EII[:, block, block]
+        owed_EBO = far_ESO[:, offset : offset + BLOCK].baddbmm(factor_EII[:, block, near], work_EIO[:, near])
+        identity = torch.eye(BLOCK, device=local_EBB.device)
+        inverse_EBB = torch.linalg.solve_triangular(local_EBB, identity, upper=False)
+        target_EBO = work_EIO[:, block].baddbmm(inverse_EBB, owed_EBO)
+        scales_ECO = candidates(target_EBO.abs().amax(1))
+        if own_ENO is not None:
+            scales_ECO = torch.cat((own_ENO[:, start // BLOCK, None], scales_ECO), 1)
+        units_EIO[:, block], scale_E1O = _round_block(target_EBO, local_EBB, scales_ECO)
+        work_EIO[:, block].addcmul_(units_EIO[:, block], scale_E1O, value=-1)
+        scales.append(scale_E1O)
+    scales_ENO = _reorder(torch.cat(scales, 1), blocks_EN.argsort(1))
+    return encode(_reorder(units_EIO, order_EI.argsort(1)).mT, scales_ENO.mT, tensor_scale_E)
+
+
+def _round_block(target_EBO: Tensor, local_EBB: Tensor, scales_ECO: Tensor) -> tuple[Tensor, Tensor]:
+    """Plays the block through under every scale at once, and keeps for each row the one that costs least."""
+    pull_EBB = local_EBB / local_EBB.diagonal(dim1=1, dim2=2).unsqueeze(2)
+    errors_EBCO = target_EBO.unsqueeze(2) / scales_ECO.unsqueeze(1)  # Until its turn, a column's value.
+    errors_EBX, costs_E1X = errors_EBCO.flatten(2), torch.zeros_like(scales_ECO).flatten(1).unsqueeze(1)
+    for column, weight_E11 in enumerate(local_EBB.diagonal(dim1=1, dim2=2)[..., None, None].unbind(1)):
+        wanted_E1X = pull_EBB[:, column, None, : column + 1] @ errors_EBX[:, : column + 1]
+        rounded_E1X = snap(wanted_E1X)
+        errors_EBX[:, column, None].sub_(rounded_E1X)
+        left_E1X = wanted_E1X.sub_(rounded_E1X).mul_(weight_E11)
+        costs_E1X.addcmul_(left_E1X, left_E1X)
+    best_E1O = costs_E1X.view_as(scales_ECO).mul_(scales_ECO.square()).min(1, keepdim=True).indices
+    scale_E1O = scales_ECO.gather(1, best_E1O)
+    errors_EBO = errors_EBCO.gather(2, best_E1O.unsqueeze(1).expand(-1, BLOCK, -1, -1)).squeeze(2)
+    return snap(target_EBO / scale_E1O - errors_EBO), scale_E1O
+
+
+def _reorder(x_EIX: Tensor, order_EI: Tensor) -> Tensor:
+    count, length = order_EI.shape
+    rows = order_EI + length * torch.arange(count, device=order_EI.device).unsqueeze(1)
+    return x_EIX.flatten(0, 1).index_select(0, rows.flatten()).view(x_EIX.shape)

@@ -1,0 +1,98 @@
+"""Quantizing and merging a whole model, by any of the ways to round."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from nibble.checkpoint.convert import plan_packing
+from nibble.checkpoint.export import plan_merge
+from nibble.checkpoint.names import Pack, module_of
+from nibble.checkpoint.rewrite import Rewrite
+from nibble.errors import Refusal
+from nibble.quantization.grid import search
+from nibble.quantization.settings import RoundingSettings
+from nibble.system.progress import notice
+
+LEAST_KEPT = 0.8
+
+
+def quantize(
+    model: str | Path, target: Path, layout: str, pack: Pack | None, settings: RoundingSettings
+) -> dict[str, Any]:
+    """Writes an NVFP4 copy of `model`, and returns the report that it leaves in `target`."""
+    settings = RoundingSettings.parse(dict(settings) | {"rounding": settings.rounding or "nearest"})
+    _require_file(settings)
+    plan = plan_packing(model, target, layout, pack)
+    if settings.rounding != "nearest" and not any(map(plan.rounds, plan.packed)):
+        raise Refusal(
+            f"{model} is in NVFP4 already, so there is nothing to round; start from its unpacked model"
+        )
+    return _rounded_by(plan, settings).write(target, "quantize")
+
+
+def merge(
+    model: str | Path, adapter: Path, target: Path, into: Literal["bf16", "nvfp4"], settings: RoundingSettings
+) -> dict[str, Any]:
+    """Writes `model` with the update added, and warns if rounding lost much of it."""
+    if into == "bf16" and settings.chosen:
+        raise Refusal(f"{settings.chosen} is for a merge into nvfp4, not bf16")
+    _require_file(settings)
+    plan = plan_merge(model, adapter, target, into)
+    if into == "nvfp4":
+        try:
+            plan = _rounded_by(plan, settings)
+        except Refusal as refusal:
+            if settings.chosen:
+                raise
+            notice(f"warning: this merge rounds to nearest, since {refusal}")
+    report = plan.write(target, "merge")
+    if loss := _loss(report, into):
+        notice(f"warning: {loss}; export without --merge, and serve the adapter apart")
+    return report
+
+
+def _rounded_by(plan: Rewrite, settings: RoundingSettings) -> Rewrite:
+    if settings.rounding == "nearest":
+        return plan
+    if settings.rounding == "search":
+        return replace(plan, rounding="search", pack_band=search)
+    # Megatron takes seconds to import, which the other methods need not wait for.
+    from nibble.model.families import read_architecture
+    from nibble.quantization.calibration import Calibrator
+
+    try:
+        architecture = read_architecture(plan.source.config)
+    except Refusal as refusal:
+        raise Refusal(f"calibration runs the model, and {refusal}. Rounding by search runs nothing") from None
+    calibrator = Calibrator(plan, architecture, settings)
+    outside = sorted(name for name in plan.packed if name not in calibrator.names)
+    if settings.activation_scales and outside:
+        raise Refusal(f"{module_of(outside[0])} is not calibrated, so it has no activation scale")
+    if searched := list(filter(plan.rounds, outside)):
+        notice(
+            f"{len(searched)} layers, such as {module_of(searched[0])}, meet no text and are rounded by search"
+        )
+    return replace(plan, rounding="calibrated", pack_band=search, calibration=calibrator)
+
+
+def _require_file(settings: RoundingSettings) -> None:
+    """Before a download that may take hours."""
+    if (file := settings.calibration) and not file.is_file():
+        raise Refusal(f"there is no calibration file {file}")
+
+
+def _loss(report: dict[str, Any], into: str) -> str | None:
+    if "effect_kept" in report:
+        kept = report["effect_kept"]
+        share = "most" if kept < 0.5 else "much"
+        return (
+            f"rounding lost {share} of the adapter's effect, and kept {kept:.0%}"
+            if kept < LEAST_KEPT
+            else None
+        )
+    if "update_kept" not in report or "kl" in report:
+        return None
+    if (kept := report["update_kept"]) < 0.9:
+        return f"rounding lost {'most' if kept < 0.5 else 'part'} of the update, and kept {kept:.0%}"
+    # bf16's noise is that of any model held in bf16, however small the update beside it.
+    return "rounding buried the update in noise" if into == "nvfp4" and report["update_noise"] > 0.5 else None

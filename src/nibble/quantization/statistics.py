@@ -1,0 +1,102 @@
+"""What a matrix was given on the calibration text, and from that the second moments of its inputs."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor, nn
+
+from nibble.model.layers.mlp import RoutedExperts
+
+PRIOR = 2  # Times the width: how many tokens' worth of the whole layer's statistics each expert is lent.
+DAMPING = 0.01
+# Damping grows by these times width / tokens. Or errors would gather where this text happened not to go.
+OWN_DAMPING = 0.3  # Of a column's own power.
+EVEN_DAMPING = 2.0  # Of the median power. The mean would follow the few enormous activations.
+STRIP = 256
+
+
+class Inputs:
+    """Of one matrix, or of a stack of experts. Rows are kept, since many experts' moments would take more."""
+
+    def __init__(self, matrices: int) -> None:
+        self._rows: list[list[Tensor]] = [[] for _ in range(matrices)]
+        self._peaks: list[Tensor] = []
+
+    def add(self, x_TI: Tensor, ends_E: Tensor | None = None, mixing_T: Tensor | None = None) -> None:
+        """An expert's error counts by the router's weight, so its rows come multiplied by that."""
+        peak_T = x_TI.abs().amax(1).float()
+        self._peaks.append((peak_T if mixing_T is None else peak_T / mixing_T.clamp_min(1e-30)).amax())
+        parts = [x_TI] if ends_E is None else x_TI.tensor_split(ends_E[:-1].tolist())
+        for rows, part in zip(self._rows, parts, strict=True):
+            rows.append(part)
+
+    @property
+    def amax(self) -> float:
+        """Before any mixing, as a server would see the rows."""
+        return float(torch.stack(self._peaks).amax())
+
+    @property
+    def tokens(self) -> list[int]:
+        return [sum(map(len, rows)) for rows in self._rows]
+
+    def moments(self, matrices: range) -> Tensor:
+        """[E, I, I], positive definite, with a median power of about 1."""
+        found = []
+        for matrix in matrices:
+            own_II, tokens = _second_moment(self._rows[matrix], self.amax), self.tokens[matrix]
+            width = len(own_II)
+            if len(self._rows) > 1:
+                lent = PRIOR * width
+                own_II, tokens = own_II.lerp_(self._pooled_II, lent / (tokens + lent)), tokens + lent
+            doubt = width / max(tokens, 1)
+            own_II.diagonal().mul_(1 + DAMPING + OWN_DAMPING * doubt).add_(DAMPING + EVEN_DAMPING * doubt)
+            found.append(own_II)
+        return torch.stack(found)
+
+    @cached_property
+    def _pooled_II(self) -> Tensor:
+        """Of all the experts' rows, thinned to a few for each column."""
+        parts = [part for rows in self._rows for part in rows]
+        stride = max(1, sum(self.tokens) // (8 * parts[0].shape[1]))
+        return _second_moment([torch.cat([part[::stride] for part in parts])], self.amax)
+
+
+@contextmanager
+def listening(layer: nn.Module, heard: Mapping[nn.Module, Inputs]) -> Iterator[None]:
+    """Within, each of these projections of the layer adds its rows to its `Inputs`."""
+    routed: list[Tensor] = []
+
+    def note_routing(experts: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        routed[:] = arguments
+
+    def note(inputs: Inputs, projection: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        x_TI, ends_E = (*arguments, None)[:2]
+        assert x_TI is not None
+        if ends_E is None:
+            return inputs.add(x_TI.flatten(0, -2))
+        given_TD, _, mixing_T = routed
+        # The experts mix before their last projection, whose rows therefore have the weight already.
+        inputs.add((x_TI * mixing_T[:, None]).to(x_TI.dtype) if x_TI is given_TD else x_TI, ends_E, mixing_T)
+
+    with ExitStack() as hooks:
+        for module in layer.modules():
+            if isinstance(module, RoutedExperts):
+                hooks.enter_context(module.register_forward_pre_hook(note_routing))
+            elif module in heard:
+                hooks.enter_context(module.register_forward_pre_hook(partial(note, heard[module])))
+        yield
+
+
+def _second_moment(parts: list[Tensor], amax: float) -> Tensor:
+    """Scaled to a median power of 1. Only one triangle is multiplied out."""
+    width = parts[0].shape[1]
+    sum_II = torch.zeros(width, width, device=parts[0].device)
+    for part in parts:
+        x_TI = part.float() / (amax or 1.0)  # So that no square overflows.
+        for start in range(0, width, STRIP):
+            sum_II[start : start + STRIP, start:].addmm_(x_TI[:, start : start + STRIP].T, x_TI[:, start:])
+    sum_II = sum_II.triu_() + sum_II.triu(1).T
+    power_I = sum_II.diagonal()
+    return sum_II.div_(power_I.median().maximum(1e-9 * power_I.amax()).clamp_min(1e-30))
