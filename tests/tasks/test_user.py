@@ -126,6 +126,13 @@ def test_a_file_in_a_package_may_import_relatively(saved, tmp_path):
     assert rewards(UserTask(saved("from .neighbour import reward"), [TEXT])) == [1, 2, 3]
 
 
+def test_a_file_may_be_one_that_its_package_imports(tmp_path):
+    (tmp_path / "__init__.py").write_text("from .mine import reward")
+    (tmp_path / "neighbour.py").write_text("SCORES = [1, 2, 3]")
+    (tmp_path / "mine.py").write_text("from .neighbour import SCORES\ndef reward(): return SCORES")
+    assert rewards(UserTask(f"{tmp_path}/mine.py:reward", [TEXT])) == [1, 2, 3]
+
+
 FAULTY = """import asyncio, os, re, sys, time
 def stubborn():
     while True:

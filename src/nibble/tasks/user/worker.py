@@ -90,10 +90,20 @@ def _run_as_module(file: Path) -> ModuleType:
     while (root / "__init__.py").is_file() and root != root.parent:
         parts, root = [root.name, *parts], root.parent
     sys.path[:0] = [str(file.parent), str(root)]
-    name = ".".join(parts)
-    name += "_reward" if name in sys.modules else ""
+    name, package = ".".join(parts), ".".join(parts[:-1])
+    if name not in sys.modules:
+        try:
+            return _run(file, name, package)
+        except ImportError as error:
+            if not package or error.name != name:
+                raise
+            del sys.modules[name]  # Its package's __init__.py imports it, and found it half run.
+    return _run(file, f"{name}_reward", package)
+
+
+def _run(file: Path, name: str, package: str) -> ModuleType:
     module = sys.modules[name] = ModuleType(name)
-    module.__file__, module.__package__ = str(file), ".".join(parts[:-1])
+    module.__file__, module.__package__ = str(file), package
     module.__spec__ = importlib.util.spec_from_file_location(name, file)
     # From the source, since cached bytecode can miss an edit that the digest has seen.
     exec(compile(file.read_bytes(), str(file), "exec"), vars(module))
