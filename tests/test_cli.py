@@ -12,7 +12,7 @@ RUN = "import sys; sys.modules['torch'] = None; from nibble.cli import main; mai
         ("sft --model m --data missing.jsonl --out o", "missing.jsonl"),
         ("rl --model m --task mario --out o --set lrr=1", "unknown setting 'lrr'; did you mean 'lr'?"),
         ("rl --model m --task mario --out o --config missing.yaml", "missing.yaml"),
-        ("rl --model m --task luigi --out o", "give mario or FILE.py:NAME"),
+        ("rl --model m --task luigi --out o", "mario or FILE.py:NAME"),
         (
             "base --out o --set shape.hidden_size=100",
             "hidden_size is 100, and NVFP4 needs widths that 16 divides",

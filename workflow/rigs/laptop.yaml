@@ -69,3 +69,45 @@ sweep:
     - {seeds: [101], rl: {lr: 0.001, clip_grad: 1.0, updates: 2}}
     - {seeds: [100, 101], rl: {lr: 0.0015, clip_grad: 1.0, updates: 1}}
     - {seeds: [100, 101], rl: {lr: 0.0015, clip_grad: 0.15, updates: 1}}
+
+# `snakemake sighted`: two layers, which read eight words and answer with one. docs/sighted.md has the search.
+sighted:
+  base:
+    examples: 4000
+    steps: 500
+    batch_size: 32
+    lr: 3.0e-3
+    held_out: 0
+    deviation: 0.06
+    head_deviation: 0.15
+    shape:
+      num_hidden_layers: 2
+      first_k_dense_replace: 1
+      hidden_size: 96
+      intermediate_size: 192
+      moe_intermediate_size: 32
+      n_routed_experts: 4
+      q_lora_rank: 32
+      qk_nope_head_dim: 16
+      v_head_dim: 32
+      index_n_heads: 2
+      index_head_dim: 16
+  rl:
+    steps: 80
+    group_size: 24
+    updates: 4
+    lr: 5.0e-4
+    betas: [0.5, 0.999]
+    warmup_steps: 4
+    decay: linear
+    discount: 0.6
+    entropy_bonus: 0.03
+    dynamic_sampling: false # Games with one total still differ turn by turn.
+    split_gradients: false
+    max_tokens: 1
+    max_turns: 150
+    max_length: 64
+    patience_seconds: 60 # So that a busy machine gives the same run.
+    evaluation_samples: 32
+    save_seconds: 30
+    lora: {targets: all-linear, dtype: fp32}

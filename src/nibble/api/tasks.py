@@ -44,9 +44,15 @@ def open_task(
         from nibble.tasks.mario import MarioTask
 
         return MarioTask(**dict(settings.mario))
+    if "sighted-mario" in rewards:
+        if "mario" in settings.model_fields_set:
+            raise Refusal("mario.* sets the blind task; give sighted-mario its levels as rows of --data")
+        from nibble.tasks.mario.sighted import SightedMario
+
+        rewards = [SightedMario if given == "sighted-mario" else given for given in rewards]
     for given in rewards:
         if isinstance(given, str) and ":" not in given:
-            raise Refusal(f"unknown task {given!r}; give mario or FILE.py:NAME")
+            raise Refusal(f"unknown task {given!r}; give sighted-mario, mario or FILE.py:NAME")
     sources = open_sources(rewards, reward_weights)
     solved_reward = settings.solved_reward if "solved_reward" in settings.model_fields_set else None
     if tools or environment_factory is not None or any(source.is_environment for source in sources):

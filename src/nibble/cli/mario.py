@@ -1,4 +1,4 @@
-"""`nibble play`, `demos`, `mario-files` and `bench emulator`."""
+"""`nibble play`, `demos`, `sighted-trial`, `mario-files` and `bench emulator`."""
 
 import json
 from enum import StrEnum
@@ -10,9 +10,11 @@ import typer
 from nibble.cli.bench import bench
 from nibble.errors import Refusal
 from nibble.system.files import write_text
-from nibble.system.records import require_replaceable, write_record
+from nibble.system.records import holds_record, require_replaceable, write_record
 
 commands = typer.Typer()
+
+PROMPT = "Play {level}."
 
 
 class Engine(StrEnum):
@@ -23,6 +25,7 @@ class Engine(StrEnum):
 class Kind(StrEnum):
     SFT = "sft"
     PRETRAINING = "pretraining"
+    SIGHTED = "sighted"
 
 
 EngineOption = Annotated[Engine, typer.Option(help="The emulator.")]
@@ -36,6 +39,7 @@ def play(
     plan: Annotated[Path, typer.Argument(metavar="PLAN.json")],
     engine: EngineOption = Engine.FAST,
     gif: Annotated[Path | None, typer.Option(help="Film the plan, with nes-py.")] = None,
+    gif_mb: Annotated[float, typer.Option(min=0, help="Leave out frames to stay under this size.")] = 1.5,
     as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
     out: Annotated[Path | None, typer.Option(help="Write the verdict to this JSON file.")] = None,
 ) -> None:
@@ -45,7 +49,7 @@ def play(
 
     parsed = read_plan(plan)
     _check_outputs(gif, out, keep=plan)
-    verdict = judge(parsed, engine.value, gif)
+    verdict = judge(parsed, engine.value, gif, gif_mb * 1e6)
     if out:
         write_record(out, verdict)
     if as_json:
@@ -64,24 +68,65 @@ def demos(
     out: Annotated[Path, typer.Option(help="The JSON Lines file to write.")],
     kind: Annotated[Kind, typer.Option(help="The stage that the chats are for.")] = Kind.SFT,
     seed: int = 0,
-    count: Annotated[int | None, typer.Option(help="[default: 64 for sft, 1600 for pretraining]")] = None,
+    count: Annotated[int | None, typer.Option(help="[default: 64 for sft, otherwise 1600]")] = None,
     levels: Levels = None,
-    prompt: Annotated[str, typer.Option(help="The user's message, as in mario.prompt.")] = "Play {level}.",
+    prompt: Annotated[str, typer.Option(help="The user's message, as in mario.prompt.")] = PROMPT,
     engine: EngineOption = Engine.FAST,
 ) -> None:
-    """Write chats of random Mario plans, none of which reaches x = 1000."""
+    """Write chats of random Mario plans, none of which reaches x = 1000, or of random sighted turns."""
     from nibble.tasks.mario import MarioTask
     from nibble.tasks.mario.demos import holds_demos, pretraining_chats, sft_chats
+    from nibble.tasks.mario.sighted.demos import form_chats, holds_form_chats
 
     _check_outputs(out)
-    require_replaceable(out, holds_demos(out))
-    task = MarioTask(levels or ["1-1"], engine.value, prompt)
-    if kind == Kind.SFT:
-        chats = sft_chats(task, seed, 64 if count is None else count)
+    require_replaceable(out, holds_demos(out) or holds_form_chats(out))
+    if count is None:
+        count = 64 if kind == Kind.SFT else 1600
+    if kind == Kind.SIGHTED:
+        if levels or prompt != PROMPT:
+            raise Refusal("sighted chats are made without the game, and take no --level or --prompt")
+        chats = form_chats(count, seed)
     else:
-        chats = pretraining_chats(task, 1600 if count is None else count, seed)
+        task = MarioTask(levels or ["1-1"], engine.value, prompt)
+        chats = sft_chats(task, seed, count) if kind == Kind.SFT else pretraining_chats(task, count, seed)
     write_text(out, "".join(json.dumps(chat) + "\n" for chat in chats))
     print(f"Wrote {len(chats)} chats to {out}")
+
+
+@commands.command()
+def sighted_trial(
+    model: Annotated[str, typer.Option(help="A Hugging Face folder or Hub name, NVFP4 or not.")],
+    blind: Annotated[Path, typer.Option(metavar="PLAN.json", help="The blind plan to compare with.")],
+    adapter: Annotated[Path | None, typer.Option(help="An adapter folder.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Write the figures to this JSON file.")] = None,
+    plan: Annotated[Path | None, typer.Option(help="Write the furthest game on 1-1 as a plan.")] = None,
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting.")
+    ] = None,
+) -> None:
+    """Have a sighted Mario, and players who cannot see, play from starts that RL never draws."""
+    from nibble.experiment.settings import TrialSettings
+    from nibble.tasks.mario import referee
+    from nibble.tasks.mario.plans import read_plan
+
+    settings, blind_plan = TrialSettings.load(None, overrides or ()), read_plan(blind)
+    _check_outputs(out, plan, keep=blind)
+    for path, keys in ((out, ("referee", "levels")), (plan, ("level", "inputs"))):
+        if path:
+            require_replaceable(path, holds_record(path, keys))
+    if settings.refereed and not referee.is_installed():
+        raise Refusal("the referee needs nes-py: pip install 'nibble-rl[mario]', or give --set refereed=0")
+    from nibble.api.generation import open_template
+    from nibble.checkpoint import locate
+    from nibble.experiment.sighted.trial import describe, run_trial
+
+    template = open_template(locate(model), adapter, settings)
+    record, furthest = run_trial(model, adapter, template, blind_plan, settings)
+    print(describe(record))
+    if out:
+        write_record(out, record)
+    if plan:
+        write_record(plan, furthest.to_json())
 
 
 @commands.command()

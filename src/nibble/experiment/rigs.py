@@ -14,7 +14,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from nibble.errors import Refusal
 from nibble.experiment.jobs import Job
-from nibble.experiment.settings import BaseSettings, RlCommandSettings
+from nibble.experiment.settings import BaseSettings, RlCommandSettings, TrialSettings
 from nibble.settings import Settings, flatten, merge, read_yaml
 from nibble.train.settings import SftSettings
 
@@ -47,6 +47,16 @@ class Sweep(Settings):
     rl: Changes = Field(default_factory=dict)
     """For every point."""
     points: tuple[Point, ...] = ()
+
+
+class Sighted(Settings):
+    """The runs of a Mario who sees. They share no model and no setting with the rig's own."""
+
+    seeds: tuple[NonNegativeInt, ...] = ()
+    """By default, the rig's seed."""
+    base: BaseSettings = BaseSettings()
+    rl: RlCommandSettings = RlCommandSettings()
+    trial: TrialSettings = TrialSettings()
 
 
 class Disk(Settings):
@@ -82,6 +92,7 @@ class Rig(Settings):
     default_arms: tuple[Name, ...] = ()
     reuse_main_run: bool = False
     sweep: Sweep = Sweep()
+    sighted: Sighted | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -216,6 +227,14 @@ class Runs:
             rig.rl.model_dump(mode="json", exclude_unset=True, include={"model", "lora", "sglang"})
         )
 
+    @property
+    def sighted_seeds(self) -> tuple[int, ...]:
+        return (self.rig.sighted and self.rig.sighted.seeds) or (self.rig.seed,)
+
+    def sighted_arguments(self, stage: str, seed: int) -> list[str]:
+        values = getattr(self.rig.sighted, stage).model_dump(mode="json", exclude_unset=True)
+        return as_overrides(values | {"seed": seed})
+
     def resources(self, rule: Any) -> dict[str, int | str]:
         return self.rig.jobs[rule].resources if rule in self.rig.jobs else {}
 
@@ -248,7 +267,9 @@ class Runs:
             yield from self._runs(f"sweep/{label}/{name}", changed)
 
     def _runs(self, path: str, arm: Arm) -> Iterator[Run]:
-        values = self.rig.model_dump(exclude_unset=True, exclude={"study", "default_arms", "sweep"})
+        values = self.rig.model_dump(
+            exclude_unset=True, exclude={"study", "default_arms", "sweep", "sighted"}
+        )
         try:
             rig = Rig.parse(merge(values, {stage: getattr(arm, stage) for stage in STAGES}))
         except Refusal as error:

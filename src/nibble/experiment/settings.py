@@ -1,10 +1,14 @@
-"""The settings that the experiment adds to the trainer's: Mario's, and those of `nibble base`."""
+"""The settings that the experiment adds to the trainer's: Mario's, `nibble base`'s and the trial's."""
 
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from nibble.data.settings import TemplateSettings
+from nibble.model.settings import ModelSettings
 from nibble.settings import Settings
+from nibble.tasks.mario.engine import LEVELS
+from nibble.tasks.mario.sighted.starts import MOST_UNSEEN
 from nibble.train.settings import RlSettings, SftSettings
 
 BLOCK = 16
@@ -65,6 +69,26 @@ class BaseSettings(SftSettings):
     warmup_steps: NonNegativeInt = 10
     decay: Literal["none", "linear"] = "linear"
     examples: PositiveInt = 1000
+    deviation: PositiveFloat = 0.02
     head_deviation: PositiveFloat = 0.1
     shape: BaseShape = BaseShape()
     mario: MarioSettings = MarioSettings()
+
+
+class TrialSettings(TemplateSettings):
+    """Of `nibble sighted-trial`."""
+
+    seed: NonNegativeInt = 0
+    starts: Annotated[int, Field(ge=1, le=MOST_UNSEEN)] = 200
+    other_levels: tuple[str, ...] = tuple(f"{world}-1" for world in range(2, 9))
+    other_starts: Annotated[int, Field(ge=1, le=MOST_UNSEEN)] = 30
+    refereed: NonNegativeInt = 20
+    max_tokens: PositiveInt = 1
+    max_turns: PositiveInt = 150
+    model: ModelSettings = ModelSettings()
+
+    @model_validator(mode="after")
+    def _levels_exist(self) -> Self:
+        if unknown := [level for level in self.other_levels if level not in LEVELS]:
+            raise ValueError(f"other_levels: there is no level {unknown[0]!r:.40}; they run from 1-1 to 8-4")
+        return self

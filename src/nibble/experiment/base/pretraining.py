@@ -13,10 +13,10 @@ from nibble.data.template import Template
 from nibble.errors import Refusal
 from nibble.experiment.base.tokenizer import END, SPECIAL_TOKENS, write_tokenizer
 from nibble.experiment.settings import BaseSettings, BaseShape
-from nibble.model.architecture import expert_name
+from nibble.model.architecture import HEAD, expert_name
 from nibble.model.families import read_architecture
 from nibble.model.language_model import LanguageModel
-from nibble.model.random_weights import RandomWeights
+from nibble.model.random_weights import STANDARD_DEVIATION, RandomWeights
 from nibble.system import files
 from nibble.system.progress import progress
 from nibble.system.provenance import provenance
@@ -53,6 +53,8 @@ def make_base(out: Path, chats: Sequence[Chat], settings: BaseSettings) -> None:
         model = LanguageModel(start, architecture, settings.model.model_copy(update={"dtype": "fp32"}))
         for name, held in model.held.items():
             held.parameter.data = held.parameter.data.float()
+            if held.parameter.ndim > 1 and name != HEAD:
+                held.parameter.data *= settings.deviation / STANDARD_DEVIATION
             # No gradient reaches these two: they only choose.
             held.parameter.requires_grad_(".indexer." not in name and "correction_bias" not in name)
         optimizer = Optimizer(model, settings)

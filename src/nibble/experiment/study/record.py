@@ -14,6 +14,7 @@ RECORDS = (
     "referee.json",
     "figures/mario.gif",
     "plan.json",
+    "trial.json",
 )
 # A stage's last product says that it finished.
 STAGES = {"sft": "adapter", "rl": "evaluation.json"}
@@ -22,7 +23,8 @@ LOGS = ("metrics.jsonl", "run.json", "evaluation.json")
 
 def record(source: Path, target: Path) -> int:
     """Returns how many files it copied. What `target` has of other runs stays."""
-    Rig(source)  # Refuses a folder with nothing in it.
+    if not (source / "sighted").is_dir():
+        Rig(source)  # Refuses a folder with nothing in it.
     copies = {path: path for name in RECORDS for path in _found(source, name)}
     copies |= {Path("quantization.json"): path for path in _found(source, QUANTIZER_REPORT, "")}
     for stage, last_product in STAGES.items():

@@ -58,15 +58,23 @@ def sft_chats(task: MarioTask, seed: int, count: int = 64) -> list[Chat]:
 
 def holds_demos(file: Path) -> bool:
     """Whether every line is a chat of one plan, as these functions make them."""
+    return holds_lines(file, _LINE)
+
+
+def holds_lines(file: Path, line: re.Pattern[bytes]) -> bool:
     if not file.is_file():
         return False
     with file.open("rb") as lines:
-        return all(map(_LINE.fullmatch, lines))
+        return all(map(line.fullmatch, lines))
+
+
+def check_count(count: int) -> None:
+    if count < 1:
+        raise Refusal(f"the count of examples must be 1 or more, not {count}")
 
 
 def _shares(task: MarioTask, count: int) -> list[tuple[Prompt, int]]:
-    if count < 1:
-        raise Refusal(f"the count of examples must be 1 or more, not {count}")
+    check_count(count)
     each, extra = divmod(count, len(task.prompts))
     return [(prompt, each + (index < extra)) for index, prompt in enumerate(task.prompts)]
 

@@ -26,7 +26,7 @@ def is_film(path: Path) -> bool:
     return first_bytes(path, 10) == b"GIF89a" + struct.pack("<2H", 256, 240 - 2 * HIDDEN_ROWS)
 
 
-def film(plan: Plan, path: Path) -> Outcome:
+def film(plan: Plan, path: Path, most_bytes: float = MOST_BYTES) -> Outcome:
     """Writes a GIF at the game's own speed, and returns nes-py's verdict."""
     require_replaceable(path, is_film(path))
     with needs_extra("a GIF"):
@@ -51,6 +51,6 @@ def film(plan: Plan, path: Path) -> Outcome:
             first, *rest = [*pictures[:-1:stride], pictures[-1]]
             durations = [PICTURE_MS * stride] * len(rest) + [LAST_PICTURE_MS]
             first.save(draft, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
-            if draft.stat().st_size < MOST_BYTES:
+            if draft.stat().st_size < most_bytes:
                 break
     return outcome

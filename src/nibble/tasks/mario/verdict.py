@@ -7,7 +7,7 @@ from nibble.system.progress import notice
 from nibble.tasks.mario import referee
 from nibble.tasks.mario.emulators import open_engine
 from nibble.tasks.mario.engine import EngineName, Outcome
-from nibble.tasks.mario.gif import film
+from nibble.tasks.mario.gif import MOST_BYTES, film
 from nibble.tasks.mario.plans import Plan
 
 FORMAT_VERSION = 1
@@ -18,11 +18,13 @@ def replay(plan: Plan, engine: EngineName) -> Outcome:
     return game.advance(game.start, plan.inputs).outcome
 
 
-def judge(plan: Plan, engine: EngineName = "fast", gif: Path | None = None) -> dict[str, Any]:
+def judge(
+    plan: Plan, engine: EngineName = "fast", gif: Path | None = None, gif_bytes: float = MOST_BYTES
+) -> dict[str, Any]:
     """`engine` in the verdict is the one whose figures it gives: nes-py, whenever nes-py has played."""
     fast = replay(plan, engine) if engine != "nes-py" else None
     if gif is not None:
-        outcome = film(plan, gif)
+        outcome = film(plan, gif, gif_bytes)
     elif fast is None or (fast.flag and referee.is_installed()):
         outcome = replay(plan, "nes-py")
     else:
