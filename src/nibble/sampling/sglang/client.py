@@ -2,8 +2,7 @@
 
 import base64
 import math
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from urllib.parse import urlsplit
 
 import httpx
 import numpy as np
+import tenacity
 
 from nibble.errors import Refusal
 from nibble.sampling import Rollout, Sampling
@@ -121,23 +121,19 @@ class Client:
                 raise Lost(f"it aborted a sample ({self._quote(ending.get('message', ending))})")
             return meta
 
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(Lost),
+            stop=tenacity.stop_after_attempt(self.settings.retries + 1)
+            | tenacity.stop_after_delay(self.settings.request_seconds),
+            wait=tenacity.wait_exponential(FIRST_PAUSE_SECONDS, max=CONNECT_SECONDS),
+            reraise=True,
+        )
         try:
-            return self._retry(attempt)
+            return retrying(attempt)
         except _Rejected:
             if adapter and adapter not in self.adapters():  # It was restarted between two requests.
                 raise Lost("it no longer has the adapter") from None
             raise
-
-    def _retry(self, attempt: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        for failures in range(self.settings.retries):
-            began = time.monotonic()
-            try:
-                return attempt()
-            except Lost:
-                if time.monotonic() - began >= self.settings.request_seconds:
-                    raise
-            time.sleep(min(FIRST_PAUSE_SECONDS * 2**failures, CONNECT_SECONDS))
-        return attempt()
 
     def _read(self, meta: dict[str, Any], field: str, prompt_length: int) -> Rollout:
         try:
