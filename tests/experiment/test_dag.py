@@ -16,8 +16,8 @@ SHORT = (
 )
 
 
-def dag(folder, *arguments, rl="steps: 3"):
-    settings = [*SHORT, f"rl={{evaluation_samples: 16, {rl}}}"]
+def dag(folder, *arguments, rl="steps: 3", arms=("default_arms=[]",)):
+    settings = [*SHORT, *arms, f"rl={{evaluation_samples: 16, {rl}}}"]
     command = [sys.executable, "-m", "nibble", "run", *arguments, "--config", *settings]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=1200, check=False)
 
@@ -79,6 +79,15 @@ def test_a_change_reruns_its_stage_and_what_follows_and_nothing_before(finished)
     assert would_run(folder, rl="steps: 3, lr: 0.002") == {"rl", "referee", "report"}
     assert would_run(folder, "-R", "rl") == {"rl", "referee", "report"}
     assert would_run(folder, "-R", "sft") == {"sft", "rl", "referee", "report"}
+
+
+def test_the_default_target_adds_one_seed_of_two_arms_and_no_study(finished):
+    printed = dag(finished[0], "--dry-run", arms=()).stdout
+    assert set(re.findall(r"output: \S*/study/(\S*)/rl/metrics", printed)) == {
+        "grpo-entropy/seed0",
+        "bf16/seed0",
+    }
+    assert "plan.json" not in printed.replace("final_plan.json", "")
 
 
 def test_recording_takes_the_logs_and_no_weights_and_rebuilds_the_figures(finished):

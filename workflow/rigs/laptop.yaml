@@ -49,6 +49,8 @@ study:
     seeds: [0, 1, 2, 3, 4]
     rl: {<<: *grpo, entropy_bonus: 0.1}
 
+default_arms: [grpo-entropy, bf16]
+
 sweep:
   arms: [grpo-entropy, dapo]
   rl: {steps: 150}

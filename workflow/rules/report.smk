@@ -1,3 +1,7 @@
+# One seed of an arm that plans more decides nothing. It is drawn over the recorded seeds.
+DEFAULT_ARMS_ARE_WHOLE = runs.default_runs and all(len(runs.study.get(arm, ())) < 2 for arm in runs.rig.default_arms)
+
+
 rule report:
     input:
         rules.memory.output,
@@ -5,7 +9,7 @@ rule report:
         rules.rl.output.metrics,
         rules.referee.output,
         [f"{ROOT}/memory-glm52.json"] if runs.rig.memory_glm52 else [],
-        [f"{ROOT}/study/plan.json"] if runs.default_runs else [],
+        [f"{ROOT}/study/plan.json"] if DEFAULT_ARMS_ARE_WHOLE else [],
         [f"{run.folder}/referee.json" for run in runs.default_runs],
     output:
         f"{ROOT}/claims.json",

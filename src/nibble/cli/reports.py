@@ -72,7 +72,8 @@ def _report_rig(folder: Path) -> None:
     rig = result.rig
     for claim in result.claims:
         if claim.measured:
-            print(f"{claim.id}: {claim.verdict} ({claim.measured})")
+            source = f", as recorded on the {claim.rig} rig" if claim.recorded else ""
+            print(f"{claim.id}: {claim.verdict}{source} ({claim.measured})")
     if curve := result.pictures.get("reward"):
         print(f"Reward curve: {curve.path}")
     elif curve := result.pictures.get("sft"):

@@ -1,12 +1,12 @@
 """The terms that the verdict rules are written in: plateau, tenth, gain and interval."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import betaincinv, stdtrit
 
 from nibble.report.logs import Run
 
@@ -33,6 +33,34 @@ def plateaus(run: Run) -> list[slice]:
 
 def longest_plateau(run: Run) -> slice | None:
     return max(plateaus(run), key=lambda plateau: plateau.stop - plateau.start, default=None)
+
+
+@dataclass(frozen=True)
+class Stall:
+    """Medians over the steps of some plateaus. None if no step logged it."""
+
+    plateaus: int
+    distinct: float | None
+    gradient: float | None
+
+    def __str__(self) -> str:
+        distinct, gradient = (
+            "not logged" if x is None else number(x) for x in (self.distinct, self.gradient)
+        )
+        medians = f"median distinct samples {distinct} and policy gradient norm {gradient}"
+        return f"{medians} (plateaus: {self.plateaus})"
+
+
+def on_plateaus(runs: Iterable[Run]) -> Stall | None:
+    stretches = [(run, plateau) for run in runs for plateau in plateaus(run)]
+
+    def median(key: str) -> float | None:
+        values = np.concatenate([run.series(key)[plateau] for run, plateau in stretches])
+        return float(np.nanmedian(values)) if np.isfinite(values).any() else None
+
+    return (
+        Stall(len(stretches), median("distinct_samples"), median("policy_grad_norm")) if stretches else None
+    )
 
 
 @dataclass(frozen=True)
@@ -64,6 +92,10 @@ def last_tenth(values: np.ndarray) -> float:
 def best_tenth(values: np.ndarray) -> float:
     """The highest mean over consecutive steps that make up a tenth of the run, wherever they start."""
     return float(np.lib.stride_tricks.sliding_window_view(values, tenth(values)).mean(axis=1).max())
+
+
+def fell(run: Run) -> bool:
+    return last_tenth(run.reward) < best_tenth(run.reward) / 2 > 0
 
 
 def reward_gain(run: Run) -> float:
@@ -115,6 +147,14 @@ def interval(differences: Sequence[float]) -> Interval:
     error = float(np.std(differences, ddof=1)) / math.sqrt(count)
     reach = float(stdtrit(count - 1, (1 + CONFIDENCE) / 2)) * error
     return Interval(mean, mean - reach, mean + reach)
+
+
+def count_interval(count: int, of: int) -> str:
+    """With Clopper and Pearson's 90% interval for the share."""
+    tail = (1 - CONFIDENCE) / 2
+    low = betaincinv(count, of - count + 1, tail) if count else 0
+    high = betaincinv(count + 1, of - count, 1 - tail) if count < of else 1
+    return f"{count} of {of} [{low:.0%}, {high:.0%}]"
 
 
 def number(value: float, sign: str = "") -> str:

@@ -19,7 +19,8 @@ class ProcessTree:
 
     def __init__(self, command: Sequence[str], **options: Any) -> None:
         """The options are Popen's. With `start_new_session`, orphans that stay in that session count too."""
-        self.command = subprocess.Popen(command, **{"stdin": subprocess.DEVNULL} | options)
+        options.setdefault("stdin", subprocess.DEVNULL)
+        self.command = subprocess.Popen(command, **options)
         self._root = psutil.Process(self.command.pid)
         self._seen, self._leads_session = {self._root}, bool(options.get("start_new_session"))
 

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from nibble.cli import app
 from nibble.errors import Refusal
+from nibble.experiment.study import recorded
 from nibble.experiment.study.figures import FIGURES
 
 WIN = [500 + 100 * step for step in range(10)] + [3161] * 20
@@ -57,7 +58,7 @@ def test_the_command_ends_with_the_paths_and_the_referees_word(folder, flag, x, 
     gif.parent.mkdir()
     gif.write_bytes(b"GIF89a")
 
-    *paths, last = report(folder.path).stdout.splitlines()
+    *paths, last = report(folder.path).stdout.splitlines()[-4:]
     expected = [folder.path / "figures/reward.png", gif, folder.path / "report.html"]
     assert [line.partition(":")[2].strip() for line in paths] == list(map(str, expected))
     assert all(path.is_file() for path in expected)
@@ -131,7 +132,9 @@ def test_the_reference_is_rebuilt_to_the_same_bytes_anywhere(folder, gpu_folder,
     with matplotlib.rc_context({"font.size": 30, "axes.facecolor": "black"}):
         report("--reference", there / "reference", "--html")
     assert contents(here) == contents(there)
-    assert figures(folder.path) | figures(gpu_folder.path) == set(FIGURES)
+    assert figures(folder.path) | figures(gpu_folder.path) == {
+        name for name in FIGURES if "published" not in name
+    }
     assert b"atplotlib" not in (folder.path / "figures/reward.png").read_bytes()
 
     lines = (here / "README.md").read_text(encoding="utf-8").splitlines()
@@ -187,3 +190,23 @@ def test_the_wrong_folder_is_refused_and_left_as_it_was(folder, path, options, c
     with pytest.raises(Refusal, match=cause):
         report(folder.path / path, *options)
     assert contents(folder.path) == before
+
+
+def test_one_seed_of_two_arms_is_drawn_over_the_recorded_ones_and_shows_their_verdicts(
+    folder, tmp_path, monkeypatch
+):
+    folder.arm("grpo-entropy", [FALL, FALL, WIN])
+    report("--reference", folder.path.parent)
+    assert "2 of 3 \\[14%, 98%\\]" in (tmp_path / "results/README.md").read_text()
+    monkeypatch.setattr(recorded, "PLACES", [tmp_path / "results/recorded.json"])
+    band = recorded.read_recorded().bands["laptop/rl/grpo-entropy"]
+    assert (band.low, band.high) == (FALL, WIN)
+
+    own = type(folder)(tmp_path / "own/laptop")
+    for name in ("rl", "study/grpo-entropy/seed0/rl", "study/bf16/seed0/rl"):
+        own.rl(name, WIN)
+    result = report(own.path)
+    assert "collapse: reproduced, as recorded on the laptop rig (collapse in 2 of 3 seeds)" in result.stdout
+    assert "warning" not in result.output
+    assert {"published-collapse", "published-precision"} <= figures(own.path)
+    assert "recorded, on the laptop rig" in Page(own.path / "report.html").text

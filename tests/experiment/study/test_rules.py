@@ -80,9 +80,13 @@ def test_collapse_needs_a_rise_then_a_low_plateau_in_most_seeds(folder, curves, 
     ],
 )
 def test_zero_advantage_needs_one_sample_and_no_gradient(folder, curve, distinct, gradient, verdict):
-    folder.arm("grpo-entropy", [CLIMB] * 2)  # Steps off a plateau outnumber those on one, and must not count.
-    folder.arm("dapo", [curve], distinct_samples=distinct, policy_grad_norm=gradient)
-    assert claim(folder, "zero-advantage").verdict == verdict
+    # Steps off a plateau outnumber those on one, and must not count. Nor must another arm's plateaus.
+    folder.arm("grpo-entropy", [CLIMB] * 3)
+    folder.rl("study/grpo-entropy/seed0/rl", curve, distinct_samples=distinct, policy_grad_norm=gradient)
+    folder.arm("dapo", [FALL] * 3, distinct_samples=1, policy_grad_norm=0.0)
+    found = claim(folder, "zero-advantage")
+    assert found.verdict == verdict
+    assert verdict == NOT_RUN or "dapo: median distinct samples 1 and policy gradient norm 0" in found.detail
 
 
 FALLING = [1 - step / 50 for step in range(40)]
@@ -176,14 +180,18 @@ def test_limits_needs_prompts_or_width_to_add_more_than_bf16(folder, prompts, wi
     folder.arm("wide", shifted(CLIMB, wide))
     found = claim(folder, "limits")
     assert (found.verdict, found.seeds) == (verdict, [0, 1, 2])
-    assert "Neither" not in found.detail
 
 
-def test_limits_says_so_when_it_passes_only_because_bf16_did_worse(folder):
+def test_limits_does_not_pass_merely_because_bf16_did_worse(folder):
     for arm, shift in {"nvfp4": 0, "bf16": -90, "prompts": -50, "wide": -20}.items():
         folder.arm(arm, shifted(CLIMB, [shift] * 3))
-    found = claim(folder, "limits")
-    assert found.verdict == YES and "Neither more prompts nor more width helped" in found.detail
+    assert claim(folder, "limits").verdict == NO
+
+
+def test_sft_that_gains_nothing_shows_no_likeness(folder):
+    for arm in ("bf16", "nvfp4"):
+        folder.sft_arm(arm, [2.8, 3.1, 2.9])
+    assert claim(folder, "precision-sft").verdict == UNSURE
 
 
 def test_limits_gives_no_credit_for_more_rollouts_or_for_other_levels(folder):
@@ -213,7 +221,7 @@ def test_one_damaged_log_stops_the_claims_that_need_it_and_no_others(folder, dam
     rig = Rig(folder.path)
     claims = {claim.id: claim for claim in judge(rig)}
     assert (claims["dapo-holds"].verdict, claims["dapo-holds"].measured) == (NOT_RUN, None)
-    assert claims["zero-advantage"].verdict == NOT_RUN
+    assert claims["zero-advantage"].verdict != NOT_RUN
     assert claims["collapse"].verdict == YES
     assert "dapo/seed3" in rig.warnings[0] and cause in rig.warnings[0]
 

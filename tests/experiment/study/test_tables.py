@@ -31,5 +31,5 @@ def test_the_study_shows_its_gaps_and_how_far_the_two_bases_differ(folder):
     folder.expect("grpo", 3)
     folder.json("quantization.json", {"relative_error": 0.0943, "layers": {}, "modules": {}})
     arms = table(folder, "Arms of the study")
-    assert arms.rows == [("grpo", "2 of 3", "170, 500, -", "2", "1")]
+    assert arms.rows == [("grpo", "2 of 3", "170, 500, -", "2", "1", "1 of 2 [3%, 97%]")]
     assert "9.43%" in arms.note

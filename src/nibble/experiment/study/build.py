@@ -1,10 +1,11 @@
 """Writes the reports: for one folder, or for every recorded rig."""
 
+import json
 from dataclasses import asdict
 from pathlib import Path
 
 from nibble.errors import Refusal
-from nibble.experiment.study import pages
+from nibble.experiment.study import pages, recorded
 from nibble.experiment.study.claims import judge
 from nibble.experiment.study.figures import draw_figures
 from nibble.experiment.study.pages import Report
@@ -16,10 +17,10 @@ from nibble.system.records import first_bytes, holds_record, require_replaceable
 HTML = "report.html"
 
 
-def report_rig(folder: Path, html: bool = True) -> Report:
+def report_rig(folder: Path, html: bool = True, is_reference: bool = False) -> Report:
     """Writes figures/, claims.json and report.html in `folder`. A single run has no claims."""
     rig = Rig(folder)
-    claims = [] if rig.is_single_run else judge(rig)
+    claims = [] if rig.is_single_run else judge(rig, () if is_reference else recorded.read_recorded().claims)
     for warning in dict.fromkeys(rig.warnings):
         notice(f"warning: {warning}")
     if claims:
@@ -50,5 +51,9 @@ def report_reference(folder: Path, html: bool = False) -> Path:
     readme = folder.parent / "README.md"
     if readme.exists() and not readme.read_bytes().startswith(pages.GENERATED.encode()):
         raise Refusal(f"{readme} was not written by this command; move it away first")
-    write_text(readme, pages.summary_page([report_rig(path, html) for path in rigs], folder.parent))
+    require_replaceable(brief := readme.with_name(recorded.NAME), holds_record(brief, ("claims", "bands")))
+    reports = [report_rig(path, html, is_reference=True) for path in rigs]
+    write_text(readme, pages.summary_page(reports, folder.parent))
+    claims = (claim for report in reports for claim in report.claims)
+    write_text(brief, json.dumps(recorded.summarise([report.rig for report in reports], claims)) + "\n")
     return readme

@@ -1,7 +1,7 @@
 """The eight published claims, and what one rig's records say of each."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from nibble.experiment.study import rules
 from nibble.experiment.study.rig import Rig
@@ -51,10 +51,12 @@ class Claim:
     seeds: list[int]
     rig: str
     detail: str
+    recorded: bool = False
+    """From the recorded results of the rig that it names, since this folder was not meant to decide it."""
     format_version: int = 1
 
 
-def judge(rig: Rig) -> list[Claim]:
+def judge(rig: Rig, recorded: Sequence[Claim] = ()) -> list[Claim]:
     """Applies every rule. A claim that should have been decided and was not adds to the rig's warnings."""
     claims = []
     for name, (published, rule) in CLAIMS.items():
@@ -64,6 +66,9 @@ def judge(rig: Rig) -> list[Claim]:
             found = Finding(Verdict.NOT_RUN, None, str(reason))
             if isinstance(reason, rules.Incomplete):
                 rig.warnings.append(f"{name} is not run on {rig.name}. {reason}")
+            elif known := [claim for claim in recorded if claim.id == name]:
+                claims.append(replace(max(known, key=lambda claim: claim.rig == rig.name), recorded=True))
+                continue
         claims.append(
             Claim(name, published, found.measured, found.verdict, found.seeds, rig.name, found.detail)
         )

@@ -30,7 +30,7 @@ def html_page(report: Report) -> str:
         "report.html",
         rig=rig,
         claims=report.claims,
-        decided=any(claim.verdict != Verdict.NOT_RUN for claim in report.claims),
+        decided=any(claim.verdict != Verdict.NOT_RUN and not claim.recorded for claim in report.claims),
         pictures=report.pictures,
         samples=tables.samples(rig.main.run) if rig.main.run else [],
     )

@@ -31,6 +31,8 @@ def record(source: Path, target: Path) -> int:
         for finished in _found(source, f"{stage}/{last_product}"):
             logs = (finished.with_name(name) for name in LOGS)
             copies |= {log: log for log in logs if (source / log).is_file()}
+    if not (source / "study/plan.json").exists():  # The default target's lone runs are no part of a study.
+        copies = {copy: original for copy, original in copies.items() if copy.parts[0] != "study"}
     for copy, original in copies.items():
         require_replaceable(target / copy, _is_same_kind(source / original, target / copy))
     for copy, original in copies.items():

@@ -87,7 +87,9 @@ class Rig:
         )
         self.memory = self._record(folder / "memory.json", Memory)
         self.full_memory = self._record(folder / "memory-glm52.json", Memory)
-        self.study = self._study(folder / "study")
+        self.lone_runs = self._lone_runs(folder / "study")
+        """By stage and arm: what the default target ran of a study that is not under way."""
+        self.study = Study() if self.lone_runs else self._study(folder / "study")
         self.sweep = self._sweep(folder / "sweep")
 
     @property
@@ -122,6 +124,18 @@ class Rig:
             self._record(rl_folder / "evaluation.json", Evaluation),
             self._record(folder / "referee.json", Referee),
         )
+
+    def _lone_runs(self, folder: Path) -> dict[tuple[str, str], Run]:
+        arms = {path.name: _seed_folders(path) for path in sorted(folder.glob("*/"))}
+        if (folder / "plan.json").exists() or any(len(seeds) > 1 for seeds in arms.values()):
+            return {}
+        return {
+            (stage, arm): run
+            for arm, seeds in arms.items()
+            for _, path in seeds
+            for stage in ("sft", "rl")
+            if (path / stage).exists() and (run := self._run(path / stage, stage))
+        }
 
     def _study(self, folder: Path) -> Study:
         study = Study()

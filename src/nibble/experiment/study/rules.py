@@ -1,7 +1,7 @@
 """The rule that decides each published claim. docs/claims.md gives the same rules in words."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 import numpy as np
@@ -80,29 +80,26 @@ def collapse(study: Study) -> Finding:
 
 
 def zero_advantage(study: Study) -> Finding:
-    if not study.plan:
-        raise NotPlanned("This rig has no study.")
-    runs = [(seed, run) for arm in study.plan for seed, run in paired(study, arm)[0].items()]
-    seeds = sorted({seed for seed, _ in runs})
-    stretches = [(run, plateau) for _, run in runs for plateau in measures.plateaus(run)]
-    if not stretches:
-        return Finding(Verdict.INCONCLUSIVE, "no plateau", f"None came in {len(runs)} runs.", seeds)
-
-    distinct = [_logged(run, "distinct_samples", plateau) for run, plateau in stretches]
-    median = float(np.median(np.concatenate(distinct)))
-    norms = np.concatenate([run.series("policy_grad_norm")[plateau] for run, plateau in stretches])
-    norms = norms[np.isfinite(norms)]
-    if median == 1 and not norms.size:
-        raise Incomplete("No step on a plateau logs policy_grad_norm.")
-    gradient = float(np.median(norms)) if norms.size else None
-    identical = sum(np.median(counts) == 1 for counts in distinct)
+    (runs,) = paired(study, "grpo-entropy")
+    others = "; ".join(
+        f"{arm}: {stalls}"
+        for arm in study.plan
+        if arm != "grpo-entropy" and (stalls := measures.on_plateaus(study.runs(arm).values()))
+    )
+    beside = f" On the plateaus of other arms, which decide nothing: {others}." if others else ""
+    if not (found := measures.on_plateaus(runs.values())):
+        return Finding(
+            Verdict.INCONCLUSIVE, "no plateau", f"None came in {len(runs)} runs.{beside}", list(runs)
+        )
+    if found.distinct is None or (found.distinct == 1 and found.gradient is None):
+        raise Incomplete("No step on a plateau logs distinct_samples and policy_grad_norm.")
+    identical, vanishes = found.distinct == 1, found.gradient is not None and found.gradient <= ZERO_GRADIENT
     return Finding(
-        _either(median == 1 and gradient is not None and gradient <= ZERO_GRADIENT),
-        f"on plateaus, median distinct samples {number(median)}, median policy gradient norm "
-        + ("not logged" if gradient is None else number(gradient)),
-        f"Over {sum(map(len, distinct))} steps. Plateaus of identical samples: {identical}. "
-        f"Plateaus of different samples with one score: {len(stretches) - identical}.",
-        seeds,
+        _either(identical and vanishes),
+        f"samples are{'' if identical else ' not'} identical, and the policy gradient is"
+        f"{'' if vanishes else ' not'} zero",
+        f"On the plateaus of GRPO with the bonus: {found}.{beside}",
+        list(runs),
     )
 
 
@@ -153,7 +150,12 @@ def precision_sft(study: Study) -> Finding:
     differences = [final(nvfp4[seed]) - final(bf16[seed]) for seed in bf16]
     for run in bf16.values():
         _logged(run, "held_out_loss_before", slice(1))
-    return _alike("final held-out loss", differences, map(measures.held_out_gain, bf16.values()), list(bf16))
+    gains = list(map(measures.held_out_gain, bf16.values()))
+    found = _alike("final held-out loss", differences, gains, list(bf16))
+    if (gain := interval(gains)).low > 0:
+        return found
+    detail = f"SFT is not shown to gain anything, {gain}, so there is nothing to be alike in. {found.detail}"
+    return replace(found, verdict=Verdict.INCONCLUSIVE, detail=detail)
 
 
 def precision_rl(study: Study) -> Finding:
@@ -165,23 +167,15 @@ def precision_rl(study: Study) -> Finding:
 def limits(study: Study) -> Finding:
     budget, rises = rises_at_equal_rollouts(study)
     bf16 = rises["bf16"]
-    prompts, width = (interval([rises[arm][s] - bf16[s] for s in bf16]) for arm in ("prompts", "wide"))
-    verdicts = {_above_zero(prompts), _above_zero(width)}
-    best = next(
-        v for v in (Verdict.REPRODUCED, Verdict.INCONCLUSIVE, Verdict.NOT_REPRODUCED) if v in verdicts
-    )
-    means = {arm: number(float(np.mean(list(rise.values()))), "+") for arm, rise in rises.items()}
-    helped = any(sum(rises[arm].values()) > 0 for arm in ("prompts", "wide"))
-    caveat = (
-        ""
-        if helped
-        else " Neither more prompts nor more width helped: the rule only compares them with bf16."
-    )
+    own = {arm: interval(list(rise.values())) for arm, rise in rises.items()}
+    beyond = {arm: interval([rises[arm][s] - bf16[s] for s in bf16]) for arm in ("prompts", "wide")}
+    order = (Verdict.NOT_REPRODUCED, Verdict.INCONCLUSIVE, Verdict.REPRODUCED)
+    each = [min(_above_zero(own[arm]), _above_zero(beyond[arm]), key=order.index) for arm in beyond]
     return Finding(
-        best,
-        f"rise beyond that from bf16: more prompts {prompts}, more width {width}",
-        f"Over the first {budget:.0f} rollouts on {LEVEL}, mean reward against NVFP4 with one prompt: "
-        f"bf16 {means['bf16']}, more prompts {means['prompts']}, more width {means['wide']}.{caveat}",
+        max(each, key=order.index),
+        f"rise from more prompts {own['prompts']}, from more width {own['wide']}, from bf16 {own['bf16']}",
+        f"Mean reward over the first {budget:.0f} rollouts on {LEVEL}, against NVFP4 with one prompt. "
+        f"Rise beyond that from bf16: more prompts {beyond['prompts']}, more width {beyond['wide']}.",
         list(bf16),
     )
 

@@ -87,13 +87,14 @@ def _arms(rig: Rig) -> Table:
                 ),
                 str(sum(bool(measures.plateaus(run)) for run in runs.values())) if runs else BLANK,
                 str(sum(bool(measures.find_collapse(run)) for run in runs.values())) if runs else BLANK,
+                measures.count_interval(sum(map(measures.fell, runs.values())), len(runs)) if runs else BLANK,
             )
         )
     columns = ("arm", "whole logs", "reward in the last tenth, by seed", "with a plateau", "with a collapse")
-    note = ""
+    note = "A run fell if its last tenth is under half of its best tenth."
     if rig.quantization:
-        note = f"Relative error of the NVFP4 weights against bf16: {rig.quantization.relative_error:.2%}."
-    return Table("Arms of the study", columns, rows, note)
+        note += f" Relative error of the NVFP4 weights against bf16: {rig.quantization.relative_error:.2%}."
+    return Table("Arms of the study", (*columns, "fell"), rows, note)
 
 
 def _sources(rig: Rig) -> Table:

@@ -1,12 +1,16 @@
-"""Says why groups have gone uniform or never end, and what to change."""
+"""Says why groups have gone uniform or never end, or that reward has fallen, and what to change."""
 
+import math
+from collections import deque
 from collections.abc import Sequence
+from statistics import fmean, variance
 from typing import Literal
 
 from nibble.train.rl.trajectory import Group
 
 State = Literal["learning", "solved", "identical", "one-score", "cut-off"]
 STEPS_BEFORE_SPEAKING = 5
+STEPS_IN_A_STRETCH = 10
 
 ADVICE: dict[State, str] = {
     "solved": "The task is solved: every sample succeeds. Stop, or add harder prompts.",
@@ -61,3 +65,27 @@ class Detector:
             self._last_said = state
             said.append(f"Groups have been uniform for {self._uniform_steps} steps. {ADVICE[state]}")
         return " ".join(said) or None
+
+
+class Fall:
+    """Speaks once, when a stretch of steps earns under half of what the best did, and not by chance."""
+
+    def __init__(self, max_step_kl: float | None) -> None:
+        self._remedy = f"a max_step_kl under {max_step_kl:g}" if max_step_kl else "max_step_kl=1"
+        self._rewards: deque[float] = deque(maxlen=STEPS_IN_A_STRETCH)
+        self._best, self._has_spoken = (0.0, 0.0), False
+
+    def observe(self, reward: float) -> str | None:
+        self._rewards.append(reward)
+        if self._has_spoken or len(self._rewards) < STEPS_IN_A_STRETCH:
+            return None
+        mean, spread = fmean(self._rewards), variance(self._rewards)
+        best, best_spread = self._best = max(self._best, (mean, spread))
+        error = math.sqrt((spread + best_spread) / STEPS_IN_A_STRETCH)
+        if not (mean < best / 2 > 0 and best - mean > 5 * error):
+            return None
+        self._has_spoken = True
+        return (
+            f"Reward has fallen from {best:.4g} to {mean:.4g}. The best adapter so far is kept as best/. "
+            f"Start again with {self._remedy}, which bounds how far a step moves the policy, or a lower lr."
+        )

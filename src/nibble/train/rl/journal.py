@@ -8,7 +8,7 @@ from nibble.system import files
 from nibble.system.progress import notice
 from nibble.train.rl import figures, lag
 from nibble.train.rl.best import Best
-from nibble.train.rl.diagnosis import Detector, all_cut_off, diagnose
+from nibble.train.rl.diagnosis import Detector, Fall, all_cut_off, diagnose
 from nibble.train.rl.evaluation import evaluate
 from nibble.train.rl.groups import Player
 from nibble.train.rl.showing import shown_episodes
@@ -25,6 +25,7 @@ class Journal:
     def __init__(self, run: Run, player: Player, best: Best) -> None:
         self._run, self._player, self._best, self._counters = run, player, best, run.counters
         self._settings, self._task, self._detector = player.settings, player.task, Detector()
+        self._fall = Fall(self._settings.max_step_kl)
         self._held_out: dict[str, Any] | None = None
         self._task.remember_in(self._counters.setdefault("task", {}))
         if run.step == 0:
@@ -53,6 +54,8 @@ class Journal:
         outcome, held_out = figures.outcome_figures(drawn), self._held_out
         if held_out or not self._player.held_out:
             self._best.consider(step, (held_out or outcome)["reward_mean"], is_held_out=bool(held_out))
+        if message := self._fall.observe(outcome["reward_mean"]):
+            notice(f"Step {step}: {message}")
         return outcome
 
     def keep_ahead(self, stored: lag.Stored | None, mean_lag: float) -> dict[str, float]:

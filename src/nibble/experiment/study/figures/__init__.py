@@ -6,7 +6,8 @@ from pathlib import Path
 
 import matplotlib.style
 
-from nibble.experiment.study.figures import collapse, comparisons, memory, training
+from nibble.experiment.study.figures import collapse, comparisons, memory, published, training
+from nibble.experiment.study.recorded import read_recorded
 from nibble.experiment.study.rig import Rig
 from nibble.report import style
 from nibble.system.files import atomic_path
@@ -14,6 +15,8 @@ from nibble.system.records import first_bytes, require_replaceable
 
 FIGURES: dict[str, Callable[[Rig], style.Drawing | None]] = {
     "reward": training.reward,
+    "published-collapse": lambda rig: published.collapse(rig, read_recorded()),
+    "published-precision": lambda rig: published.precision(rig, read_recorded()),
     "deaths": training.deaths,
     "sft": training.loss,
     "memory": lambda rig: memory.memory(rig.memory),

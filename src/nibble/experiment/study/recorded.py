@@ -1,0 +1,63 @@
+"""The recorded verdicts and curves in brief, for a user's own report. They ship in the wheel."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nibble.experiment.study.claims import Claim
+from nibble.experiment.study.rig import Rig
+from nibble.experiment.study.rules import Verdict
+from nibble.report import style
+from nibble.report.logs import Run
+from nibble.report.records import Record, read_record
+
+NAME = "recorded.json"
+_PACKAGE = Path(__file__).parents[2]
+PLACES = (_PACKAGE / "dag/results" / NAME, _PACKAGE.parents[1] / "results" / NAME)
+"""In a wheel, and in a checkout."""
+CURVES = {"rl": ("grpo-entropy", "dapo", "nvfp4", "bf16"), "sft": ("nvfp4", "bf16")}
+
+
+class Band(Record):
+    seeds: int
+    steps: list[int]
+    low: list[float]
+    mean: list[float]
+    high: list[float]
+
+
+class Recorded(Record):
+    claims: list[Claim] = []  # noqa: RUF012 (pydantic copies it)
+    bands: dict[str, Band] = {}  # noqa: RUF012
+    """By `RIG/STAGE/ARM`."""
+
+
+def read_recorded() -> Recorded:
+    return next((read_record(place, Recorded) for place in PLACES if place.is_file()), Recorded())
+
+
+def summarise(rigs: Sequence[Rig], claims: Iterable[Claim]) -> dict[str, Any]:
+    bands = {
+        f"{rig.name}/{stage}/{arm}": _band([curve_of(run) for run in runs.values()])
+        for rig in rigs
+        for stage, arms in CURVES.items()
+        for arm in arms
+        if (runs := rig.study.runs(arm, stage))
+    }
+    decided = [asdict(claim) for claim in claims if claim.verdict != Verdict.NOT_RUN]
+    return {"format_version": 1, "claims": decided, "bands": bands}
+
+
+def curve_of(run: Run) -> style.Curve:
+    return (run.steps, run.reward) if run.record.kind == "rl" else style.held_out(run)
+
+
+def _band(curves: Sequence[style.Curve]) -> dict[str, Any]:
+    steps = sorted(set.intersection(*(set(x.tolist()) for x, _ in curves)))
+    values = np.array([y[np.isin(x, steps)] for x, y in curves])
+    edges = {"low": values.min(0), "mean": values.mean(0), "high": values.max(0)}
+    rounded = {name: [float(f"{value:.5g}") for value in edge] for name, edge in edges.items()}
+    return {"seeds": len(curves), "steps": steps, **rounded}
