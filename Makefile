@@ -6,7 +6,7 @@ PYENV_PYTHON := $(wildcard $(shell pyenv prefix 3.13 2>/dev/null)/bin/python3.13
 UV_PYTHON ?= $(or $(PYENV_PYTHON),3.13)
 BIN := .venv/bin
 
-.PHONY: run test test-slow test-te te check-figures lint setup
+.PHONY: run test test-slow test-te te check-figures docs lint setup
 
 run: setup
 	@$(BIN)/nibble run $(ARGS)
@@ -30,6 +30,10 @@ check-figures: | $(filter .tools/%,$(UV))
 	PYTHONPATH="$(CURDIR)/src" .tools/figures/bin/snakemake figures
 	@git status --short results
 	@test -z "$$(git status --porcelain results)"
+
+# Writes the manual's generated pages. A test fails while they are stale.
+docs: setup
+	$(BIN)/python docs/make
 
 lint: setup
 	$(BIN)/ruff check .
