@@ -47,7 +47,9 @@ def main() -> None:
     base = MODEL if options.bf16 else folder / "nvfp4"
     if not options.bf16 and not (folder / "nvfp4").exists():
         # In a process of its own, so that the peak below is that of training.
-        subprocess.run([sys.executable, "-m", "nibble", "quantize", MODEL, base], check=True)
+        subprocess.run(
+            [sys.executable, "-m", "nibble", "quantize", MODEL, base, "--rounding=calibrated"], check=True
+        )
     settings = {"steps": 8, "batch_size": 8, "held_out": 0.25, "lora": {"rank": 8, "alpha": 16}}
     nibble.sft(base, data, folder / "sft", fresh=True, seed=options.seed, **settings)
 

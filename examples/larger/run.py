@@ -88,7 +88,7 @@ def main() -> None:
 
     base = MODEL if options.bf16 else folder / "nvfp4"
     if not options.bf16 and not (folder / "nvfp4").exists():
-        nibble.quantize(MODEL, base)
+        nibble.quantize(MODEL, base, rounding="calibrated")
     # `auto` is fp32 on a CPU. One that can multiply bf16 is quicker with that.
     quick = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
     common: dict[str, Any] = {"seed": options.seed, "model": {"dtype": "bf16" if quick else "auto"}}

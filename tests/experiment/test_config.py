@@ -32,3 +32,14 @@ def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
 def test_what_snakemake_would_answer_with_a_traceback_is_refused(entry):
     with pytest.raises(Refusal, match="--config takes key=value"):
         runs_of(entry)
+
+
+def test_a_rig_hands_its_rounding_to_quantize(tmp_path):
+    (text := tmp_path / "my text.txt").touch()
+    assert runs_of("pack=all").rounding_arguments == []
+    asked = runs_of("rounding=calibrated", f"calibration={text}")
+    assert asked.rounding_arguments == ["--rounding=calibrated", f"--calibration={text}"]
+    with pytest.raises(Refusal, match="calibration needs rounding calibrated"):
+        runs_of(f"calibration={text}")
+    with pytest.raises(Refusal, match="comes packed"):
+        runs_of("rig=glm52", "model=nvidia/GLM-5.2-NVFP4", "rounding=search")

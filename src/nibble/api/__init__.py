@@ -15,6 +15,7 @@ from nibble.data.evaluation import read_both
 from nibble.data.sources import open_evaluation, open_source
 from nibble.errors import Refusal
 from nibble.experiment.settings import RlCommandSettings
+from nibble.quantization.settings import Method, RoundingSettings
 from nibble.train.run.job import Job
 from nibble.train.settings import SftSettings
 
@@ -29,13 +30,17 @@ def quantize(
     *,
     format: Literal["modelopt", "compressed-tensors"] = "modelopt",
     pack: Literal["experts", "all"] | None = None,
+    rounding: Method = "nearest",
+    calibration: Place | None = None,
+    **settings: Any,
 ) -> Path:
     """Writes an NVFP4 copy of a model, and returns its folder."""
-    from nibble.checkpoint.convert import quantize_checkpoint
+    from nibble.quantization import jobs
 
     _require_one_of("format", format, ("modelopt", "compressed-tensors"))
     _require_one_of("pack", pack, ("experts", "all", None))
-    quantize_checkpoint(_name("source", source), folder := _place("target", target), format, pack)
+    how = _rounding(rounding, calibration, settings)
+    jobs.quantize(_name("source", source), folder := _place("target", target), format, pack, how)
     return folder
 
 
@@ -174,13 +179,39 @@ def generate(
     return [[sampling.cut(template.decode(rollout.tokens)) for rollout in rollouts] for rollouts in drawn]
 
 
-def export(base: Place, adapter: Place, out: Place, *, consumer: Literal["peft", "sglang"] = "peft") -> Path:
-    """Writes an adapter in the form that PEFT or SGLang loads, and returns its folder."""
+def export(
+    base: Place,
+    adapter: Place,
+    out: Place,
+    *,
+    consumer: Literal["peft", "sglang"] = "peft",
+    merge: Literal["bf16", "nvfp4"] | None = None,
+    rounding: Method | None = None,
+    calibration: Place | None = None,
+    **settings: Any,
+) -> Path:
+    """Writes an adapter as PEFT or SGLang loads it, or with `merge` a whole model, and returns its folder."""
     from nibble.checkpoint.export import export_adapter
+    from nibble.quantization import jobs
 
     _require_one_of("consumer", consumer, ("peft", "sglang"))
-    export_adapter(_name("base", base), _place("adapter", adapter), folder := _place("out", out), consumer)
-    return folder
+    _require_one_of("merge", merge, ("bf16", "nvfp4", None))
+    places = _name("base", base), _place("adapter", adapter), _place("out", out)
+    how = _rounding(rounding, calibration, settings)
+    if merge and consumer != "peft":
+        raise Refusal("consumer is for an adapter and merge for a whole model: give one of them")
+    if merge:
+        jobs.merge(*places, merge, how)
+    elif how.chosen:
+        raise Refusal(f"{how.chosen} is for merge='nvfp4'; an adapter is written as it is")
+    else:
+        export_adapter(*places, consumer)
+    return places[2]
+
+
+def _rounding(rounding: Method | None, calibration: Place | None, others: dict[str, Any]) -> RoundingSettings:
+    file = None if calibration is None else _place("calibration", calibration)
+    return RoundingSettings.parse(others | {"rounding": rounding, "calibration": file})
 
 
 def _require_one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:

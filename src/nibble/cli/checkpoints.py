@@ -209,13 +209,32 @@ def bench_rounding(
     method: Annotated[list[Rounding] | None, typer.Option(help="May be repeated.  [default: all]")] = None,
     tokens: Annotated[int, typer.Option(min=2, max=65536, help="Of prose, and as many of code.")] = 4096,
     keep: Annotated[Path | None, typer.Option(help="A new folder in which to leave the checkpoints.")] = None,
+    peer: Annotated[bool, typer.Option("--peer", help="Also ModelOpt's GPTQ, for a dense model.")] = False,
     out: Record = None,
 ) -> None:
     """Each way of rounding: its KL from the source on prose and on code, its time and its memory."""
     from nibble.bench.rounding import measure, table
 
     methods = [choice.value for choice in dict.fromkeys(method or Rounding)]
-    _show(figures := measure(model, methods, tokens, keep), table(figures), out)
+    _show(figures := measure(model, methods, tokens, keep, peer), table(figures), out)
+
+
+@bench.command("calibration")
+def bench_calibration(
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="qwen3-30b, glm52, or a model whose config to take; may be repeated.  [default: both]"
+        ),
+    ] = None,
+    layers: Annotated[int, typer.Option(min=1, help="It times this many, and twice as many.")] = 1,
+    tokens: CalibrationTokens = None,
+    out: Record = None,
+) -> None:
+    """The time and memory of calibrating a layer with random weights, and a projection for the model."""
+    from nibble.bench.rounding.layers import measure, table
+
+    _show(figures := measure(shape or ["qwen3-30b", "glm52"], layers, tokens), table(figures), out)
 
 
 def _show(figures: dict[str, Any], table: str, out: Path | None) -> None:

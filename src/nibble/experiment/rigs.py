@@ -15,6 +15,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from nibble.errors import Refusal
 from nibble.experiment.jobs import Job
 from nibble.experiment.settings import BaseSettings, RlCommandSettings, TrialSettings
+from nibble.quantization.settings import Method
 from nibble.settings import Settings, flatten, merge, read_yaml
 from nibble.train.settings import SftSettings
 
@@ -78,6 +79,8 @@ class Rig(Settings):
     packed: bool | None = None
     layers: PositiveInt | None = None
     pack: Pack = "all"
+    rounding: Method = "nearest"
+    calibration: str | None = None
     memory_tokens: PositiveInt = 768
     memory_glm52: Pack | None = None
     ranks: PositiveInt = 1
@@ -111,6 +114,10 @@ class Rig(Settings):
             raise ValueError(f"model: there is no folder {self.model}")
         if not self.model and (self.layers or self.packed is not None):
             raise ValueError("layers and packed describe a model, and the rig names none")
+        if self.calibration and self.rounding != "calibrated":
+            raise ValueError(f"calibration needs rounding calibrated, not {self.rounding}")
+        if self.calibration and not Path(self.calibration).expanduser().is_file():
+            raise ValueError(f"calibration: there is no file {self.calibration}")
         if unknown := [name for name in self.default_arms if name not in self.study]:
             raise ValueError(f"default_arms: the study has no arm {unknown[0]!r}")
         for stage, layout in (("sft", self.sft.model.parallel), ("rl", self.rl.model.parallel)):
@@ -183,6 +190,8 @@ class Runs:
         self.root = f"{os.path.expanduser(self.rig.folder)}/{self.rig.rig}"  # noqa: PTH111 (Path would respell it)
         self.main = Run(self.root, self.rig.seed, True, self.rig)
         self.comes_packed = _looks_packed(self.rig.model) if self.rig.packed is None else self.rig.packed
+        if self.comes_packed and self.rig.rounding != "nearest":
+            raise Refusal(f"rounding: {self.rig.model} comes packed, so there is nothing to round")
         self.left_out = [
             name for name, arm in self.rig.study.items() if self.comes_packed and not arm.quantized
         ]
@@ -214,6 +223,15 @@ class Runs:
     def fetch_arguments(self) -> list[str]:
         layers = [f"--layers={self.rig.layers}"] if self.rig.layers else []
         return ["--packed" if self.comes_packed else "--unpacked", *layers]
+
+    @property
+    def calibration_files(self) -> list[str]:
+        return [str(Path(self.rig.calibration).expanduser())] if self.rig.calibration else []
+
+    @property
+    def rounding_arguments(self) -> list[str]:
+        flags = [f"--rounding={self.rig.rounding}"] if self.rig.rounding != "nearest" else []
+        return flags + [f"--calibration={file}" for file in self.calibration_files]
 
     @property
     def doctor_arguments(self) -> list[str]:

@@ -66,7 +66,7 @@ class Calibrator:
 
     def begin(self, draft: Draft) -> None:
         if TEXT not in draft.done:
-            draft.record(TEXT, self._choose_text(), [])
+            draft.record(TEXT, self.choose_text(), [])
             draft.save()
             gc.collect()  # The model that wrote it.
         self._draft, self.texts = draft, text.Texts(*draft.done[TEXT])
@@ -78,7 +78,6 @@ class Calibrator:
 
     def assess(self, written: Checkpoint) -> dict[str, Any]:
         self._run = None
-        gc.collect()
         plan, (seen, unseen) = self.plan, self.texts
         others = {"written": written} | (
             {"base": plan.source} if plan.factors else {"nearest": nearest(plan)}
@@ -97,7 +96,7 @@ class Calibrator:
             **({"experts": _expert_figures(counts)} if counts else {}),
         }
 
-    def _choose_text(self) -> text.Texts:
+    def choose_text(self) -> text.Texts:
         folder, seed, template = self.plan.source.folder, self.settings.seed, None
         write = Writer(self.plan, self.architecture, self.model_settings, seed)
         if self.file:

@@ -69,9 +69,7 @@ def _rounded_by(plan: Rewrite, settings: RoundingSettings) -> Rewrite:
     if settings.activation_scales and outside:
         raise Refusal(f"{module_of(outside[0])} is not calibrated, so it has no activation scale")
     if searched := list(filter(plan.rounds, outside)):
-        notice(
-            f"{len(searched)} layers, such as {module_of(searched[0])}, meet no text and are rounded by search"
-        )
+        notice(f"{len(searched)} layers, such as {module_of(searched[0])}, are never run, and so get search")
     return replace(plan, rounding="calibrated", pack_band=search, calibration=calibrator)
 
 

@@ -43,7 +43,7 @@ def own_text(
 ) -> Texts:
     """Half the samples go on from a random token, and half are chats in which the model plays both parts."""
     chance, length = random.Random(seed), min(SAMPLE, architecture.max_positions // 2)
-    count = max(-(-_with_held_out(tokens) // length), 4)
+    count = max(-(-with_held_out(tokens) // length), 4)
     words, start, opening = list(range(architecture.vocabulary)), [], []
     if template:
         special = set(template.tokenizer.added_tokens_decoder)
@@ -57,7 +57,7 @@ def own_text(
     prompts = [
         opening[-length:] if opening and n % 2 else [*start, chance.choice(words)] for n in range(count)
     ]
-    return _hold_out(write(prompts, length - 1, frozenset()), "the model's own text")
+    return hold_out(write(prompts, length - 1, frozenset()), "the model's own text")
 
 
 def file_text(
@@ -70,7 +70,7 @@ def file_text(
     write: Write,
 ) -> Texts:
     """A seeded choice from the file. No window comes twice, so what is held out is unseen."""
-    chance, wanted = random.Random(seed), _with_held_out(tokens)
+    chance, wanted = random.Random(seed), with_held_out(tokens)
     windows: dict[tuple[int, ...], None] = {}
     count = 0
     for sequence in _sequences(file, folder, template, chance, write):
@@ -85,7 +85,7 @@ def file_text(
             f"{file} has {held}, and calibration needs at least {FEWEST_TOKENS:,}; "
             "add text, or give no file and the model writes its own"
         )
-    return _hold_out(list(map(list, windows)), str(file))
+    return hold_out(list(map(list, windows)), str(file))
 
 
 def open_template(folder: Path, source: str | None) -> Template:
@@ -150,11 +150,11 @@ def _start_of_text(tokenizer: Any) -> Tokens:
     return [bos] if tokenizer("a").input_ids[:1] == [bos] else []
 
 
-def _with_held_out(tokens: int) -> int:
+def with_held_out(tokens: int) -> int:
     return tokens * ONE_HELD_OUT_IN // (ONE_HELD_OUT_IN - 1)
 
 
-def _hold_out(sequences: list[Tokens], origin: str) -> Texts:
+def hold_out(sequences: list[Tokens], origin: str) -> Texts:
     distinct = list(map(list, dict.fromkeys(map(tuple, sequences))))
     if len(distinct) < 2:
         raise Refusal(f"{origin} is one passage over and over, which leaves nothing to hold out")

@@ -35,7 +35,7 @@ TEXTS = {
 }
 
 
-def measure(model: str, methods: Sequence[str], tokens: int, keep: Path | None) -> dict[str, Any]:
+def measure(model: str, methods: Sequence[str], tokens: int, keep: Path | None, peer: bool) -> dict[str, Any]:
     """The texts ship with Python, so they vary with its version. Calibration sees neither."""
     if keep:
         require_new(keep)
@@ -53,10 +53,15 @@ def measure(model: str, methods: Sequence[str], tokens: int, keep: Path | None) 
             with tempfile.TemporaryDirectory() as unpacked:
                 dequantize_checkpoint(folder / method, Path(unpacked, "bf16"))
                 rows[method] |= _scores(_predictions(load(Path(unpacked, "bf16")), windows), wanted, windows)
+        if peer:
+            from nibble.bench.rounding.peer import round_with_modelopt
+
+            version = round_with_modelopt(theirs := load(source), source, Path(scratch))
+            rows["modelopt"] = {"version": version, **_scores(_predictions(theirs, windows), wanted, windows)}
+    flags = [f"--model={model}", f"--tokens={tokens}", *(f"--method={method}" for method in methods)]
     return {
         "format_version": 1,
-        "command": shlex.join(["nibble", "bench", "rounding", f"--model={model}", f"--tokens={tokens}"])
-        + "".join(f" --method={method}" for method in methods),
+        "command": shlex.join(["nibble", "bench", "rounding", *flags, *(["--peer"] if peer else [])]),
         **provenance(),
         "model": model,
         "texts": {"prose": "pydoc_data.topics", "code": "the source of argparse, ast and tarfile"},
