@@ -233,6 +233,7 @@ def game(step=None, reset=("Go.", {})):
             game(reset=("Go. " * 2000, {})),
             r"seed \d+, turn 0: the first observation's \d+ tokens leave no room",
         ),
+        (type("Game", (), {"step": print}), "has a step method, but no reset"),
         (game()(), "give its class"),
         ([game(), game()], "an episode has one environment"),
     ],

@@ -65,7 +65,9 @@ def open_task(
             "reward must be a function, an environment's class, FILE.py:NAME or mario; none was given"
         )
     if not data:
-        raise Refusal("a reward function needs prompts: give --data FILE")
+        raise Refusal(
+            "a reward function needs prompts: give --data FILE, or an environment's class as the task"
+        )
     return UserTask(sources, read_both(read_prompts, data, eval_data), settings.reward_seconds, solved_reward)
 
 

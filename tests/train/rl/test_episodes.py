@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
@@ -47,7 +48,9 @@ def player(glm):
     def make(environment, **settings):
         settings, model = RlCommandSettings.parse(QUICK | settings), adapted(glm)
         task = open_task(environment, None, settings)
-        return Player(EmbeddedSampler(model), Template(glm, {}), task, settings, model)
+        return Player(
+            EmbeddedSampler(model, settings=settings.engine), Template(glm, {}), task, settings, model
+        )
 
     return make
 
@@ -101,6 +104,16 @@ def test_a_later_turn_computes_only_its_own_tokens(player):
     [[trajectory]] = (group.trajectories for group in play(player, 1))
     [example] = trajectory.examples()
     assert len(trajectory.turns) > 1 and sum(rows) == len(example.prompt) + len(example.completion) - 1
+
+
+def test_an_engine_that_looks_ahead_as_on_a_card_and_is_short_of_seats_plays_the_same(player):
+    plain, ahead = player(Scripted), player(Scripted, engine={"seats": 3})
+    ahead.sampler.engine.looks_ahead = True
+    for each in (plain, ahead):
+        each.sampling = replace(each.sampling, max_tokens=12, stop_tokens=frozenset(range(0, 320, 6)))
+    [expected], [found] = (play(each, 6) for each in (plain, ahead))
+    for ours, theirs in zip(found.rollouts, expected.rollouts, strict=True):
+        assert ours.tokens == theirs.tokens and ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
 
 
 class Endless(Scripted):

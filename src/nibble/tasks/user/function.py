@@ -138,8 +138,8 @@ def name_of(code: Any) -> str:
     return getattr(bare(code), "__name__", type(code).__name__)
 
 
-def has_reset(code: Any) -> bool:
-    return inspect.isclass(bare(code)) and callable(getattr(bare(code), "reset", None))
+def is_environment(code: Any) -> bool:
+    return inspect.isclass(bare(code)) and (hasattr(bare(code), "reset") or hasattr(bare(code), "step"))
 
 
 def bare(code: Any) -> Any:

@@ -32,6 +32,8 @@ class Host:
     def check(self) -> tuple[bool, bool] | Failure:
         """Whether there are tools, and whether the environment gives a reward."""
         try:
+            if self._cast.steps and not hasattr(bare(self._cast.environment), "reset"):
+                raise Misfit("has a step method, but no reset")
             made = [] if self._cast.steps else [make() for make in self._makers]
             if lacking := [instance for instance in made if not callable(getattr(instance, "reset", None))]:
                 raise Misfit(f"made a {type(lacking[0]).__name__}, which has no reset method")

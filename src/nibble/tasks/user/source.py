@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from nibble.errors import Refusal
 from nibble.tasks.user.fingerprint import fingerprint
-from nibble.tasks.user.function import has_reset, is_finite_number, name_of
+from nibble.tasks.user.function import is_environment, is_finite_number, name_of
 from nibble.tasks.user.process import UserProcess
 
 Given = str | Callable[..., Any]
@@ -40,7 +40,7 @@ class Source:
 
     @property
     def is_environment(self) -> bool:
-        return self.code.is_environment if isinstance(self.code, UserProcess) else has_reset(self.code)
+        return self.code.is_environment if isinstance(self.code, UserProcess) else is_environment(self.code)
 
 
 def open_sources(listed: Sequence[Given], weights: Sequence[float] | None) -> list[Source]:

@@ -17,7 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from nibble.tasks.environment import Ending, Reply
-from nibble.tasks.user.function import Failure, RewardFunction, describe, frames_of, has_reset, user_line
+from nibble.tasks.user.function import Failure, RewardFunction, describe, frames_of, is_environment, user_line
 from nibble.tasks.user.host import Host
 from nibble.tasks.user.play import Cast
 
@@ -35,7 +35,7 @@ def serve() -> None:
             connection.send(code)
             return
         function = RewardFunction(code, file)
-        connection.send((function.parameters, function.place, has_reset(code)))
+        connection.send((function.parameters, function.place, is_environment(code)))
         while not isinstance(request := connection.recv(), Cast):
             arguments, count, seconds = request
             faulthandler.dump_traceback_later(min(seconds + 0.5, 1e6), file=dump)
