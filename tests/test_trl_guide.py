@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 import nibble
 from nibble.experiment.settings import RlCommandSettings
+from nibble.settings import OTHERS_NAMES
 from nibble.system.yaml_text import parse_yaml
 from nibble.train.settings import SftSettings
 
@@ -71,6 +72,10 @@ def test_the_defaults_are_those_of_both_libraries():
         found = their_class(owner).__dataclass_fields__[name].default
         assert found == parse_yaml(their_default, name)
         assert reduce(getattr, named(ours)[0].split("."), OURS[owner][1]()) == parse_yaml(our_default, name)
+
+
+def test_the_advice_on_an_unknown_setting_names_real_ones():
+    assert all(is_ours("SFTConfig", ours) or is_ours("GRPOConfig", ours) for ours in OTHERS_NAMES.values())
 
 
 def test_the_ported_script_trains_and_merges(glm, tmp_path, monkeypatch):

@@ -24,6 +24,8 @@ OTHERS_NAMES = {
     **{"enable_thinking": "template_options.enable_thinking", "report_to": "trackers"},
     **{"r": "lora.rank", "lora_r": "lora.rank", "lora_alpha": "lora.alpha", "target_modules": "lora.targets"},
     **{"gradient_checkpointing": "model.recompute", "num_train_epochs": "epochs"},
+    **{"activation_checkpointing": "model.recompute", "max_tool_calling_iterations": "max_turns"},
+    **{"scale_rewards": "scale_advantages", "importance_sampling_level": "ratio"},
 }
 
 
