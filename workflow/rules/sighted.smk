@@ -48,7 +48,7 @@ if runs.rig.sighted:
         resources:
             **runs.resources("quantize"),
         shell:
-            "{NIBBLE} quantize {input:q} {output:q} --pack all 2>&1 | tee {log:q}"
+            "{NIBBLE} quantize {input:q} {output:q} --pack all --rounding nearest 2>&1 | tee {log:q}"
 
     rule sighted_rl:
         input:
