@@ -1,4 +1,6 @@
+import json
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -7,7 +9,10 @@ from tiny_models import adapted
 from nibble.checkpoint.adapter import save_adapter
 from nibble.errors import Refusal
 from nibble.memory import check_fits, fit
+from nibble.memory.planner import plan
+from nibble.memory.setup import read_setup
 from nibble.model.adapters import extract_adapter
+from nibble.model.layers.trunk import RecomputedLayer
 from nibble.train.settings import RlSettings, SftSettings
 
 NODE = "model.parallel={tp: 4, ep: 4, etp: 2}"
@@ -33,7 +38,8 @@ def refusal(model, settings, ranks=8, tokens=4096, adapter=None):
 
 
 def test_following_the_advice_makes_glm52_fit_a_node_of_h100s(on_h100s, packed_glm52):
-    advised = re.findall(r"[\w.]+=[\w-]+", refusal(packed_glm52, SftSettings.load(None, [NODE])))
+    settings = SftSettings.load(None, [NODE, "model.recompute=false"])
+    advised = re.findall(r"[\w.]+=[\w-]+", refusal(packed_glm52, settings))
     assert set(LEAN) <= set(advised)
     check_fits(packed_glm52, SftSettings.load(None, [NODE, *advised]), 8, 4096, None)
 
@@ -68,3 +74,41 @@ def test_a_stored_adapter_counts_rather_than_the_lora_settings(glm, tmp_path, mo
     settings = SftSettings.load(None, ["model.device=cpu"])
     refusal(glm, settings, 1, 16)
     check_fits(str(glm), settings, 1, 16, tmp_path / "adapter")
+
+
+def test_left_unset_recompute_takes_as_many_layers_as_the_card_needs(on_h100s, packed_glm52):
+    def layers(tokens, *overrides):
+        settings = SftSettings.load(None, [NODE, LEAN[0], *overrides])
+        return sum(map(check_fits(packed_glm52, settings, 8, tokens, None).recomputes, range(78)))
+
+    assert layers(4096) == 78
+    no_experts = "lora.experts=none"
+    assert 0 == layers(64, no_experts) < layers(2048, no_experts) < layers(4096, no_experts) < 78
+    assert (layers(64, "model.recompute=true"), layers(2048, no_experts, "model.recompute=false")) == (78, 0)
+
+
+def test_a_run_short_of_memory_recomputes_some_layers_and_ends_with_the_same_bytes(
+    glm, nibble, tmp_path, monkeypatch
+):
+    (data := tmp_path / "a.csv").write_text("prompt,completion\na,yes no\n")
+    settings = SftSettings.load(None, ["model.device=cpu", "model.recomputed_layers=2"])
+    enough = plan(replace(read_setup(str(glm), settings, 4096), device="cpu")).peak / fit.SHARE_TO_FILL + 1
+    recomputed, forward = set(), RecomputedLayer.forward
+    monkeypatch.setattr(
+        RecomputedLayer,
+        "forward",
+        lambda me, *a, **k: recomputed.add(me.layer_number) or forward(me, *a, **k),
+    )
+
+    def train(out, steps, room):
+        monkeypatch.setattr(fit, "room_here", lambda *_: room)
+        nibble(
+            "sft", "--model", glm, "--data", data, "--out", out, "--steps", steps, "--set=model.device=cpu"
+        )
+        return json.loads((out / "run.json").read_text())["settings"]["model"]["recomputed_layers"]
+
+    assert (train(tmp_path / "ample", 3, 1e12), recomputed) == (0, set())
+    assert train(tmp_path / "moved", 1, 1e12) == 0
+    assert (train(tmp_path / "moved", 3, enough), recomputed) == (2, {1, 2})
+    ample, moved = (tmp_path / name / "adapter/adapter_model.safetensors" for name in ("ample", "moved"))
+    assert ample.read_bytes() == moved.read_bytes()

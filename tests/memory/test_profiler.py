@@ -38,7 +38,14 @@ def test_the_cpus_meter_reads_a_case_worked_out_on_paper():
 
 
 @pytest.mark.parametrize(
-    "overrides", [(), EIGHT_RANKS, (*EIGHT_RANKS, "model.recompute=true", "model.layouts=2")], ids=len
+    "overrides",
+    [
+        (),
+        ("model.recomputed_layers=2",),
+        EIGHT_RANKS,
+        (*EIGHT_RANKS, "model.recompute=true", "model.layouts=2"),
+    ],
+    ids=len,
 )
 def test_the_plan_is_within_5_percent_of_the_allocator(small, overrides):
     setup = on_cpu(small, 256, *overrides)

@@ -17,7 +17,7 @@ from nibble.train.settings import SftSettings, TrainSettings
 
 
 def launch_sft(job: Job, chats: Sequence[Chat], settings: SftSettings) -> None:
-    _check(job, settings)
+    settings = _checked(job, settings)
     from nibble.train.sft.loop import train_sft
 
     train_sft(job, chats, settings)
@@ -29,7 +29,7 @@ def launch_rl(
     """Mario's greedy plan is written to `plan`, and nes-py has the last word on a win."""
     if settings.epochs and not job.data:
         raise Refusal("epochs counts passes over --data, and this run has none; set steps instead")
-    _check(job, settings)
+    settings = _checked(job, settings)
     from nibble.train.rl.loop import train_rl
     from nibble.train.rl.sampling import check_sampler
     from nibble.train.run.ownership import require_own
@@ -50,7 +50,8 @@ def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def _check(job: Job, settings: TrainSettings) -> None:
+def _checked[S: TrainSettings](job: Job, settings: S) -> S:
+    """With what the memory plan decides."""
     if job.adapter and not job.adapter.is_dir():
         raise Refusal(f"there is no adapter folder {job.adapter}")
     if job.out.exists() and not job.out.is_dir():
@@ -62,4 +63,7 @@ def _check(job: Job, settings: TrainSettings) -> None:
     from nibble.memory import check_fits
 
     ranks, prompt_tokens = int(os.environ.get("WORLD_SIZE", 1)), None if job.sampler else 0
-    check_fits(job.model, settings, ranks, settings.micro_batch_tokens, job.adapter, prompt_tokens)
+    model = check_fits(job.model, settings, ranks, settings.micro_batch_tokens, job.adapter, prompt_tokens)
+    if model.recomputed_layers and model != settings.model and is_first_rank():
+        notice(f"To fit the memory, backward recomputes the first {model.recomputed_layers} of the layers.")
+    return settings.model_copy(update={"model": model})

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nibble.doctor import Finding
-from nibble.memory.fit import advice, choose_device, room_here
+from nibble.memory.fit import advice, choose_device, room_here, with_recompute_chosen
 from nibble.memory.planner import GB, plan
 from nibble.memory.setup import read_setup
 from nibble.train.settings import RlSettings
@@ -30,7 +30,8 @@ def memory(model: str, settings: RlSettings, ranks: int | None, with_sglang: boo
             "memory", "failed", f"model.parallel needs a multiple of {setup.ranks} ranks, not {ranks}"
         )
         return
-    peak, room = plan(setup).peak, room_here(setup.device, ranks)
+    setup = with_recompute_chosen(setup, room := room_here(setup.device, ranks))
+    peak = plan(setup).peak
     detail = f"{peak / GB:.4g} GB planned for each of {ranks} rank(s), with room for {room / GB:.4g} GB"
     yield Finding.judge(
         "memory", peak <= room, detail + ("" if peak <= room else f"; {advice(setup, ranks, room)}")

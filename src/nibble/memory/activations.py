@@ -33,7 +33,7 @@ class Activations:
 
     def peak(self) -> Cost:
         """Walks through the layers to the loss, and returns the moment that needs the most."""
-        setup, recompute = self.setup, self.setup.settings.model.recompute
+        setup = self.setup
         stream = setup.own_tokens * self.hidden
         # Megatron gathers the experts' tokens into a buffer that it never frees.
         lasting = (
@@ -43,7 +43,7 @@ class Activations:
         )
         kept, moments, tracked = 0, [], False
         for layer in range(self.architecture.layers):
-            prefix = f"model.layers.{layer}"
+            prefix, recompute = f"model.layers.{layer}", setup.settings.model.recomputes(layer)
             mixer, name = self.architecture.mixer(layer), self.architecture.mixer_name(layer)
             tracked = tracked or any(module.startswith(name) for module in self.factors)
             attention, mlp = mixer.memory(layer, name, self), self._feed_forward(layer)
@@ -116,7 +116,9 @@ class Activations:
         summing = everyone + self.gathered * self.architecture.hidden * widened * (setup.ranks > 1)
         passing = max(shared.passing, routed.passing + inner * widened, unsorting, summing)
         # Backward has gathered the output's gradient by the time that it asks for the layer to be recomputed.
-        waiting = everyone if setup.settings.model.recompute and self.gathered > setup.own_tokens else 0
+        waiting = (
+            everyone if setup.settings.model.recomputes(layer) and self.gathered > setup.own_tokens else 0
+        )
         return Cost(shared.kept + gated + routed.kept + inner * self.size + router + order, passing + waiting)
 
     def _mlp(self, prefix: str, rows: int) -> Cost:

@@ -1,6 +1,7 @@
 """Which cards and layouts hold a plan, and the refusal of a run that would not fit."""
 
 import os
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
@@ -28,6 +29,8 @@ CARDS = {
 CARD_RESERVE = 2 * GB
 PROCESS_RESERVE = 0.5 * GB
 MOST_RANKS = 64
+# Recomputing too much costs a little time, and too little costs the run. The plan errs by a few percent.
+SHARE_TO_FILL = 0.85
 
 
 def choose_device(settings: ModelSettings) -> Literal["cpu", "cuda"]:
@@ -63,6 +66,19 @@ def leanest_layout(setup: Setup, ranks: int) -> Setup:
     return min(candidates)[2]
 
 
+def with_recompute_chosen(setup: Setup, room: float) -> Setup:
+    """Unless a setting decides: the fewest layers that leave a margin under skewed routing, or else all."""
+    model, skewed = setup.settings.model, replace(setup, load="skewed")
+    if model.recompute is not None or model.recomputed_layers is not None:
+        return setup
+
+    def fits(layers: int) -> bool:
+        return plan(skewed.changed("model", recomputed_layers=layers)).peak <= SHARE_TO_FILL * room
+
+    layers = 0 if fits(0) else bisect_left(range(setup.architecture.layers), True, key=fits)
+    return setup.changed("model", recomputed_layers=layers)
+
+
 def check_fits(
     model: str,
     settings: TrainSettings,
@@ -70,9 +86,10 @@ def check_fits(
     tokens: int,
     adapter: Path | None,
     prompt_tokens: int | None = 0,
-) -> None:
+) -> ModelSettings:
     """Refuses, before any weight is read, a run whose micro-batches of `tokens` tokens cannot fit.
 
+    Returns `settings.model`, with recompute chosen if that was left open.
     In RL, `prompt_tokens` is the longest prompt, or None if a server samples and the trainer holds no cache.
     """
     setup = read_setup(model, settings, tokens)
@@ -81,13 +98,14 @@ def check_fits(
     )
     if adapter:
         setup = _with_lora_of(setup, adapter)
-    peak, room = plan(setup).peak, room_here(setup.device, ranks)
-    if peak > room:
+    setup = with_recompute_chosen(setup, room := room_here(setup.device, ranks))
+    if (peak := plan(setup).peak) > room:
         holder = "each card" if setup.device == "cuda" else "this machine"
         raise Refusal(
             f"this run needs {peak / GB:.3g} GB a rank, and {holder} has room for {room / GB:.3g}; "
             + advice(setup, ranks, room, new_adapter=adapter is None)
         )
+    return setup.settings.model
 
 
 def advice(setup: Setup, ranks: int, room: float, new_adapter: bool = True) -> str:

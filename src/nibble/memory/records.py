@@ -59,7 +59,8 @@ def _heading(model: str, setup: Setup, measured: bool) -> dict[str, Any]:
         "layout": dict(setup.layout),
         "pack": setup.pack,
         "load": setup.load,
-        "recompute": settings.model.recompute,
+        "recompute": bool(settings.model.recompute),
+        "recomputed_layers": sum(map(settings.model.recomputes, range(setup.architecture.layers))),
         "lora": settings.lora.model_dump(mode="json"),
         **origin,
     }

@@ -12,10 +12,12 @@ def _lines(record: dict[str, Any]) -> Iterator[str]:
     lora, layout = record["lora"], ", ".join(f"{name} {ways}" for name, ways in record["layout"].items())
     device = {"cpu": "the CPU", "cuda": "a GPU"}.get(record["device"], record["device"])
     model = f"{record['model']} ({record['layers']} layers)"
+    some = record.get("recomputed_layers")
+    recompute = "on" if record["recompute"] else f"in {some} layers" if some else "off"
     yield f"One rank of {model} on {device}: {layout}, pack {record['pack']}"
     yield (
         f"{record['tokens']} tokens a micro-batch, {record['load']} load, LoRA of rank {lora['rank']} "
-        f"(experts: {lora['experts']}), recompute {'on' if record['recompute'] else 'off'}"
+        f"(experts: {lora['experts']}), recompute {recompute}"
     )
     yield ""
     if parts := record.get("parts_gb"):

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import PositiveFloat, PositiveInt, field_validator
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from nibble.settings import Settings
 
@@ -33,5 +33,11 @@ class ModelSettings(Settings):
     dtype: Literal["auto", "bf16", "fp32"] = "auto"
     backend: Literal["auto", "torch", "triton", "te"] = "auto"
     layouts: Literal[1, 2] = 1
-    recompute: bool = False
+    recompute: bool | None = None
+    recomputed_layers: NonNegativeInt | None = None
+    """Where `recompute` is unset. If this is unset too, a run takes it from the memory plan."""
     parallel: ParallelSettings = ParallelSettings()
+
+    def recomputes(self, layer: int) -> bool:
+        """The first layers, since backward comes to them when the later ones' activations have gone."""
+        return layer < (self.recomputed_layers or 0) if self.recompute is None else self.recompute

@@ -114,7 +114,8 @@ def _layer(loader: Loader, layer: int) -> ModuleSpec:
         mlp=partial(mlp, loader, architecture.mlp_name(layer)),
         mlp_bda=adder,
     )
-    return ModuleSpec(RecomputedLayer if loader.settings.recompute else TransformerLayer, submodules=parts)
+    kind = RecomputedLayer if loader.settings.recomputes(layer) else TransformerLayer
+    return ModuleSpec(kind, submodules=parts)
 
 
 def _residual_adder(scale: float) -> Callable[..., Any]:

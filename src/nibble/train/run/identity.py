@@ -19,6 +19,7 @@ MAY_CHANGE = (
     "micro_batch_tokens",
     "scratch_gb",
     "model.recompute",
+    "model.recomputed_layers",
     "model.device",
     "trackers",
     "reward_seconds",
