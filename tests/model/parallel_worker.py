@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from tiny_models import adapted, random_tokens
 
 from nibble.data.template import Example, Template
-from nibble.sampling import Sampling
+from nibble.sampling import Rollout, Sampling
 from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.sampling.engine.settings import EngineSettings
 from nibble.tasks import Prompt, Score
@@ -23,7 +23,7 @@ from nibble.tasks.user.episodic import EnvironmentTask
 from nibble.tasks.user.source import Source
 from nibble.train.optimizer import Optimizer
 from nibble.train.rl.groups import Player
-from nibble.train.rl.trajectory import Group
+from nibble.train.rl.trajectory import Group, Trajectory, Turn
 from nibble.train.rl.update import Policy
 from nibble.train.settings import RlSettings
 from nibble.train.sft.loop import mean_loss
@@ -91,6 +91,19 @@ def work(rank, base, folder, job):
     assert bool(Echo.steps) == (rank == 0), "only the first rank plays"
     results["episodes"] = torch.tensor([p for rollout in group.rollouts for p in rollout.logprobs])
     results["episodes' rewards on every rank"] = model.ranks.total(group.rewards.float()) / int(size)
+
+    # Episodes whose turns lie on different ranks, in an update that is far too large for its bound.
+    bounded = {"lr": 3e-4, "betas": (0, 0), "ratio": "sequence", "updates": 2, "max_step_kl": 0.02}
+    optimizer.settings = settings = RlSettings(
+        micro_batch_tokens=budget, clip_low=0.9, clip_high=9, **bounded
+    )
+    turns = [Turn((), e.prompt, Rollout(e.completion, [-6.0] * len(e.completion)), "") for e in examples]
+    episodes = [Trajectory(turns[:3], scores[0], False), Trajectory(turns[3:], scores[1], False)]
+    figures = Policy(model, optimizer, settings).update(3, [Group(Prompt("", ()), episodes)])
+    assert 0 < figures["step_scale"] < 1 and 0 < figures["step_kl"] <= 0.02
+    results["step_scale on every rank"] = model.ranks.total(torch.tensor(figures["step_scale"])) / int(size)
+    results["update's step_kl"] = torch.tensor(figures["step_kl"])
+    results |= {f"update's second gradient {name}": value for name, value in whole("exp_avg").items()}
     if rank == 0:
         save_file(results, folder / f"{job}.safetensors")
 
