@@ -25,8 +25,10 @@ OUTCOMES = {
 HEALTH = {
     "entropy": "entropy (nats a token)",
     "completion_tokens": "tokens written",
+    "turns": "turns",
     "truncated": "share cut off",
     "grad_norm": "gradient norm",
+    "clipped": "share clipped",
     "step_kl": "movement of a step (nats)",
     "seconds": "seconds a step",
 }
