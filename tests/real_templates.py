@@ -21,7 +21,10 @@ from nibble.errors import Refusal
 FOLDER = Path(util.find_spec("trl").origin).with_name("chat_templates")
 PAGE = Path(__file__).parents[1] / "docs/template-table.md"
 NAMES = sorted(file.stem for file in FOLDER.glob("*.jinja") if not file.stem.endswith("_training"))
-SUPPORTED = re.compile(r"llama3|smollm2|qwen3(_v2|_instruct.*|_thinking.*|_coder(_v2)?)?$|deepseekv3|glm5")
+# mistral_v3 is an early revision that raises at a system message, so its family has the other two.
+SUPPORTED = re.compile(
+    r"llama3|smollm2|qwen2(_5)?(_base|_v2)?$|qwen3(?!_vl)|mistral(_v2)?$|deepseekv3|deepseek_r1|glm4|glm5(?!_3_flash)"
+)
 
 _TAG = re.compile("<[|\uff5c][^<>\\s'\"]+>|<\\w+\\|>|<\\w+_of_\\w+>")
 _STOPS = {

@@ -15,6 +15,10 @@ from nibble.data.settings import TemplateSettings
 from nibble.data.template import Template
 from nibble.errors import Refusal
 
+WITHOUT_TOOLS = (
+    *("llama3", "llama3_1_v2", "smollm2", "qwen2", "qwen2_base", "mistral", "mistral_v2"),
+    *("deepseekv3_v3", "deepseek_r1_distill", "deepseek_r1_distill_v2"),
+)
 ASKED, TOOLS = say("user", "Ferry?"), [tool("ferry", "pier")]
 CALLED = [
     ASKED,
@@ -50,10 +54,11 @@ def test_no_template_is_silently_different_and_the_page_is_current(tmp_path):
     assert [name for name, row in verdicts.items() if ("DIFFERENT", None) in row.values()] == []
     for name in filter(real.SUPPORTED.match, verdicts):
         row = {title: verdict for title, (verdict, _) in verdicts[name].items()}
-        assert row["plain"] == row["plain, thinking on"] == row["reasoning inline"] == "twin", name
+        right = "twin" if "twin" in row.values() else "template"
+        assert row["plain"] == row["plain, thinking on"] == row["reasoning inline"] == right, name
         # Only what the template has no way to write is refused.
-        assert row["reasoning in a field"] == "twin" or "think" not in real.source(name), name
-        assert row["tools"] == "twin" or name in ("llama3", "llama3_1_v2", "smollm2", "deepseekv3_v3"), name
+        assert row["reasoning in a field"] == right or "think" not in real.source(name), name
+        assert row["tools"] == right or name in WITHOUT_TOOLS, name
     assert real.page(verdicts) == real.PAGE.read_text(encoding="utf-8")
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import translate
 from functools import cached_property
 from pathlib import Path
@@ -44,6 +44,10 @@ class Declaration:
     fp4_activations: bool = False
     fp8_cache: bool = False
     fp8_block: tuple[int, int] = (128, 128)
+    fp4: tuple[str, ...] = field(default=(), repr=False)  # The targets that are NVFP4, and not FP8.
+
+    def packs(self, module: str) -> bool:
+        return not self.leaves_unpacked(module) and any(p.match(module) for p in self._fp4_patterns)
 
     def leaves_unpacked(self, module: str) -> bool:
         listed, targeted = self._patterns
@@ -52,6 +56,10 @@ class Declaration:
     @cached_property
     def _patterns(self) -> tuple[list[re.Pattern[str]], list[re.Pattern[str]]]:
         return self._compile(self.unpacked), self._compile(self.targets or ("re:",))
+
+    @cached_property
+    def _fp4_patterns(self) -> list[re.Pattern[str]]:
+        return self._compile(self.fp4)
 
     def _compile(self, entries: tuple[str, ...]) -> list[re.Pattern[str]]:
         # A plain name may leave out the start of the path. It covers the modules below it, except in
@@ -153,18 +161,20 @@ def _parse(file: Path, stated: dict[str, Any]) -> Declaration:
     if min(height, width) < 1:
         raise ValueError(f"blocks of {height} x {width}")
     targets: tuple[str, ...] = ()
+    fp4: list[str] = []
     fp4_activations = False
 
     if method.startswith("modelopt"):
         method = MODELOPT.name
         layers = stated.get("quantized_layers") or {}
         targets = tuple(layers)
-        for entry in layers.values() or [stated]:
+        for target, entry in layers.items() or [("re:", stated)]:
             algorithm = str(entry.get("quant_algo", "NVFP4")).upper()
             if algorithm not in _MODELOPT_ALGORITHMS:
                 raise foreign(algorithm)
             if "NVFP4" in algorithm and (entry.get("group_size") or BLOCK) != BLOCK:
                 raise foreign(f"blocks of {entry['group_size']}, not {BLOCK}")
+            fp4 += [target] * ("NVFP4" in algorithm)
             fp4_activations |= algorithm == "NVFP4"
     elif method == COMPRESSED_TENSORS.name:
         if stated.get("transform_config") or (stated.get("sparsity_config") or {}).get("format") not in (
@@ -177,10 +187,11 @@ def _parse(file: Path, stated: dict[str, Any]) -> Declaration:
             kind, bits, size = weights.get("type"), weights.get("num_bits"), weights.get("group_size")
             if weights and (kind, bits) != ("float", 8) and (kind, bits, size) != ("float", 4, BLOCK):
                 raise foreign("MXFP4" if (kind, bits, size) == ("float", 4, 32) else f"{kind}{bits} weights")
+            fp4 += ["re:" if t[:1].isupper() else t for t in group.get("targets") or ["re:"] if bits == 4]
             fp4_activations |= (group.get("input_activations") or {}).get("num_bits") == 4
         targets = tuple(target for group in groups for target in group.get("targets") or ())
         if any(target[:1].isupper() for target in targets):  # A class, such as Linear.
             targets = ()
     elif method != "fp8":
         raise foreign(method.upper())
-    return Declaration(method, unpacked, targets, fp4_activations, fp8_cache, (height, width))
+    return Declaration(method, unpacked, targets, fp4_activations, fp8_cache, (height, width), tuple(fp4))

@@ -120,11 +120,13 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     quick: Annotated[bool, typer.Option("--quick", help="Do not read the weights to look for NaN.")] = False,
 ) -> None:
-    """Show a model's layout, what is packed, its bits per weight, and anything wrong."""
+    """Show a model's layout, what is packed, its bits per weight, anything wrong, and whether it trains."""
     from nibble.checkpoint import Checkpoint
     from nibble.checkpoint.inspection import describe
+    from nibble.model.readiness import readiness
 
-    summary = describe(Checkpoint.open(model), read_values=not quick)
+    summary = describe(checkpoint := Checkpoint.open(model), read_values=not quick) | readiness(checkpoint)
+    summary["trainable"] = not (summary["obstacles"] or summary["problems"])
     if as_json:
         print(json.dumps(summary, indent=2))
     else:
@@ -136,7 +138,10 @@ def inspect(
             counts = f"{group['tensors']:8,} {group['parameters']:16,} {bits:6.2f}"
             print(f"{group['name']:{width}}  {group['storage']:9} {counts}")
         findings = [f"{kind}: {line}" for kind in ("problem", "warning") for line in summary[f"{kind}s"]]
-        print("", *findings or [f"Nothing wrong{' in the headers' if quick else ''}."], sep="\n")
+        print("", *findings or [f"weights: Nothing wrong{' in the headers' if quick else ''}."], sep="\n")
+        verdicts = [f"Not possible: {cause}" for cause in summary["obstacles"] or summary["problems"][:1]]
+        for verdict in verdicts or ["; ".join([f"Possible, as {summary['family']}", *summary["notes"]])]:
+            print(f"training: {verdict}.")
     if problems := summary["problems"]:
         raise Refusal(problems[0] + (f" (and {len(problems) - 1} more problems)" if problems[1:] else ""))
 

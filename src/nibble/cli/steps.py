@@ -18,7 +18,8 @@ def steps(
     shape: Annotated[
         list[str] | None,
         typer.Option(
-            help="qwen3-30b, glm52, or a model whose config to take; may be repeated.  [default: both]"
+            help="qwen3-30b, qwen3.5-35b, glm52, or a model whose config to take; may be repeated.  "
+            "[default: all three]"
         ),
     ] = None,
     part: Annotated[
@@ -42,7 +43,9 @@ def steps(
     from nibble.bench.steps import TABLES, added_to, measure
 
     earlier = json.loads(out.read_bytes()) if out and holds_record(out, TABLES) else {}
-    for record in measure(shape or ["qwen3-30b", "glm52"], part or PARTS[:2], rows or (), layers, peers):
+    for record in measure(
+        shape or ["qwen3-30b", "qwen3.5-35b", "glm52"], part or PARTS[:2], rows or (), layers, peers
+    ):
         if out:
             write_record(out, added_to(earlier, record))
     print("\n".join(lines(record)))

@@ -28,6 +28,10 @@ class Vocabulary:
             cause = " ".join(str(error).split())[:400] if has_files else "tokenizer.json is missing"
             raise Refusal(f"{folder} has no usable tokenizer: {cause}") from None
         self.backend = self.tokenizer.backend_tokenizer
+        added = self.backend.get_added_tokens_decoder()
+        # For some families, transformers makes an empty tokenizer where the file is missing.
+        if all(number in added for number in range(self.backend.get_vocab_size())):
+            raise Refusal(f"{folder} has no usable tokenizer: tokenizer.json is missing or has no vocabulary")
         self.backend.no_truncation()
         self.backend.no_padding()
         self.stops = _stop_tokens(folder, self.tokenizer.eos_token_id)
@@ -125,7 +129,10 @@ def marked(value: Any, spellings: re.Pattern[str], mark: str) -> Any:
 def _stop_tokens(folder: Path, tokenizer_stop: int | None) -> list[int]:
     stops = [] if tokenizer_stop is None else [tokenizer_stop]
     for file in (folder / "generation_config.json", folder / "config.json"):
-        if file.is_file() and (listed := json.loads(file.read_bytes()).get("eos_token_id")) is not None:
+        stated = json.loads(file.read_bytes()) if file.is_file() else {}
+        if isinstance(wrapped := stated.get("text_config"), dict):
+            stated = wrapped if stated.get("eos_token_id") is None else stated
+        if (listed := stated.get("eos_token_id")) is not None:
             stops += listed if isinstance(listed, list) else [listed]
     if not stops:
         raise Refusal(f"{folder} names no stop token; set eos_token_id in its generation_config.json")

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 from nibble.checkpoint import Checkpoint, locate, packs
 from nibble.checkpoint.folder import CONFIG, read_json
 from nibble.checkpoint.layouts import LAYOUTS, read_declaration
+from nibble.checkpoint.spelling import Spelling
 from nibble.errors import Refusal
 from nibble.model.architecture import Architecture, Weight, expert_name
 from nibble.model.families import cut, read_architecture, text_model
@@ -131,9 +132,11 @@ def _packed_in(folder: Path, config: dict[str, Any], architecture: Architecture)
         stored = Checkpoint.open(folder)
         return frozenset(entry for entry, name in names.items() if name in stored and stored.is_packed(name))
     except Refusal:
+        spelled = Spelling.of(declaration.unpacked + declaration.targets).stored
         return frozenset(
             entry
             for entry, name in names.items()
             if packs(name, architecture.weights[entry].shape, "all")
-            and not declaration.leaves_unpacked(name.removesuffix(".weight"))
+            or name.removesuffix(".weight") in declaration.fp4
+            if declaration.packs(spelled(name.removesuffix(".weight")))
         )

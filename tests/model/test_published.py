@@ -1,0 +1,95 @@
+"""A published release of each family, at its true widths and cut to its first few layers.
+
+A file in published/ has the options of the release's config on its first line. Each other line has a storage,
+a shape and a name, which transformers' own model and its map to the published names gave for that config. The
+storage follows the release's declaration. `[012]` stands for those layers, and `*` for each expert.
+"""
+
+import json
+import math
+import re
+import struct
+from pathlib import Path
+
+import pytest
+
+from nibble.checkpoint import Checkpoint
+from nibble.checkpoint.inspection import describe
+from nibble.memory.setup import read_setup
+from nibble.model.architecture import expert_name
+from nibble.model.families import read_architecture, supported, text_model
+from nibble.model.source import check_weights
+from nibble.train.settings import SftSettings
+
+RELEASES = {file.stem: file for file in sorted(Path(__file__).with_name("published").glob("*.txt"))}
+BYTES = {"BF16": 2, "F32": 4, "F8_E4M3": 1, "U8": 1}
+
+
+def config_of(release):
+    return json.loads(RELEASES[release].read_text().partition("\n")[0])
+
+
+def weights_of(release):
+    config = text_model(config_of(release))
+    experts = next(
+        (config[key] for key in ("n_routed_experts", "num_local_experts", "num_experts") if key in config), 0
+    )
+    for line in RELEASES[release].read_text().splitlines()[1:]:
+        storage, shape, pattern = line.split()
+        layers = re.search(r"\[(\d+)\]", pattern)
+        for name in [pattern.replace(layers[0], n) for n in layers[1]] if layers else [pattern]:
+            for expert in range(experts if "*" in name else 1):
+                yield name.replace("*", str(expert)), storage, list(map(int, shape.split("x")))
+
+
+def tensors_of(name, storage, shape):
+    """What ModelOpt writes for NVFP4 and FP8, and what DeepSeek, Qwen and MiniMax write for FP8 in blocks."""
+    if storage in BYTES:
+        return {name: (storage, shape)}
+    (rows, columns), scalar = shape, ("F32", [])
+    if storage == "FP8_BLOCKS":
+        return {name: ("F8_E4M3", shape), f"{name}_scale_inv": ("F32", [-(-size // 128) for size in shape])}
+    scales = {name.replace(".weight", ".input_scale"): scalar}
+    if storage == "FP8":
+        return scales | {name: ("F8_E4M3", shape), f"{name}_scale": scalar}
+    codes = {name: ("U8", [rows, columns // 2]), f"{name}_scale": ("F8_E4M3", [rows, columns // 16])}
+    return scales | codes | {f"{name}_scale_2": scalar}
+
+
+def write_hollow(release, folder):
+    """The values are a hole in the file, and take no disk."""
+    header, end = {}, 0
+    for weight in weights_of(release):
+        for name, (dtype, shape) in tensors_of(*weight).items():
+            start, end = end, end + BYTES[dtype] * math.prod(shape)
+            header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        file.truncate(8 + len(text) + end)
+
+
+def test_every_family_has_a_release():
+    configs = list(map(config_of, RELEASES))
+    assert set(supported()) <= {c["model_type"] for c in (*configs, *map(text_model, configs))}
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_release_has_exactly_the_weights_that_its_family_reads_stored_as_its_config_says(tmp_path, release):
+    (tmp_path / "config.json").write_text(json.dumps(config_of(release)))
+    declared = read_setup(str(tmp_path), SftSettings(), 64).packed  # As for a Hub name, with no weights.
+    write_hollow(release, tmp_path)
+    checkpoint, architecture = Checkpoint.open(tmp_path), read_architecture(config_of(release))
+
+    check_weights(checkpoint, architecture)
+    table = architecture.weights.items()
+    assert set(checkpoint.names) == {expert_name(name, e) for name, w in table for e in range(w.experts or 1)}
+    assert describe(checkpoint, read_values=False)["problems"] == []
+    assert declared == read_setup(str(tmp_path), SftSettings(), 64).packed
+    packed = {name for name, storage, _ in weights_of(release) if storage == "NVFP4"}
+    assert {weight.name for weight in checkpoint.weights.values() if weight.layout} == packed
+
+
+def test_the_shape_qwen3_5_35b_is_that_of_its_release():
+    shape = read_setup("qwen3.5-35b", SftSettings(), 64, layers=4).architecture
+    assert shape == read_architecture(config_of("Qwen--Qwen3.5-35B-A3B"))
