@@ -5,12 +5,14 @@ from pathlib import Path
 
 import commands
 import measurements
+import settings
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 HERE = Path(__file__).parent
 PAGES = {
     "measurements.md": {"record": measurements.record, "log": measurements.log},
     "reference/commands.md": {"commands": commands.described()},
+    "reference/settings.md": {"settings": settings.described()},
 }
 
 environment = Environment(

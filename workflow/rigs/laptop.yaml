@@ -1,4 +1,4 @@
-# A five-layer GLM-5.2 of 2.7M parameters, on any CPU. docs/training.md lists the settings.
+# A five-layer GLM-5.2 of 2.7M parameters, on any CPU. docs/reference/settings.md lists the settings.
 seed: 0
 threads: 1 # The matrices are too small to gain from more, and two jobs then fit two cores.
 pack: all

@@ -19,9 +19,13 @@ HALF_A_CHARACTER = "\ufffd"
 
 class ChatSettings(Cuts, TemplateSettings):
     temperature: NonNegativeFloat = 0.0
+    """0 is greedy."""
     max_tokens: Count = 1024
+    """The most in one answer."""
     seed: NonNegativeInt = 0
+    """Decides every random draw."""
     model: ModelSettings = ModelSettings()
+    """How the model is held."""
 
 
 class Conversation:

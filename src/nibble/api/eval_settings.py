@@ -1,4 +1,4 @@
-"""The settings of `nibble eval`. docs/evaluation.md says what each one does."""
+"""The settings of `nibble eval`."""
 
 from collections.abc import Sequence
 
@@ -23,10 +23,15 @@ class EvalSettings(RlCommandSettings):
     """Those of training are known too, so that a run's file of settings serves as it is."""
 
     group_size: Count = 1
+    """Samples to a prompt and seed."""
     temperature: NonNegativeFloat = 1.0
+    """0 is greedy."""
     held_out: Fraction = 0.0
+    """Above 0, evaluate only the rows that a run with this `held_out` kept back."""
     max_prompts: PositiveInt | None = None
+    """Evaluate at most this many rows. They are the same under every seed."""
     batch_size: Count = 16
+    """It is known, so that the file of an SFT run serves too, but it is not read."""
 
     @property
     def unread(self) -> list[str]:

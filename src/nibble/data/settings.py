@@ -1,4 +1,4 @@
-"""How chats become tokens. docs/templates.md says what each setting does."""
+"""How chats become tokens."""
 
 import json
 from typing import Annotated, Any
@@ -16,9 +16,11 @@ _RESERVED = {
 
 class TemplateSettings(Settings):
     template_options: dict[str, Any] = Field(default_factory=lambda: {"enable_thinking": False})
+    """Passed to the chat template. One that it never reads gets a warning."""
     chat_template: Annotated[str, Field(min_length=1)] | None = None
     """A Jinja file to use in place of the model's own template."""
     allow_control_tokens: bool = False
+    """Read a control token's spelling in the data as that token, and not as text."""
 
     @field_validator("chat_template", mode="before")
     @classmethod

@@ -11,10 +11,15 @@ class Job(Settings):
     """Cards, cores and memory are those of each node."""
 
     minutes: PositiveInt
+    """The time limit."""
     nodes: Annotated[int, Field(ge=1, le=2)] = 1
+    """With 2, which only `rl` takes, SGLang runs on the second node."""
     gpus: NonNegativeInt = 0
+    """The cards."""
     cpus: PositiveInt = 1
+    """The cores."""
     memory_gb: PositiveInt = 8
+    """The host's memory."""
     save_minutes: PositiveInt = 10
     """A job of two nodes saves and stops this long before its limit."""
 

@@ -31,23 +31,31 @@ class Arm(Settings):
     seeds: tuple[NonNegativeInt, ...] = ()
     """By default, the rig's seed."""
     quantized: bool = True
+    """Whether it trains on the NVFP4 base, and not on the bf16 one."""
     base: Changes = Field(default_factory=dict)
+    """Changes to the rig's `base`."""
     sft: Changes = Field(default_factory=dict)
+    """Changes to its `sft`."""
     rl: Changes = Field(default_factory=dict)
+    """Changes to its `rl`."""
 
 
 class Point(Settings):
     seeds: tuple[NonNegativeInt, ...]
+    """The seeds to run."""
     rl: Changes
+    """Changes to each arm's `rl`."""
 
 
 class Sweep(Settings):
     """Some of the study's arms, at other RL settings and on other seeds."""
 
     arms: tuple[Name, ...] = ()
+    """The study's arms to run at each point."""
     rl: Changes = Field(default_factory=dict)
-    """For every point."""
+    """Changes to their `rl`, for every point."""
     points: tuple[Point, ...] = ()
+    """A list of the settings to try."""
 
 
 class Sighted(Settings):
@@ -56,46 +64,77 @@ class Sighted(Settings):
     seeds: tuple[NonNegativeInt, ...] = ()
     """By default, the rig's seed."""
     base: BaseSettings = BaseSettings()
+    """Of pre-training."""
     rl: RlCommandSettings = RlCommandSettings()
+    """Of RL."""
     trial: TrialSettings = TrialSettings()
+    """Of the trial."""
 
 
 class Disk(Settings):
     """Of the model in either form, and the most that one run holds at a time."""
 
     bf16: PositiveInt
+    """The unquantized model."""
     nvfp4: PositiveInt
+    """The packed model."""
     run: PositiveInt
+    """The most that one run holds at a time."""
 
 
 class Rig(Settings):
-    """docs/cluster.md says what each key does."""
-
     rig: Name
+    """The rig's name, which is that of its file. `--config rig=` takes a name or a `FILE.yaml`."""
     folder: str = "results/runs"
+    """Its runs go in a folder of that name, under this one."""
     seed: NonNegativeInt = 0
+    """Of the rig's own run."""
     threads: PositiveInt = 1
+    """The threads of each of the trainer's processes, which also score Mario's plans."""
     model: Annotated[str, Field(pattern=r"^[^-]")] | None = None
+    """A folder or Hub name, in place of a base that `nibble base` makes."""
     packed: bool | None = None
+    """Whether that is in NVFP4 already. Unset, it goes by a folder's config or a Hub model's name. It is
+    checked before the weights are downloaded."""
     layers: PositiveInt | None = None
+    """Keep this many of its layers. Only the shards that hold them are downloaded."""
     pack: Pack = "all"
+    """Whether to quantize the routed `experts`, or `all` linear layers."""
     rounding: Method = "nearest"
+    """How the base is rounded."""
     calibration: str | None = None
+    """A file of text or chats, for calibrated rounding."""
     memory_tokens: PositiveInt = 768
+    """The tokens of the micro-batch whose memory is measured."""
     memory_glm52: Pack | None = None
+    """Also measure one rank of the whole GLM-5.2, packed in this way."""
     ranks: PositiveInt = 1
+    """The trainer's processes."""
     sampler: Annotated[str, Field(pattern=r"^(embedded|sglang|https?://\S+)$")] = "embedded"
+    """`embedded`, `sglang`, or the URL of a running SGLang."""
     jobs: dict[Literal["base", "quantize", "memory", "sft", "rl"], Job] = Field(default_factory=dict)
+    """What each of the stages `base`, `quantize`, `memory`, `sft` and `rl` asks of Slurm. Other rules run
+    beside Snakemake."""
     disk_gb: Disk | None = None
+    """For the dry run's estimate."""
     training: Changes = Field(default_factory=dict)
+    """Settings for both `sft` and `rl`."""
     base: BaseSettings = BaseSettings()
+    """The settings of `nibble base`."""
     sft: SftSettings = SftSettings()
+    """The settings of `nibble sft`."""
     rl: RlCommandSettings = RlCommandSettings()
+    """The settings of `nibble rl`."""
     study: dict[Name, Arm] = Field(default_factory=dict)
+    """The study's arms by name. Each is the rig's run on some seeds, with some settings changed."""
     default_arms: tuple[Name, ...] = ()
+    """The arms that the default target runs, each at its first seed."""
     reuse_main_run: bool = False
+    """Arms share the rig's own SFT, and its RL, where their settings are the same."""
     sweep: Sweep = Sweep()
+    """Some of the arms, at other RL settings and on other seeds."""
     sighted: Sighted | None = None
+    """The runs of a Mario who sees. They share no model and no setting with the rig's own."""
 
     @model_validator(mode="before")
     @classmethod

@@ -16,8 +16,11 @@ BLOCK = 16
 
 class MarioSettings(Settings):
     levels: Annotated[tuple[str, ...], Field(min_length=1)] = ("1-1",)
+    """The levels to play, from 1-1 to 8-4. Each is one prompt."""
     engine: Literal["fast", "nes-py"] = "fast"
+    """The emulator that scores the samples."""
     prompt: str = "Play {level}."
+    """What the model reads, with the level's name in place of `{level}`."""
 
 
 class RlCommandSettings(RlSettings):
@@ -26,27 +29,44 @@ class RlCommandSettings(RlSettings):
     may_change = (*RlSettings.may_change, "mario.engine")
 
     mario: MarioSettings = MarioSettings()
+    """For `--task mario`."""
 
 
 class BaseShape(Settings):
     """A small GLM-5.2, under the names of its config.json."""
 
     num_hidden_layers: PositiveInt = 5
+    """The layers."""
     first_k_dense_replace: NonNegativeInt = 3
+    """How many of the first layers have a dense MLP."""
     hidden_size: PositiveInt = 192
+    """The model's width."""
     intermediate_size: PositiveInt = 512
+    """A dense MLP's inner width."""
     moe_intermediate_size: PositiveInt = 96
+    """An expert's inner width."""
     n_routed_experts: PositiveInt = 8
+    """The routed experts of a layer."""
     num_experts_per_tok: PositiveInt = 2
+    """How many of them a token chooses."""
     num_attention_heads: PositiveInt = 4
+    """The heads of attention."""
     q_lora_rank: PositiveInt = 96
+    """The width of the queries' latent."""
     kv_lora_rank: PositiveInt = 64
+    """The width of the keys' and values' latent."""
     qk_nope_head_dim: PositiveInt = 32
+    """The part of a head's key that is not rotated."""
     qk_rope_head_dim: PositiveInt = 16
+    """The part that is rotated."""
     v_head_dim: PositiveInt = 48
+    """The width of a head's value."""
     index_n_heads: PositiveInt = 8
+    """The indexer's heads."""
     index_head_dim: PositiveInt = 32
+    """The width of each."""
     index_topk: PositiveInt = 64
+    """The keys that the indexer chooses for a token."""
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
@@ -69,23 +89,36 @@ class BaseSettings(SftSettings):
     warmup_steps: NonNegativeInt = 10
     decay: Literal["none", "linear"] = "linear"
     examples: PositiveInt = 1000
+    """How many random examples to learn from, where no `--data` is given."""
     deviation: PositiveFloat = 0.02
+    """Of the random weights at the start."""
     head_deviation: PositiveFloat = 0.1
+    """Of the output head at the start."""
     shape: BaseShape = BaseShape()
+    """The model's sizes."""
     mario: MarioSettings = MarioSettings()
+    """The game that the examples come from."""
 
 
 class TrialSettings(TemplateSettings):
     """Of `nibble sighted-trial`."""
 
     seed: NonNegativeInt = 0
+    """Decides every random draw."""
     starts: Annotated[int, Field(ge=1, le=MOST_UNSEEN)] = 200
+    """Unseen starts on 1-1."""
     other_levels: tuple[str, ...] = tuple(f"{world}-1" for world in range(2, 9))
+    """The levels to play besides."""
     other_starts: Annotated[int, Field(ge=1, le=MOST_UNSEEN)] = 30
+    """Unseen starts on each of those."""
     refereed: NonNegativeInt = 20
+    """How many of the first games nes-py replays."""
     max_tokens: PositiveInt = 1
+    """The most in one turn."""
     max_turns: PositiveInt = 150
+    """The most moves in a game."""
     model: ModelSettings = ModelSettings()
+    """How the model is held."""
 
     @model_validator(mode="after")
     def _levels_exist(self) -> Self:

@@ -11,10 +11,18 @@ ALL_LINEAR = "all-linear"
 
 class LoraSettings(Settings):
     rank: PositiveInt = 64
+    """Of each pair of factors. With `--adapter`, the adapter decides this, `alpha`, `targets` and
+    `experts`."""
     alpha: PositiveFloat = 64.0
+    """The update is scaled by this over the rank."""
     targets: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    """The projections to adapt, in dense MLPs, experts or attention. See docs/families.md#lora-targets.
+    `all-linear` is all of these, without routers, the indexer and the head."""
     experts: Literal["each", "shared-outer", "none"] = "each"
+    """`each` gives each routed expert a pair of factors. With `shared-outer`, a layer's experts share the
+    factor on the hidden side, which GLM-5.2 needs in order to fit. `none` leaves them alone."""
     dtype: Literal["bf16", "fp32"] = "bf16"
+    """What the factors are rounded to, at each use and when saved."""
 
     @field_validator("targets", mode="before")
     @classmethod
@@ -24,19 +32,31 @@ class LoraSettings(Settings):
 
 class ParallelSettings(Settings):
     tp: PositiveInt = 1
+    """Tensor parallelism. Above 1, sequence parallelism is on too. It must divide the number of ranks."""
     ep: PositiveInt = 1
+    """Expert parallelism. `ep` times `etp` must divide the number of ranks."""
     etp: PositiveInt = 1
+    """Tensor parallelism within an expert."""
 
 
 class ModelSettings(Settings):
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is `cuda` if there is a card, and otherwise `cpu`."""
     dtype: Literal["auto", "bf16", "fp32"] = "auto"
+    """Of the activations. `auto` is `bf16` on a card and `fp32` on a CPU. A recent CPU is faster with
+    `bf16`."""
     backend: Literal["auto", "torch", "triton", "te"] = "auto"
+    """What multiplies by a packed weight. See docs/kernels.md#back-ends."""
     layouts: Literal[1, 2] = 1
+    """Copies of each packed weight. `1` serves both passes, and `2` is the baseline for memory."""
     recompute: bool | None = None
+    """Keep only each layer's input for backward, and compute the rest again. Unset, `recomputed_layers`
+    decides."""
     recomputed_layers: NonNegativeInt | None = None
-    """Where `recompute` is unset. If this is unset too, a run takes it from the memory plan."""
+    """How many of the first layers are recomputed, where `recompute` is unset. If this is unset too, a run
+    takes it from the memory plan."""
     parallel: ParallelSettings = ParallelSettings()
+    """How the model is divided among ranks. Ranks left over are data-parallel."""
 
     def recomputes(self, layer: int) -> bool:
         """The first layers, since backward comes to them when the later ones' activations have gone."""

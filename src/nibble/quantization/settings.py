@@ -1,4 +1,4 @@
-"""How weights are rounded. docs/quantize.md says what each setting does."""
+"""How weights are rounded."""
 
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -16,9 +16,13 @@ class RoundingSettings(Settings):
     rounding: Method | None = None
     """By default `nearest`, and for a merge `calibrated` wherever that can run."""
     calibration: Path | None = None
+    """A file of chats, prompts or plain text to calibrate on. Unset, the model writes its own."""
     calibration_tokens: Annotated[int, Field(ge=FEWEST_TOKENS, le=2**26)] | None = None
+    """How much text to calibrate on. Unset, it is 16,384 tokens, or 2,048 for each expert if that is more."""
     activation_scales: bool = False
+    """Also store a scale for the input of each layer, for servers that use 4-bit activations too."""
     seed: int = 0
+    """Of the calibration text."""
 
     @model_validator(mode="after")
     def _calibrates_if_asked(self) -> Self:

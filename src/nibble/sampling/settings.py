@@ -19,5 +19,8 @@ Stop = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidato
 
 class Cuts(Settings):
     top_k: TopK = 0
+    """Draw among this many likeliest tokens. 0 is all."""
     top_p: TopP = 1.0
+    """Draw among the fewest likeliest tokens whose probabilities add up to this."""
     stop: Stop = ()
+    """A string, or a list of them. An answer ends as soon as its text holds one."""

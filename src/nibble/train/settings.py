@@ -1,4 +1,4 @@
-"""The settings of `nibble sft` and `rl`. docs/training.md says what each one does."""
+"""The settings of `nibble sft` and `rl`."""
 
 import math
 from typing import Annotated, ClassVar, Literal, Self
@@ -23,22 +23,42 @@ class TrainSettings(TemplateSettings):
     """Which of a subclass's own settings a resumed run may have changed."""
 
     steps: PositiveInt = 100
+    """The step to train up to."""
     epochs: Annotated[float, Field(gt=0, le=2**24)] | None = None
+    """Passes over the rows that are trained on, in place of `steps`. It may be a fraction. A step takes
+    `batch_size` chats or `groups` prompts, and those that dynamic sampling adds are not counted. If `steps`
+    is set too, the run ends with the first to run out."""
     seed: NonNegativeInt = 0
+    """Decides every random draw."""
     lr: PositiveFloat = 2e-4
+    """AdamW's learning rate."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """AdamW's decay rates for its two moments."""
     weight_decay: NonNegativeFloat = 0.0
+    """AdamW's weight decay."""
     clip_grad: PositiveFloat = 1.0
+    """The largest gradient norm."""
     warmup_steps: NonNegativeInt = 0
+    """The rate rises in a line over this many steps."""
     decay: Literal["none", "linear", "cosine"] = "none"
+    """How the rate falls to zero at `steps`, if at all. A cosine starts after the warm-up."""
     micro_batch_tokens: Count = 4096
+    """Gradients accumulate over micro-batches of about this size. A sequence is never split."""
     save_seconds: NonNegativeFloat = 300
+    """The time between saves."""
     held_out: Fraction = 0.05
+    """The share of chats or prompts that is kept back, rounded down, and at most 256. They are the same under
+    every seed. With `--eval-data`, all of that is evaluated instead."""
     evaluate_every: PositiveInt = 20
+    """Steps between evaluations of what is held out."""
     max_length: PositiveInt = 4096
+    """A longer chat, or prompt plus `max_tokens`, is refused. An episode that outgrows it is cut."""
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    """Also log to `tensorboard`, `wandb` or both. Each needs the extra of its name."""
     model: ModelSettings = ModelSettings()
+    """How the model is held."""
     lora: LoraSettings = LoraSettings()
+    """What is adapted."""
 
     def lasting(self, rows: int, rows_a_step: int) -> Self:
         """With `epochs` turned into `steps`. If both were given, the run ends with the first to run out."""
@@ -59,6 +79,7 @@ class TrainSettings(TemplateSettings):
 
 class SftSettings(TrainSettings):
     batch_size: Count = 16
+    """The chats in a step."""
 
 
 class RlSettings(TrainSettings):
@@ -68,41 +89,85 @@ class RlSettings(TrainSettings):
 
     lr: PositiveFloat = 1e-4
     group_size: Annotated[int, Field(ge=2, le=2**24)] = 16
+    """Samples to a prompt."""
     groups: Count = 1
+    """Prompts to a step."""
     updates: Count = 1
+    """Optimizer steps on each batch. With one, clipping never acts."""
     temperature: PositiveFloat = 1.0
+    """Of sampling, and of the policy that is trained."""
     top_k: TopK = 0
+    """Draw among this many likeliest tokens. 0 is all."""
     top_p: TopP = 1.0
+    """Draw among the fewest likeliest tokens whose probabilities add up to this."""
     stop: Stop = ()
+    """A string, or a list of them. A sample ends as soon as its text holds one, or at a special token that
+    one spells whole."""
     max_tokens: PositiveInt = 256
+    """The most in one answer or turn. An environment gets a turn that reaches it as it is."""
     max_turns: PositiveInt = 100
+    """An episode that outgrows this is cut. It keeps the reward that it has."""
     discount: Annotated[float, Field(ge=0, le=1)] | None = None
+    """Unset, all of an episode's tokens get its advantage in the group. Set, each turn is judged by its own
+    reward and the discounted ones after it, against all turns of the group. What reward functions add belongs
+    to the last turn."""
     patience_seconds: NonNegativeFloat = 0.5
+    """How long, in all, a draw waits for slow episodes while others could go on."""
     dynamic_sampling: bool = True
+    """Replace groups whose rewards are all equal."""
     max_draws: PositiveInt = 4
+    """The most draws that dynamic sampling makes in a step."""
     clip_low: Fraction = 0.2
+    """The ratio is clipped from below at 1 less this."""
     clip_high: Annotated[float, Field(ge=0, le=LARGEST)] = 0.28
+    """The ratio is clipped from above at 1 plus this."""
     token_level_loss: bool = True
+    """Weigh all tokens alike, rather than all samples."""
     fixed_length_loss: bool = False
+    """Divide the loss as if every sample had `max_tokens` tokens, as Dr. GRPO does."""
     scale_advantages: bool = True
+    """Divide a group's advantages by the deviation of its rewards."""
     ratio: Literal["token", "sequence"] = "token"
+    """Take the ratio of new to old probability for each `token`, or as GSPO does, for the whole
+    `sequence`."""
     surrogate: Literal["ppo", "cispo"] = "ppo"
+    """`ppo` drops the gradient of a clipped token. `cispo` keeps it, and caps its weight."""
     entropy_bonus: NonNegativeFloat = 0.0
+    """The weight of the tokens' entropy in the objective."""
     kl_coefficient: NonNegativeFloat = 0.0
+    """The weight of a KL term, which pulls towards the adapter that the run started from."""
     max_lag: Annotated[int, Field(ge=0, le=1)] = 0
+    """At 1, a step's first draw is made during the update before it. See
+    docs/sglang.md#drawing-while-training. It is refused with an environment."""
     max_step_kl: PositiveFloat | None = None
+    """The most nats by which a step may move each of its samples. See docs/training.md#bounding-a-step. We
+    recommend 1."""
     importance_cap: Annotated[float, Field(ge=1, le=LARGEST)] = 2.0
+    """The cap of truncated importance sampling, for the gap between sampler and trainer."""
     split_gradients: bool = True
+    """Log each term's gradient norm. With a bonus or KL, each term then costs a backward pass and a copy of
+    the gradient."""
     evaluation_samples: Annotated[int, Field(ge=0, le=2**24)] = 64
+    """Drawn before and after the run, when no prompt is held out. Held-out prompts are answered greedily,
+    once each."""
     scratch_gb: Annotated[float, Field(ge=0, le=LARGEST)] = 1.0
+    """On a CPU, hold up to this much of the weights unpacked while drawing. 0 holds none."""
     overlong_tokens: NonNegativeInt = 0
+    """DAPO's soft punishment rises over this many tokens before `max_tokens`."""
     overlong_penalty: NonNegativeFloat = 1.0
+    """What that punishment rises to."""
     mask_truncated: bool = False
+    """Leave samples and episodes that were cut off out of the loss."""
     accept_new_reward: bool = False
+    """Resume although the reward's code has changed."""
     reward_seconds: PositiveFloat = 60.0
+    """The limit on one call of a reward, one `reset`, one `step`, or one turn's tool calls."""
     solved_reward: float = 1.0
+    """If you set it, a sample counts as solved from this reward up. See docs/rewards.md#result."""
     engine: EngineSettings = EngineSettings()
+    """The embedded sampler."""
     sglang: SglangSettings = SglangSettings()
+    """The sampler under `--sampler`."""
 
     @model_validator(mode="after")
     def _lengths_fit(self) -> Self:

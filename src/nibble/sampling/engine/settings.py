@@ -1,4 +1,4 @@
-"""How the engine is sized. docs/sampling.md says what each setting does."""
+"""How the engine is sized."""
 
 from pydantic import PositiveFloat, PositiveInt
 
@@ -7,5 +7,8 @@ from nibble.settings import Settings
 
 class EngineSettings(Settings):
     seats: PositiveInt = 256
+    """The most samples that one replica draws at a time. The others wait."""
     cache_gb: PositiveFloat | None = None
+    """The most memory for the cache. Unset, it goes by what is free."""
     graphs: bool = True
+    """On a card, replay each step as a CUDA graph."""
