@@ -62,9 +62,9 @@ COMMANDS = {
 
 
 def is_saving():
-    return any(
-        [*Path().glob("out/.*.draft*"), *Path().glob("out/state/.*.draft*"), *Path().glob("out.partial")]
-    )
+    """The episodes are written just before each save, and would draw every kill that waits for one."""
+    drafts = [*Path().glob("out/.*.draft*"), *Path().glob("out/state/.*.draft*"), *Path().glob("out.partial")]
+    return any(not draft.name.startswith(".samples") for draft in drafts)
 
 
 def run(command, kill_after=None, await_a_save=False):
