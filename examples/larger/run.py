@@ -1,6 +1,6 @@
 """Quantizes SmolLM2, shows it the form of an answer by SFT, and teaches it the task by RL.
 
-    python run.py FOLDER [--bf16] [--seed N]
+    python run.py FOLDER [--bf16] [--seed N] [--merge]
 
 The task is to name the largest of three numbers. All data is made here.
 """
@@ -23,6 +23,7 @@ import nibble
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_TOKENS = 4
 COMPARED_WITH_PEFT = 32
+UNSEEN = 400
 
 
 def question(numbers: list[int]) -> str:
@@ -34,7 +35,7 @@ def correct(completions: list[str], answer: list[str], **_: object) -> list[floa
     return [float(text.strip() == str(right)) for text, right in zip(completions, answer, strict=True)]
 
 
-def write_data(folder: Path) -> tuple[Path, Path]:
+def write_data(folder: Path) -> tuple[Path, Path, list[list[int]]]:
     """SFT's answers are any of the three numbers, so all that RL gains, it gains from the reward."""
     chance = random.Random(0)
     # No three numbers come twice, in any order, so what is held out is new.
@@ -45,7 +46,38 @@ def write_data(folder: Path) -> tuple[Path, Path]:
     }
     for name, lines in rows.items():
         (folder / name).write_text("".join(json.dumps(line) + "\n" for line in lines))
-    return folder / "sft.jsonl", folder / "rl.jsonl"
+    seen = set(map(frozenset, triples))
+    others = [
+        t for t in (chance.sample(range(10, 100), 3) for _ in range(2 * UNSEEN)) if frozenset(t) not in seen
+    ]
+    return folder / "sft.jsonl", folder / "rl.jsonl", others[:UNSEEN]
+
+
+def compare_merges(
+    base: str | Path, warm: Path, adapter: Path, prompts: Path, unseen: list[list[int]]
+) -> None:
+    """Merges the adapter into NVFP4 in each way, and scores the results on prompts that are in no file."""
+
+    def score(model: str | Path, adapter: Path | None = None) -> float:
+        answers = nibble.generate(model, list(map(question, unseen)), adapter=adapter, max_tokens=MAX_TOKENS)
+        return sum(correct([text for [text] in answers], [str(max(t)) for t in unseen])) / len(unseen)
+
+    before, after = score(base, warm), score(base, adapter)
+    figures: dict[str, Any] = {"prompts": len(unseen), "after_sft": before, "after_rl": after}
+    print(f"Right on {len(unseen)} new prompts: {before:.1%} after SFT, {after:.1%} after RL.")
+    ways: dict[str, Any] = {
+        "nearest": {"rounding": "nearest"},
+        "prompts": {"calibration": prompts},
+        "own-text": {},
+    }
+    for name, options in ways.items():
+        if not (merged := prompts.with_name(f"merged-{name}")).exists():
+            nibble.export(base, adapter, merged, merge="nvfp4", **options)
+        report = json.loads((merged / "quantization_report.json").read_text())
+        overall = {key: value for key, value in report.items() if key not in ("layers", "modules")}
+        figures[name] = {"right": score(merged), "report": overall}
+        print(f"{merged}: {figures[name]['right']:.1%}.")
+    prompts.with_name("merges.json").write_text(json.dumps(figures, indent=2) + "\n")
 
 
 def compare_with_peft(base: str | Path, adapter: Path, prompts: list[str]) -> None:
@@ -81,10 +113,11 @@ def main() -> None:
     parser.add_argument("--bf16", action="store_true", help="leave the base unquantized")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=30, help="of RL")
+    parser.add_argument("--merge", action="store_true", help="also merge the adapter into NVFP4")
     options = parser.parse_args()
     folder = options.folder
     folder.mkdir(parents=True, exist_ok=True)
-    demonstrations, prompts = write_data(folder)
+    demonstrations, prompts, unseen = write_data(folder)
 
     base = MODEL if options.bf16 else folder / "nvfp4"
     if not options.bf16 and not (folder / "nvfp4").exists():
@@ -103,6 +136,8 @@ def main() -> None:
     count = evaluation["after"]["samples"]
     print(f"Right on {count} held-out prompts: {before:.1%} after SFT, {after:.1%} after RL.")
     print(f"The adapter is {adapter}.")
+    if options.merge:
+        compare_merges(base, warm, adapter, prompts, unseen)
     if find_spec("peft"):
         lines = prompts.read_text().splitlines()[:COMPARED_WITH_PEFT]
         compare_with_peft(base, adapter, [json.loads(line)["prompt"] for line in lines])

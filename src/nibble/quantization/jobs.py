@@ -88,7 +88,7 @@ def _loss(report: dict[str, Any], into: str) -> str | None:
             if kept < LEAST_KEPT
             else None
         )
-    if "update_kept" not in report or "kl" in report:
+    if "update_kept" not in report:
         return None
     if (kept := report["update_kept"]) < 0.9:
         return f"rounding lost {'most' if kept < 0.5 else 'part'} of the update, and kept {kept:.0%}"

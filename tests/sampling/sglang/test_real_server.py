@@ -65,11 +65,12 @@ def only_loopback():
 
 @pytest.fixture(scope="module")
 def base(glm, nibble, tmp_path_factory):
-    """Attention stays dense, as on this server."""
+    """Attention stays dense, as on this server. It is calibrated, to show that SGLang reads that too."""
     folder = tmp_path_factory.mktemp("served")
     config = shutil.copytree(glm, folder / "bf16") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"index_topk": 2048}))
-    nibble("quantize", folder / "bf16", folder / "nvfp4", "--pack", "experts")
+    rounding = ("--rounding=calibrated", "--calibration-tokens=1024")
+    nibble("quantize", folder / "bf16", folder / "nvfp4", "--pack", "experts", *rounding)
     return folder / "nvfp4"
 
 

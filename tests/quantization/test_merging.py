@@ -1,0 +1,120 @@
+import shutil
+
+import pytest
+import torch
+
+import nibble as api
+from nibble.checkpoint import Checkpoint
+from nibble.checkpoint.adapter import Adapter, save_adapter
+from nibble.errors import Refusal
+from nibble.nvfp4 import Packed, dequantize, quantize
+from nibble.quantization.merging import round_merged
+
+MODULES = {
+    "model.layers.0.mlp.gate_proj": ((4, 64), (128, 4)),
+    "model.layers.0.mlp.down_proj": ((4, 128), (64, 4)),
+    "model.layers.1.mlp.experts.down_proj": ((8, 4, 64), (8, 64, 4)),
+}
+DENSE = {
+    "model.layers.0.mlp.up_proj": ((4, 64), (96, 4)),
+    "model.layers.1.mlp.down_proj": ((4, 96), (64, 4)),
+}
+
+
+def adapter_of(size, folder, modules=MODULES):
+    generator = torch.Generator().manual_seed(0)
+    factors = {
+        module: tuple(size * torch.randn(shape, generator=generator) for shape in shapes)
+        for module, shapes in modules.items()
+    }
+    save_adapter(folder, Adapter(4, 4.0, "base", factors))
+    return folder
+
+
+@pytest.fixture
+def small(tmp_path):
+    """Its update is about a tenth of the gap between two codes."""
+    return adapter_of(0.035, tmp_path / "adapter")
+
+
+def test_a_merge_keeps_the_effect_that_nearest_loses(tiny, nibble, report_of, in_transformers, tmp_path):
+    """On a dense model. In a random mixture, most of a small update's effect is to tip the routers."""
+    model = tiny("llama", packed=True)
+    adapter = adapter_of(0.03, tmp_path / "adapter", DENSE)
+    export = ("export", "--model", model, "--adapter", adapter, "--merge=nvfp4", "--out")
+    said = nibble(*export, tmp_path / "calibrated", "--calibration-tokens=2048")
+    assert "rounding lost most of the update" in nibble(*export, tmp_path / "nearest", "--rounding=nearest")
+    api.export(model, adapter, tmp_path / "exact", merge="bf16")
+    tokens = torch.randint(320, (128, 8), generator=torch.Generator().manual_seed(0))
+    base, exact, nearest, calibrated = (
+        in_transformers(folder)(tokens).logits.flatten(0, 1)
+        for folder in (model, *(tmp_path / name for name in ("exact", "nearest", "calibrated")))
+    )
+
+    def kept(logits):
+        """The slope of the real change in the logits on the intended one."""
+        p = exact.softmax(1)
+        real, intended = ((x - base) - (p * (x - base)).sum(1, keepdim=True) for x in (logits, exact))
+        return float((p * real * intended).sum() / (p * intended**2).sum())
+
+    report = report_of(tmp_path / "calibrated")
+    assert kept(nearest) < 0.3 and kept(calibrated) > 0.8
+    assert report["effect_kept"] == pytest.approx(kept(calibrated), abs=0.1)
+    assert f"{report['effect_kept']:.1%} of the adapter's effect survived" in said and "warning" not in said
+
+
+def test_a_merge_moves_only_what_the_adapter_does(packed_glm, small, prose, report_of, tmp_path):
+    merged = api.export(packed_glm, small, tmp_path / "out", merge="nvfp4", calibration=prose)
+    before, after = Checkpoint.open(packed_glm), Checkpoint.open(merged)
+    gate, up, other = (f"model.layers.0.{name}_proj.weight" for name in ("mlp.gate", "mlp.up", "self_attn.o"))
+    assert after.read(gate).tensor_scale == after.read(up).tensor_scale
+    assert all(torch.equal(dequantize(after.read(n)), dequantize(before.read(n))) for n in (up, other))
+    experts = [
+        row["update_kept"] for name, row in report_of(merged)["modules"].items() if ".experts." in name
+    ]
+    assert len(experts) == 8 and min(experts) > 0.5  # The rest lies where the inputs seldom go.
+
+
+def test_an_update_too_small_for_any_rounding_is_said_to_be_lost(packed_glm, prose, tmp_path, capsys):
+    faint = adapter_of(0.0007, tmp_path / "adapter")
+    api.export(packed_glm, faint, tmp_path / "out", merge="nvfp4", calibration=prose)
+    assert "warning: rounding lost most of the" in capsys.readouterr().err
+
+
+def test_an_update_that_outgrows_the_tensor_scale_gets_a_new_one():
+    torch.manual_seed(0)
+    base, update = Packed.stack([quantize(torch.randn(32, 32))]), 5 * torch.randn(1, 32, 32)
+    merged = dequantize(base, torch.float32) + update
+    written = dequantize(round_merged(merged, update, base, torch.eye(32)[None]), torch.float32)
+    assert (written - merged).norm() < 0.1 * merged.norm()
+
+
+def test_an_unpacked_base_is_packed_with_its_update(glm, prose, report_of, tmp_path):
+    large = adapter_of(0.15, tmp_path / "adapter")
+    report = report_of(api.export(glm, large, tmp_path / "out", merge="nvfp4", calibration=prose))
+    assert report["effect_kept"] > 0.9 and report["kl"] < 0.2 * report["base"]["kl"]
+
+
+def test_a_model_that_cannot_be_run_still_merges_unless_calibration_is_asked_for(
+    packed_glm, small, tmp_path, capsys
+):
+    config = shutil.copytree(packed_glm, tmp_path / "odd") / "config.json"
+    config.write_text(config.read_text().replace("glm_moe_dsa", "unheard_of"))
+    api.export(config.parent, small, tmp_path / "out", merge="nvfp4")
+    assert "this merge rounds to nearest, since calibration runs the model" in capsys.readouterr().err
+    with pytest.raises(Refusal, match="calibration runs the model"):
+        api.export(config.parent, small, tmp_path / "other", merge="nvfp4", rounding="calibrated")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"merge": "fp8"}, "merge must be one of"),
+        ({"merge": "bf16", "rounding": "search"}, "rounding is for a merge into nvfp4"),
+        ({"merge": "bf16", "consumer": "sglang"}, "give one of them"),
+        ({"calibration": "text.txt"}, "calibration is for merge='nvfp4'"),
+    ],
+)
+def test_options_that_do_not_go_together_are_refused(packed_glm, small, tmp_path, options, cause):
+    with pytest.raises(Refusal, match=cause):
+        api.export(packed_glm, small, tmp_path / "out", **options)
