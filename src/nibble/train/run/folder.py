@@ -1,21 +1,14 @@
-"""A training folder while a run owns it: the lock, the log, saving, resuming and stopping."""
+"""A training folder while a run owns it: it takes the steps, and logs, saves and restores them."""
 
 import atexit
-import fcntl
-import json
-import math
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Self
 
 import torch
 
-from nibble.checkpoint import locate
 from nibble.checkpoint.adapter import is_trained_here, save_adapter, trained_template
 from nibble.data.template import Template
 from nibble.errors import Refusal
@@ -25,15 +18,17 @@ from nibble.system import files
 from nibble.system.progress import notice, progress
 from nibble.system.provenance import provenance
 from nibble.train.optimizer import Diverged, Optimizer
-from nibble.train.run import identity, ownership, state
+from nibble.train.run import ownership, state
+from nibble.train.run.identity import Identity
 from nibble.train.run.job import Job
 from nibble.train.run.log import as_line, costs, summary
 from nibble.train.run.samples import Samples
+from nibble.train.run.skips import Skips
+from nibble.train.run.stopping import StopRequest, leave_ranks
 from nibble.train.run.trackers import Tracker, numbers, open_trackers
 from nibble.train.settings import TrainSettings
 
 FORMAT_VERSION = 1
-MOST_SKIPS_IN_A_ROW = 5
 
 
 class Run:
@@ -51,7 +46,7 @@ class Run:
 
         `mended` says that release 0.1 read the same data file into other rows.
         """
-        self._template, self._mended = template, mended
+        self._template = template
         self.kind, self.job, self.model, self.ranks = kind, job, model, model.ranks
         self.settings = settings.model_copy(update={"lora": model.lora})
         self.optimizer = Optimizer(model, settings)
@@ -59,33 +54,27 @@ class Run:
         self.counters: dict[str, Any] = {}
         """These two are saved and restored. A loop adds its own before it enters."""
         self.samples = Samples(job.out, self.counters)
-        self.step = self._saved_step = self._signal = 0
-        digests = {
-            "the base": identity.folder_digest(locate(job.model)),
-            "the starting adapter": identity.folder_digest(job.adapter) if job.adapter else None,
-            **(identity.model_inputs(locate(job.model), template) if template else {}),
-            **{name: identity.digest(value) for name, value in inputs.items()},
-        }
-        self._digests = digests
+        self.step = self._saved_step = 0
+        self._skips, self._stop = Skips(self.optimizer, self.counters), StopRequest()
         earlier = trained_template(job.adapter) if job.adapter else None
         if template and earlier and self.ranks.is_first and not _agrees(earlier, template.arguments):
             notice(
                 f"Warning: {job.adapter} was trained with other template settings than this run has; "
                 f"its template_options were {earlier['options']}."
             )
-        self._identity = identity.identity(kind, self.settings, digests)
-        self._states = self._keyed_states(job.states) if job.states else job.out / "state"
+        self._identity = Identity(kind, job, self.settings, inputs, template, mended)
+        self._states = self._identity.keyed_folder(job.states) if job.states else job.out / "state"
         self._log = job.out / ownership.LOG
         self._replaces_a_run = self._has_stopped = False
         self._exits = ExitStack()
         self._trackers: list[Tracker] = []
 
     def __enter__(self) -> Self:
-        atexit.unregister(_leave_ranks)
+        atexit.unregister(leave_ranks)
         with ExitStack() as exits:
             if self.ranks.is_first:
                 ownership.require_own(self.job, self.kind)
-                exits.enter_context(_lock(self.job.out))
+                exits.enter_context(ownership.lock(self.job.out))
             self.ranks.agree(torch.zeros(1))  # The others wait for that.
             log = "" if self.job.fresh else self._resume()
             if self.ranks.is_first:
@@ -94,9 +83,7 @@ class Run:
                 self._replaces_a_run = not self.step and ownership.holds_run(self.job.out)
                 if not self._replaces_a_run:
                     self._start_folder(log)
-            if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGINT, signal.SIGTERM):
-                    exits.callback(signal.signal, number, signal.signal(number, self._ask_to_stop))
+            self._stop.listen(exits)
             self._exits = exits.pop_all()
         return self
 
@@ -106,14 +93,14 @@ class Run:
                 state.remove_states(self._states)
         # Only where all ranks end together. One that failed alone would wait for the others, and they for it.
         if self.ranks.size > 1 and (error is None or self._has_stopped):
-            atexit.register(_leave_ranks)
+            atexit.register(leave_ranks)
 
     def train(self, take_step: Callable[[int], Mapping[str, Any]]) -> None:
         """Takes the steps that are left, logs each, and leaves the adapter in the folder."""
         last_save = time.monotonic()
         with progress(self.kind, self.settings.steps, self.step) as advance:
             while self.step < self.settings.steps:
-                began, skipped = time.monotonic(), self.optimizer.skipped
+                began = time.monotonic()
                 try:
                     metrics = dict(take_step(self.step + 1))
                 except Diverged:
@@ -124,18 +111,15 @@ class Run:
                 if self._replaces_a_run:
                     self._start_folder("")
                 self.step += 1
-                self._count_skips(metrics, self.optimizer.skipped - skipped)
+                self._skips.count(self.step, metrics)
                 spent = costs(metrics["tokens"], time.monotonic() - began, self.ranks.device)
                 self._write(line := {"step": self.step, **metrics, **spent})
                 advance(note=summary(line))
-                if self.counters["skipped_in_a_row"] >= MOST_SKIPS_IN_A_ROW:
-                    raise Refusal(
-                        f"loss or gradient was not finite in {MOST_SKIPS_IN_A_ROW} steps in a row; lower lr"
-                    )
+                self._skips.require_few()
                 # Weights that give no finite loss must not push out the states that led to them.
-                is_sound = not self.counters.get("unsound")
+                is_sound = self._skips.is_sound
                 due = is_sound and time.monotonic() - last_save >= self.settings.save_seconds
-                stop, due = self.ranks.total(torch.tensor([self._signal, due])).tolist()
+                stop, due = self.ranks.total(torch.tensor([self._stop.signal, due])).tolist()
                 if stop or due:
                     self._save()
                     if is_sound:
@@ -144,10 +128,10 @@ class Run:
                 if stop:
                     notice(f"Saved step {self.step}. The same command resumes from there.")
                     self._has_stopped = True
-                    raise SystemExit(128 + (self._signal or signal.SIGTERM))
+                    raise SystemExit(self._stop.status)
         if not self.job.states:
             self._save()
-        if self.counters.get("unsound"):
+        if not self._skips.is_sound:
             raise Refusal("the last weights give a loss that is not finite, so they are no adapter; lower lr")
         self.write_adapter("adapter")
 
@@ -161,38 +145,12 @@ class Run:
                 raise Refusal(f"someone put another adapter in {self.job.out / name}; move it, and run again")
             save_adapter(self.job.out / name, adapter, is_own=True)
 
-    def _keyed_states(self, folder: Path) -> Path:
-        """An earlier release hashed fewer settings and inputs, so its states are found by their records."""
-        for file in sorted(folder.glob("*/step-*/state.json")):
-            with suppress(OSError, ValueError, KeyError, TypeError):
-                saved, keyed = json.loads(file.read_bytes())["identity"], file.parents[1]
-                if keyed.name == identity.digest([saved, self.settings.steps]) and not self._changes(saved):
-                    return keyed
-        return folder / identity.digest([self._identity, self.settings.steps])
-
-    def _changes(self, saved: Mapping[str, Any]) -> dict[str, str]:
-        defaults = identity.identity(self.kind, type(self.settings)(), {})
-        changes = identity.differences(saved, self._identity, defaults)
-        if self._mended and "the tokenizer's content" not in saved and identity.DATA in changes:
-            del changes[identity.DATA]
-            notice(
-                "Warning: this release reads some rows of the data better than the one that saved the run, "
-                "and so cannot tell whether the file has changed."
-            )
-        return changes
-
     def _resume(self) -> str:
         """Restores the latest state, if there is one, and returns its log."""
         if not (latest := state.latest_state(self._states)):
             return ""
         folder, record = latest
-        changes = self._changes(record["identity"])
-        only_the_reward = list(changes) == [identity.REWARD]
-        if changes and not (only_the_reward and getattr(self.settings, "accept_new_reward", False)):
-            remedy = "--fresh starts over" + (
-                ", and accept_new_reward=true goes on" if only_the_reward else ""
-            )
-            raise Refusal(f"{self.job.out} holds another run: {'; '.join(changes.values())}. {remedy}")
+        self._identity.require_same(record["identity"])
         if record["step"] > self.settings.steps:
             raise Refusal(f"{self.job.out} is already at step {record['step']}; ask for as many, or --fresh")
         state.load_tensors(folder, self.tensors)
@@ -216,7 +174,7 @@ class Run:
             "data": self.job.data and str(self.job.data),
             "eval_data": self.job.eval_data and str(self.job.eval_data),
             "reward": self.job.reward,
-            "digests": self._digests,
+            "digests": self._identity.digests,
             "ranks": self.ranks.size,
             **provenance(),
             "settings": self.settings.model_dump(mode="json"),
@@ -229,26 +187,12 @@ class Run:
     def _save(self) -> None:
         if self.step > self._saved_step:
             record = {
-                "identity": self._identity,
+                "identity": self._identity.fixed,
                 "updates": self.optimizer.updates,
                 "counters": self.counters,
             }
             state.save_state(self._states, self.step, self.tensors, record, self._log, self.ranks)
             self._saved_step = self.step
-
-    def _count_skips(self, metrics: dict[str, Any], updates_skipped: int) -> None:
-        """A step of several updates logs the figures of its first alone."""
-        whole = not math.isfinite(metrics["loss"] + metrics["grad_norm"])
-        skipped = whole or updates_skipped > 0
-        self.counters["skipped_in_a_row"] = self.counters.get("skipped_in_a_row", 0) + 1 if skipped else 0
-        losses = (
-            metrics["loss"] + metrics.get("held_out_loss", 0) + (self.optimizer.last_loss if skipped else 0)
-        )
-        self.counters["unsound"] = not math.isfinite(losses)
-        if skipped:
-            metrics["skipped"] = self.counters["skipped"] = self.counters.get("skipped", 0) + 1
-            what = f"step {self.step}" if whole else f"a later update of step {self.step}"
-            notice(f"Warning: {what} was skipped, since its loss or gradient is not finite.")
 
     def _write(self, metrics: Mapping[str, Any]) -> None:
         if self.ranks.is_first:
@@ -257,28 +201,6 @@ class Run:
             self.samples.write()
             for track in self._trackers:
                 track(self.step, numbers(metrics))
-
-    def _ask_to_stop(self, number: int, _: Any) -> None:
-        if self._signal == number == signal.SIGINT:  # A second Ctrl-C does not wait.
-            raise KeyboardInterrupt
-        self._signal = number
-
-
-@contextmanager
-def _lock(out: Path) -> Iterator[None]:
-    out.mkdir(parents=True, exist_ok=True)
-    with (out / ".lock").open("ab") as lock:  # Never emptied, in case it is someone else's.
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Refusal(f"another run is using {out}") from None
-        yield
-
-
-def _leave_ranks() -> None:
-    """At exit and no sooner, since a script may go on to another run."""
-    if torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
 
 
 def _agrees(part: Mapping[str, Any], whole: Mapping[str, Any]) -> bool:

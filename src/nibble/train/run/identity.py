@@ -3,12 +3,17 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from nibble.checkpoint import locate
 from nibble.checkpoint.folder import CONFIG, read_json
 from nibble.data.template import Template
+from nibble.errors import Refusal
 from nibble.settings import flatten
+from nibble.system.progress import notice
+from nibble.train.run.job import Job
 from nibble.train.settings import TrainSettings
 
 # These change how long a run goes on or how it is laid out, and not what it computes.
@@ -31,6 +36,54 @@ SAMPLES_A_FILE = 32
 SAMPLE_BYTES = 2**16
 
 _NOTES = ("transformers_version", "_name_or_path")
+
+
+class Identity:
+    def __init__(
+        self,
+        kind: str,
+        job: Job,
+        settings: TrainSettings,
+        inputs: Mapping[str, Any],
+        template: Template | None,
+        mended: bool,
+    ) -> None:
+        self._kind, self._out, self._settings, self._mended = kind, job.out, settings, mended
+        self.digests = {
+            "the base": folder_digest(locate(job.model)),
+            "the starting adapter": folder_digest(job.adapter) if job.adapter else None,
+            **(model_inputs(locate(job.model), template) if template else {}),
+            **{name: digest(value) for name, value in inputs.items()},
+        }
+        self.fixed = identity(kind, settings, self.digests)
+
+    def require_same(self, saved: Mapping[str, Any]) -> None:
+        changes = self._changes(saved)
+        only_the_reward = list(changes) == [REWARD]
+        if changes and not (only_the_reward and getattr(self._settings, "accept_new_reward", False)):
+            remedy = "--fresh starts over" + (
+                ", and accept_new_reward=true goes on" if only_the_reward else ""
+            )
+            raise Refusal(f"{self._out} holds another run: {'; '.join(changes.values())}. {remedy}")
+
+    def keyed_folder(self, states: Path) -> Path:
+        """An earlier release hashed fewer settings and inputs, so its states are found by their records."""
+        for file in sorted(states.glob("*/step-*/state.json")):
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                saved, keyed = json.loads(file.read_bytes())["identity"], file.parents[1]
+                if keyed.name == digest([saved, self._settings.steps]) and not self._changes(saved):
+                    return keyed
+        return states / digest([self.fixed, self._settings.steps])
+
+    def _changes(self, saved: Mapping[str, Any]) -> dict[str, str]:
+        changes = differences(saved, self.fixed, identity(self._kind, type(self._settings)(), {}))
+        if self._mended and "the tokenizer's content" not in saved and DATA in changes:
+            del changes[DATA]
+            notice(
+                "Warning: this release reads some rows of the data better than the one that saved the run, "
+                "and so cannot tell whether the file has changed."
+            )
+        return changes
 
 
 def identity(kind: str, settings: TrainSettings, inputs: Mapping[str, str | None]) -> dict[str, Any]:

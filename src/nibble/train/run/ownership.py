@@ -1,6 +1,9 @@
 """Which files in a training folder are nibble's. No other is ever replaced or removed."""
 
+import fcntl
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from nibble.checkpoint import adapter
@@ -80,3 +83,14 @@ def clear_results(job: Job) -> None:
 def _played(out: Path) -> bool:
     """A person's plan looks like a run's, so the log has to show that the run played Mario."""
     return holds_record(out / LOG, ("clear_rate",))
+
+
+@contextmanager
+def lock(out: Path) -> Iterator[None]:
+    out.mkdir(parents=True, exist_ok=True)
+    with (out / ".lock").open("ab") as file:  # Never emptied, in case it is someone else's.
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Refusal(f"another run is using {out}") from None
+        yield
