@@ -43,7 +43,7 @@ SECTIONS: dict[str, tuple[str, list[type[Settings]]]] = {
     "Its shape": ("shape.", [experiment.BaseShape]),
     "The sighted trial": ("", [experiment.TrialSettings]),
     "A rig": ("", [rigs.Rig]),
-    "A job": ("jobs.STAGE.", [jobs.Job]),
+    "A job": ("jobs.STAGE.", [jobs.SlurmJob]),
     "The disk": ("disk_gb.", [rigs.Disk]),
     "An arm": ("study.NAME.", [rigs.Arm]),
     "The sweep": ("sweep.", [rigs.Sweep]),

@@ -20,7 +20,7 @@ from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.sampling.engine.settings import EngineSettings
 from nibble.tasks import Prompt, Score
 from nibble.tasks.user.episodic import EnvironmentTask
-from nibble.tasks.user.source import Source
+from nibble.tasks.user.source import UserCode
 from nibble.train.optimizer import Optimizer
 from nibble.train.rl.groups import Player
 from nibble.train.rl.trajectory import Group, Trajectory, Turn
@@ -86,7 +86,7 @@ def work(rank, base, folder, job):
     results |= {f"rl gradient {name}": value for name, value in whole("exp_avg").items()}
 
     rules = RlSettings(max_tokens=3, max_turns=3, patience_seconds=600)
-    task = EnvironmentTask([Source.open(Echo)], (), None, None)
+    task = EnvironmentTask([UserCode.open(Echo)], (), None, None)
     [group] = Player(sampler, Template(Path(base), {}), task, rules, model).play(task.prompts, 5, seed=0)
     assert bool(Echo.steps) == (rank == 0), "only the first rank plays"
     results["episodes"] = torch.tensor([p for rollout in group.rollouts for p in rollout.logprobs])

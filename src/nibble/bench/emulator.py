@@ -11,7 +11,7 @@ from typing import Any
 from nibble.system.progress import progress
 from nibble.system.provenance import provenance
 from nibble.tasks.mario.emulators import open_engine
-from nibble.tasks.mario.engine import BUTTONS, LEVELS, Engine, Inputs
+from nibble.tasks.mario.engine import BUTTONS, LEVELS, Emulator, Inputs
 from nibble.tasks.mario.language import MOVES
 from nibble.tasks.mario.plans import Plan
 from nibble.tasks.mario.referee import Referee
@@ -27,7 +27,7 @@ _HELD = ("right", "right B", "right A", "right A B", "left", "left A", "left B",
 _PADS = [sum(BUTTONS[name] for name in held.split()) for held in (*_HELD, "down right", "A", "B", "")]
 
 
-def search(game: Engine, random: Random, goal: int, wildness: float) -> Inputs:
+def search(game: Emulator, random: Random, goal: int, wildness: float) -> Inputs:
     """A random walk that backs out of deaths and dead ends, until it passes `goal` or runs out of steps."""
     path: list[tuple[Inputs, Any]] = [((), game.start)]
     best = path[0]
@@ -62,7 +62,7 @@ def varied_plan(index: int, seed: int) -> Plan:
 def measure(plans: int, seed: int) -> dict[str, Any]:
     """Each plan is played by one engine and then by the other, on the process's own CPU clock."""
     recorded = provenance()
-    games: dict[str, tuple[Engine, Referee]] = {}
+    games: dict[str, tuple[Emulator, Referee]] = {}
     seconds: dict[str, float] = dict.fromkeys(("fast", "nes-py", "nes-py bare"), 0.0)
     frames: Counter[str] = Counter()
     counts: Counter[str] = Counter()

@@ -48,7 +48,7 @@ def slurm_rl(
     Further arguments go to `nibble rl`.
     """
     from nibble.experiment.cluster.two_nodes import run_on_two_nodes
-    from nibble.experiment.rigs import as_overrides
+    from nibble.experiment.runs import as_overrides
     from nibble.experiment.settings import RlCommandSettings
 
     if any(argument.partition("=")[0] == "--sampler" for argument in context.args):

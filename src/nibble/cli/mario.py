@@ -17,7 +17,7 @@ commands = typer.Typer()
 PROMPT = "Play {level}."
 
 
-class Engine(StrEnum):
+class EngineChoice(StrEnum):
     FAST = "fast"
     NES_PY = "nes-py"
 
@@ -28,7 +28,7 @@ class Kind(StrEnum):
     SIGHTED = "sighted"
 
 
-EngineOption = Annotated[Engine, typer.Option(help="The emulator.")]
+EngineOption = Annotated[EngineChoice, typer.Option(help="The emulator.")]
 Levels = Annotated[
     list[str] | None, typer.Option("--level", help="A level; may be repeated.  [default: 1-1]")
 ]
@@ -37,7 +37,7 @@ Levels = Annotated[
 @commands.command()
 def play(
     plan: Annotated[Path, typer.Argument(metavar="PLAN.json")],
-    engine: EngineOption = Engine.FAST,
+    engine: EngineOption = EngineChoice.FAST,
     gif: Annotated[Path | None, typer.Option(help="Film the plan, with nes-py.")] = None,
     gif_mb: Annotated[float, typer.Option(min=0, help="Leave out frames to stay under this size.")] = 1.5,
     as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
@@ -71,7 +71,7 @@ def demos(
     count: Annotated[int | None, typer.Option(help="[default: 64 for sft, otherwise 1600]")] = None,
     levels: Levels = None,
     prompt: Annotated[str, typer.Option(help="The user's message, as in mario.prompt.")] = PROMPT,
-    engine: EngineOption = Engine.FAST,
+    engine: EngineOption = EngineChoice.FAST,
 ) -> None:
     """Write chats of random Mario plans, none of which reaches x = 1000, or of random sighted turns."""
     from nibble.tasks.mario import MarioTask

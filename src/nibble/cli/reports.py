@@ -43,7 +43,7 @@ def report(
 def _report_runs(folders: list[Path], out: Path | None) -> None:
     from nibble.experiment.study.build import HTML
     from nibble.experiment.study.figures import draw_figures
-    from nibble.experiment.study.rig import Rig
+    from nibble.experiment.study.rig import RigFolder
     from nibble.report.page import read_subjects, summary, write_page
     from nibble.system.progress import notice
     from nibble.system.terminal import aligned
@@ -54,7 +54,7 @@ def _report_runs(folders: list[Path], out: Path | None) -> None:
             notice(f"warning: {warning}")
     in_its_folder = len(folders) == 1 and not out
     out = out or (folders[0] / HTML if in_its_folder else Path("comparison.html"))
-    pictures = draw_figures(Rig(folders[0])) if in_its_folder else {}
+    pictures = draw_figures(RigFolder(folders[0])) if in_its_folder else {}
     curves = {"Reward curve:": pictures.pop("reward", None), "Loss curve:": pictures.pop("sft", None)}
     write_page(subjects, out, {picture.caption: picture.path for picture in pictures.values()})
     print(aligned(summary(subjects)))

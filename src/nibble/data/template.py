@@ -17,7 +17,7 @@ from nibble.data.dialect import Dialect
 from nibble.data.omissions import Omissions
 from nibble.data.replies import Replies
 from nibble.data.settings import TemplateSettings
-from nibble.data.turns import Messages, Turn, Turns
+from nibble.data.turns import Messages, Turns, WrittenTurn
 from nibble.data.vocabulary import Vocabulary
 from nibble.errors import Refusal
 from nibble.system.progress import notice
@@ -126,7 +126,7 @@ class Template:
             if example.completion:
                 yield example
 
-    def turn(self, chat: Chat, number: int) -> Turn:
+    def turn(self, chat: Chat, number: int) -> WrittenTurn:
         """The text of the assistant's message at this place in the chat, and of its prompt."""
         before, message = chat.messages[:number], chat.messages[number]
         with _naming(chat):
@@ -140,7 +140,7 @@ class Template:
             )
         return turn
 
-    def encode_turns(self, turns: Sequence[Turn]) -> list[Example]:
+    def encode_turns(self, turns: Sequence[WrittenTurn]) -> list[Example]:
         pairs = self._vocabulary.encode_apart(
             [turn.prompt for turn in turns], [turn.answer for turn in turns]
         )

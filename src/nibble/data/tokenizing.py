@@ -16,7 +16,7 @@ import numpy as np
 
 from nibble.data.chats import Chat
 from nibble.data.template import Example, Template, trained_turns
-from nibble.data.turns import Turn
+from nibble.data.turns import WrittenTurn
 from nibble.errors import Refusal
 from nibble.system.progress import progress
 
@@ -25,7 +25,7 @@ FEWEST_TURNS_TO_CHAIN = 3
 
 
 class _Chain(NamedTuple):
-    turns: list[Turn]
+    turns: list[WrittenTurn]
     """Each prompt but the first holds only what follows the answer before it, from its stop token on."""
     is_trained: list[bool]
     last_prompt: str

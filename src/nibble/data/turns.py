@@ -15,7 +15,7 @@ _HERE = "NIBBLEqHEREqMARK"
 _HALF_A_TAG = re.compile(r"<[^<>\s]*\Z")
 
 
-class Turn(NamedTuple):
+class WrittenTurn(NamedTuple):
     prompt: str
     answer: str
     stop: int | None
@@ -35,7 +35,7 @@ class Turns:
         self.end_of_turn = vocabulary.stops[0] if self._after_answer is None else self._after_answer
         self._stop = any_of(text for text, token in vocabulary.controls.items() if token in self.stops)
 
-    def write(self, before: Messages, message: Mapping[str, Any], tools: Any, is_last: bool) -> Turn:
+    def write(self, before: Messages, message: Mapping[str, Any], tools: Any, is_last: bool) -> WrittenTurn:
         """Each turn is written as the chat's last, since many templates shorten the earlier ones."""
         calls, is_partial = bool(message.get("tool_calls")), message.get("partial")
         if is_partial and not calls:
@@ -44,11 +44,11 @@ class Turns:
         own = self._stop.search(written)
         answer = written[: own.start()] if own else written
         if is_partial:
-            return Turn(prompt, answer.partition(_HERE)[0], None, as_served)
+            return WrittenTurn(prompt, answer.partition(_HERE)[0], None, as_served)
         stop = self._after_call if calls else self._after_answer
         if own and (is_last or stop is None):
             stop = self._vocabulary.controls[own[0]]
-        return Turn(prompt, answer, self.end_of_turn if stop is None else stop, as_served)
+        return WrittenTurn(prompt, answer, self.end_of_turn if stop is None else stop, as_served)
 
     def _divide(self, before: Messages, message: Mapping[str, Any], tools: Any) -> tuple[str, str, bool]:
         write = self._dialect.write

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from nibble.settings import Settings
 
 
-class Job(Settings):
+class SlurmJob(Settings):
     """Cards, cores and memory are those of each node."""
 
     minutes: PositiveInt

@@ -18,7 +18,7 @@ CUBLAS_WORKSPACES = 2 * 33 * 2**20  # One for the forward pass's thread, and one
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     weights: int
     adapter: int
     """The fp32 master weights."""
@@ -36,7 +36,7 @@ class Plan:
         return sum(astuple(self))
 
 
-def plan(setup: Setup) -> Plan:
+def plan(setup: Setup) -> MemoryPlan:
     setup.check()
     settings, activations = setup.settings, Activations(setup)
     adapter = 4 * sum(math.prod(shape) for pair in activations.factors.values() for shape in pair)
@@ -44,7 +44,7 @@ def plan(setup: Setup) -> Plan:
     buffers += CUBLAS_WORKSPACES if setup.device == "cuda" else 0
     weights = sum(weight_bytes(setup, name) for name in setup.architecture.weights)
     if not isinstance(settings, RlSettings):
-        return Plan(weights, adapter, adapter, 2 * adapter, kept, buffers)
+        return MemoryPlan(weights, adapter, adapter, 2 * adapter, kept, buffers)
 
     # Kept apart, each term has a gradient of its own, and one more is being made or summed.
     terms = 1 + bool(settings.entropy_bonus) + bool(settings.kl_coefficient)
@@ -58,7 +58,7 @@ def plan(setup: Setup) -> Plan:
             working if setup.device == "cuda" and settings.engine.graphs else 0
         )
         sampler = lasting + max(cache + working - gradients - kept - buffers, 0)
-    return Plan(weights, adapter + snapshots, gradients, 2 * adapter, kept, buffers, sampler)
+    return MemoryPlan(weights, adapter + snapshots, gradients, 2 * adapter, kept, buffers, sampler)
 
 
 def weight_bytes(setup: Setup, name: str) -> int:

@@ -73,8 +73,8 @@ class PackedLayer(nn.Module):
         super().__init__()
         self.backend = backend
         self.shape = packed.shape
-        self.rowwise = Layout(packed)
-        self.columnwise = None if transposed is None else Layout(transposed)
+        self.rowwise = PackedCopy(packed)
+        self.columnwise = None if transposed is None else PackedCopy(transposed)
 
     def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
         """A matrix takes x [..., in]. Experts take x [tokens, in] and `ends`, as `grouped_matmul` does."""
@@ -125,7 +125,7 @@ class PackedLayer(nn.Module):
         return kernels.multiply(x, packed, ends, transpose)
 
 
-class Layout(nn.Module):
+class PackedCopy(nn.Module):
     """One packed copy of a weight. Its buffers are integers, which `.to(dtype)` leaves alone."""
 
     codes: Tensor

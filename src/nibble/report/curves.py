@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from nibble.report import style
-from nibble.report.logs import Run, is_number
+from nibble.report.logs import RunLog, is_number
 
 COLUMNS = 3
 MOST_PANELS = 24
@@ -34,7 +34,7 @@ HEALTH = {
 }
 
 
-def curves_png(runs: Mapping[str, Run]) -> bytes:
+def curves_png(runs: Mapping[str, RunLog]) -> bytes:
     """The runs are of one kind. The same logs give the same bytes."""
     titles = _panels(runs)
     columns = min(COLUMNS, len(titles))
@@ -64,7 +64,7 @@ def running_mean(values: np.ndarray, width: int) -> np.ndarray:
     return (sums[places + reach + 1] - sums[places - reach]) / (2 * reach + 1)
 
 
-def _panels(runs: Mapping[str, Run]) -> dict[str, str]:
+def _panels(runs: Mapping[str, RunLog]) -> dict[str, str]:
     lines = [line for run in runs.values() for line in run.lines]
     logged = dict.fromkeys(key for line in lines for key, value in line.items() if is_number(value))
     outcomes = OUTCOMES[next(iter(runs.values())).record.kind]
@@ -76,7 +76,7 @@ def _panels(runs: Mapping[str, Run]) -> dict[str, str]:
     return {key: title for key, title in (outcomes | own | HEALTH).items() if key in logged or key == first}
 
 
-def _draw(ax: Axes, run: Run, key: str, dashes: str, colour: str) -> None:
+def _draw(ax: Axes, run: RunLog, key: str, dashes: str, colour: str) -> None:
     steps, values = style.held_out(run) if key == "held_out_loss" else style.logged(run, key)
     if len(steps) > MOST_STEPS_UNSMOOTHED:
         ax.plot(steps, values, color=colour, linewidth=0.6, alpha=0.3)

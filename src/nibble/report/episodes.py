@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import Field, ValidationError
 
-from nibble.report.logs import Run
+from nibble.report.logs import RunLog
 from nibble.report.records import Record
 
 
@@ -16,7 +16,7 @@ class Message(Record):
     reward: float | None = None
 
 
-class Episode(Record):
+class ShownEpisode(Record):
     step: int
     prompt: str
     reward: float
@@ -32,15 +32,15 @@ class Shown:
 
     step: int
     prompt: str
-    episodes: list[Episode]
+    episodes: list[ShownEpisode]
 
 
-def read_episodes(folder: Path, run: Run) -> tuple[list[Shown], str | None]:
+def read_episodes(folder: Path, run: RunLog) -> tuple[list[Shown], str | None]:
     """With a warning, if a line is left out. A run without the file has its log's best samples."""
     path, episodes, fault = folder / "samples.jsonl", [], None
     for number, line in enumerate(path.read_bytes().splitlines() if path.is_file() else (), 1):
         try:
-            episodes.append(Episode.model_validate_json(line))
+            episodes.append(ShownEpisode.model_validate_json(line))
         except ValidationError:
             fault = fault or f"{path}: line {number} is not an episode"
     by_step = groupby(episodes or _best_samples(run), lambda episode: (episode.step, episode.prompt))
@@ -56,11 +56,11 @@ def early_and_late(steps: list[Shown]) -> list[Shown]:
     return list(max(pairs, key=lambda pair: (pair[0].prompt == pair[1].prompt, pair[1].step - pair[0].step)))
 
 
-def _best_samples(run: Run) -> list[Episode]:
+def _best_samples(run: RunLog) -> list[ShownEpisode]:
     found = []
     for line in run.lines:
         text, rewards = line.get("best_sample"), line.get("rewards")
         if isinstance(text, str) and isinstance(rewards, list) and rewards and None not in rewards:
             answer = Message(role="assistant", content=text.encode(errors="replace").decode())
-            found.append(Episode(step=line["step"], prompt="", reward=max(rewards), messages=[answer]))
+            found.append(ShownEpisode(step=line["step"], prompt="", reward=max(rewards), messages=[answer]))
     return found

@@ -14,7 +14,7 @@ LEVEL = "1-1"
 
 
 @dataclass(frozen=True)
-class Run:
+class RunLog:
     record: RunRecord
     lines: list[dict[str, Any]]
     # Why the log stops short, if it does. `lines` then holds the steps before that point.
@@ -51,7 +51,7 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 
-def read_run(folder: Path, kind: str | None = None) -> Run:
+def read_run(folder: Path, kind: str | None = None) -> RunLog:
     """Reads up to the first line that is torn or out of order. A log with no whole line is unreadable."""
     path = folder / "metrics.jsonl"
     if not path.is_file():
@@ -75,7 +75,7 @@ def read_run(folder: Path, kind: str | None = None) -> Run:
         fault = f"{path} is cut off after {len(lines)} of {planned} steps"
     if not lines:
         raise Unreadable(fault)
-    return Run(record, lines, fault)
+    return RunLog(record, lines, fault)
 
 
 def _parse(text: bytes, step: int, needed: str) -> dict[str, Any]:

@@ -8,14 +8,14 @@ from itertools import groupby
 import numpy as np
 from scipy.special import betaincinv, stdtrit
 
-from nibble.report.logs import Run
+from nibble.report.logs import RunLog
 
 PLATEAU_STEPS = 20
 COLLAPSE_DEPTH = 0.2
 CONFIDENCE = 0.9
 
 
-def plateaus(run: Run) -> list[slice]:
+def plateaus(run: RunLog) -> list[slice]:
     """Stretches of 20 or more unsolved steps whose mean reward is the same to four significant digits."""
     # Adding zero turns -0.0, which prints differently, into 0.0.
     levels = [
@@ -31,7 +31,7 @@ def plateaus(run: Run) -> list[slice]:
     return found
 
 
-def longest_plateau(run: Run) -> slice | None:
+def longest_plateau(run: RunLog) -> slice | None:
     return max(plateaus(run), key=lambda plateau: plateau.stop - plateau.start, default=None)
 
 
@@ -51,7 +51,7 @@ class Stall:
         return f"{medians} (plateaus: {self.plateaus})"
 
 
-def on_plateaus(runs: Iterable[Run]) -> Stall | None:
+def on_plateaus(runs: Iterable[RunLog]) -> Stall | None:
     stretches = [(run, plateau) for run in runs for plateau in plateaus(run)]
 
     def median(key: str) -> float | None:
@@ -70,7 +70,7 @@ class Collapse:
     plateau: slice
 
 
-def find_collapse(run: Run) -> Collapse | None:
+def find_collapse(run: RunLog) -> Collapse | None:
     """The first plateau at least 20% under an earlier peak that was itself above the first step."""
     reward = run.reward
     for plateau in plateaus(run):
@@ -94,15 +94,15 @@ def best_tenth(values: np.ndarray) -> float:
     return float(np.lib.stride_tricks.sliding_window_view(values, tenth(values)).mean(axis=1).max())
 
 
-def fell(run: Run) -> bool:
+def fell(run: RunLog) -> bool:
     return last_tenth(run.reward) < best_tenth(run.reward) / 2 > 0
 
 
-def reward_gain(run: Run) -> float:
+def reward_gain(run: RunLog) -> float:
     return last_tenth(run.reward) - float(run.reward[0])
 
 
-def held_out_gain(run: Run) -> float:
+def held_out_gain(run: RunLog) -> float:
     """Counts from the loss before any update, as the first step's reward in RL does."""
     return float(run.series("held_out_loss_before")[0]) - last_tenth(run.series("held_out_loss"))
 
@@ -114,14 +114,14 @@ def fitted_change(values: np.ndarray) -> float:
     return float((positions * (values - values[0])).sum() / (positions**2).sum() * (len(values) - 1))
 
 
-def prompt_curve(run: Run, prompt: str) -> tuple[np.ndarray, np.ndarray]:
+def prompt_curve(run: RunLog, prompt: str) -> tuple[np.ndarray, np.ndarray]:
     """The rollouts drawn so far on one prompt, and its mean reward, at each step that drew it."""
     rollouts, reward = run.series("rollouts_by_prompt", prompt), run.series("reward_by_prompt", prompt)
     drawn = np.isfinite(rollouts) & np.isfinite(reward)
     return rollouts[drawn], reward[drawn]
 
 
-def mean_reward_within(run: Run, prompt: str, budget: float) -> float:
+def mean_reward_within(run: RunLog, prompt: str, budget: float) -> float:
     """The mean reward of a prompt's first `budget` rollouts. The step that passes it counts in part."""
     rollouts, reward = prompt_curve(run, prompt)
     return float(np.average(reward, weights=np.diff(np.minimum(rollouts, budget), prepend=0)))

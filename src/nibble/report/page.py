@@ -14,7 +14,7 @@ from nibble.errors import Refusal
 from nibble.report import style
 from nibble.report.curves import curves_png
 from nibble.report.episodes import Shown, early_and_late, read_episodes
-from nibble.report.logs import Run, read_run
+from nibble.report.logs import RunLog, read_run
 from nibble.report.measures import number, tenth
 from nibble.report.records import Evaluation, Unreadable, read_record
 from nibble.settings import flatten
@@ -29,7 +29,7 @@ class Subject:
     """A run that the page is about."""
 
     name: str
-    run: Run
+    run: RunLog
     evaluation: Evaluation
     steps: list[Shown]
     warnings: list[str]
@@ -65,7 +65,7 @@ def differences(subjects: Sequence[Subject]) -> list[list[str]]:
 def write_page(subjects: Sequence[Subject], out: Path, pictures: Mapping[str, Path] | None = None) -> None:
     """`pictures` are PNG files by caption, to show after the curves."""
     require_replaceable(out, b"<title>nibble: " in first_bytes(out, 1000))
-    kinds: dict[str, dict[str, Run]] = {}
+    kinds: dict[str, dict[str, RunLog]] = {}
     for subject in subjects:
         kinds.setdefault(subject.run.record.kind, {})[subject.name] = subject.run
     environment = Environment(
@@ -119,7 +119,7 @@ def _row(subject: Subject) -> dict[str, str]:
     return row
 
 
-def _made_of(run: Run) -> dict[str, str]:
+def _made_of(run: RunLog) -> dict[str, str]:
     record = run.record
     inputs = record.model_dump(include={"model", "adapter", "data", "reward", "commit"})
     values = inputs | {f"{name}'s digest": digest for name, digest in record.digests.items()}

@@ -48,14 +48,14 @@ class Evaluation(Record):
     greedy: Greedy | None = None
 
 
-class Referee(Record):
+class RefereeRecord(Record):
     level: str
     engine: str
     x: int
     flag: bool
 
 
-class Plan(Record):
+class PlanRecord(Record):
     level: str
     inputs: list[tuple[list[str], int]]
 

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from nibble.report.logs import Run
+from nibble.report.logs import RunLog
 
 # The Okabe-Ito palette, which stays distinct under the common kinds of colour blindness.
 BLUE, SKY, GREEN, ORANGE, RED, PINK = "#0072B2", "#56B4E9", "#009E73", "#E69F00", "#D55E00", "#CC79A7"
@@ -72,7 +72,7 @@ def legend_below(figure: Figure, *axes: Axes) -> None:
         figure.legend(handles=entries, loc="outside lower center", ncols=len(entries))
 
 
-def logged(run: Run, key: str) -> Curve:
+def logged(run: RunLog, key: str) -> Curve:
     """The steps that have a value, and those values."""
     values = run.series(key)
     return run.steps[np.isfinite(values)], values[np.isfinite(values)]
@@ -96,7 +96,7 @@ def count_axis(ax: Axes, label: str, ticks: int = 6) -> None:
     ax.xaxis.set_major_locator(MaxNLocator(ticks, integer=True, steps=[1, 2, 5, 10]))
 
 
-def reward_axis(ax: Axes, run: Run, label: str | None = "mean reward") -> None:
+def reward_axis(ax: Axes, run: RunLog, label: str | None = "mean reward") -> None:
     """For Mario the axis spans the level, so that figures can be compared by eye."""
     if label:
         ax.set_ylabel(f"{label} (furthest x)" if run.plays_first_level else label)
@@ -114,7 +114,7 @@ def reward_axis(ax: Axes, run: Run, label: str | None = "mean reward") -> None:
         ax.set_ylim(0, max(FLAG_X, ax.dataLim.ymax) * 1.12)
 
 
-def held_out(run: Run) -> Curve:
+def held_out(run: RunLog) -> Curve:
     """The held-out loss, with the value from before any update at step 0."""
     values = np.append(run.series("held_out_loss_before")[0], run.series("held_out_loss"))
     return np.flatnonzero(np.isfinite(values)), values[np.isfinite(values)]

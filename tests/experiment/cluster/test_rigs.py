@@ -8,7 +8,7 @@ import pytest
 
 from nibble.errors import Refusal
 from nibble.experiment.cluster.needs import describe_needs
-from nibble.experiment.rigs import Runs
+from nibble.experiment.runs import Runs
 from nibble.experiment.settings import RlCommandSettings
 from nibble.tasks.mario.language import MOST_MOVES, MOVES, parse, spell
 from nibble.train.settings import SftSettings

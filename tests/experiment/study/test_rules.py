@@ -3,7 +3,7 @@
 import pytest
 
 from nibble.experiment.study.claims import judge
-from nibble.experiment.study.rig import Rig
+from nibble.experiment.study.rig import RigFolder
 
 YES, NO, UNSURE, NOT_RUN = "reproduced", "not reproduced", "inconclusive", "not run"
 
@@ -25,7 +25,7 @@ FALL = falls_to(170)
 
 
 def claim(folder, name):
-    return next(claim for claim in judge(Rig(folder.path)) if claim.id == name)
+    return next(claim for claim in judge(RigFolder(folder.path)) if claim.id == name)
 
 
 @pytest.mark.parametrize(
@@ -218,7 +218,7 @@ def test_one_damaged_log_stops_the_claims_that_need_it_and_no_others(folder, dam
     folder.arm("grpo-entropy", [FALL] * 5)
     folder.arm("dapo", [FALL] * 5)
     damage(folder.path / "study/dapo/seed3/rl/metrics.jsonl")
-    rig = Rig(folder.path)
+    rig = RigFolder(folder.path)
     claims = {claim.id: claim for claim in judge(rig)}
     assert (claims["dapo-holds"].verdict, claims["dapo-holds"].measured) == (NOT_RUN, None)
     assert claims["zero-advantage"].verdict != NOT_RUN
@@ -234,6 +234,6 @@ def test_a_run_that_the_plan_does_not_name_has_no_say(folder):
 
 def test_without_a_study_no_claim_is_run_and_nothing_warns(folder):
     folder.rl("rl", FALL)
-    rig = Rig(folder.path)
+    rig = RigFolder(folder.path)
     assert [claim.verdict for claim in judge(rig)] == [NOT_RUN] * 8
     assert rig.warnings == []

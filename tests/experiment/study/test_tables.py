@@ -1,9 +1,9 @@
-from nibble.experiment.study.rig import Rig
+from nibble.experiment.study.rig import RigFolder
 from nibble.experiment.study.tables import tables
 
 
 def table(folder, title):
-    return next(table for table in tables(Rig(folder.path)) if table.title == title)
+    return next(table for table in tables(RigFolder(folder.path)) if table.title == title)
 
 
 def test_every_seed_has_a_row_whether_it_won_lost_or_left_no_log(folder):

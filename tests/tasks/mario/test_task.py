@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from nibble.errors import Refusal
 from nibble.tasks import Prompt, Score
 from nibble.tasks.mario import MarioTask
-from nibble.tasks.mario.episodes import Episodes
+from nibble.tasks.mario.episodes import Attempts
 from nibble.tasks.mario.fast import FastEngine
 from nibble.tasks.mario.language import MOVES, spell
 
@@ -104,8 +104,8 @@ def test_a_full_cache_stays_in_its_budget_and_changes_no_result():
     random = Random(0)
     engine = FastEngine("1-1")
     samples = [random.choices(list(MOVES), k=10) for _ in range(60)]
-    expected = [Episodes(engine, cache_bytes=0).play(moves).position.outcome for moves in samples]
-    small = Episodes(engine, cache_bytes=100_000)
+    expected = [Attempts(engine, cache_bytes=0).play(moves).position.outcome for moves in samples]
+    small = Attempts(engine, cache_bytes=100_000)
     tracemalloc.start()
     same = [small.play(moves).position.outcome for moves in samples] == expected
     gc.collect()

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from nibble.experiment.rigs import Runs
+from nibble.experiment.runs import Runs
 
 
 def describe_needs(runs: Runs) -> list[str]:

@@ -13,7 +13,7 @@ from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.tasks import Prompt
 from nibble.tasks.mario.sighted import SightedMario
 from nibble.tasks.user.episodic import EnvironmentTask
-from nibble.tasks.user.source import Source
+from nibble.tasks.user.source import UserCode
 from nibble.train.rl.groups import Player
 from nibble.train.rl.trajectory import Trajectory
 from nibble.train.settings import RlSettings
@@ -37,6 +37,6 @@ def play_policy(
         patience_seconds=PATIENCE_SECONDS,
     )
     prompts = [Prompt(str(row), (), row) for row in rows]
-    with closing(EnvironmentTask([Source.open(SightedMario)], (), None, prompts)) as task:
+    with closing(EnvironmentTask([UserCode.open(SightedMario)], (), None, prompts)) as task:
         player = Player(EmbeddedSampler(model), template, task, rules, model)
         return [group.trajectories[0] for group in player.play(prompts, 1, settings.seed, greedy=True)]

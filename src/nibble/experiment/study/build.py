@@ -9,7 +9,7 @@ from nibble.experiment.study import pages, recorded
 from nibble.experiment.study.claims import judge
 from nibble.experiment.study.figures import draw_figures
 from nibble.experiment.study.pages import Report
-from nibble.experiment.study.rig import Rig, is_rig
+from nibble.experiment.study.rig import RigFolder, is_rig
 from nibble.system.files import write_json, write_text
 from nibble.system.progress import notice
 from nibble.system.records import first_bytes, holds_record, require_replaceable
@@ -19,7 +19,7 @@ HTML = "report.html"
 
 def report_rig(folder: Path, html: bool = True, is_reference: bool = False) -> Report:
     """Writes figures/, claims.json and report.html in `folder`. A single run has no claims."""
-    rig = Rig(folder)
+    rig = RigFolder(folder)
     claims = [] if rig.is_single_run else judge(rig, () if is_reference else recorded.read_recorded().claims)
     for warning in dict.fromkeys(rig.warnings):
         notice(f"warning: {warning}")

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from nibble.experiment.study import rules
-from nibble.experiment.study.rig import Rig
+from nibble.experiment.study.rig import RigFolder
 from nibble.experiment.study.rules import Finding, Verdict
 
-CLAIMS: dict[str, tuple[str, Callable[[Rig], Finding]]] = {
+CLAIMS: dict[str, tuple[str, Callable[[RigFolder], Finding]]] = {
     "memory": (
         "110 GB a GPU with two layouts of each weight, 56 GB with one",
         lambda rig: rules.memory(rig.full_memory),
@@ -56,7 +56,7 @@ class Claim:
     format_version: int = 1
 
 
-def judge(rig: Rig, recorded: Sequence[Claim] = ()) -> list[Claim]:
+def judge(rig: RigFolder, recorded: Sequence[Claim] = ()) -> list[Claim]:
     """Applies every rule. A claim that should have been decided and was not adds to the rig's warnings."""
     claims = []
     for name, (published, rule) in CLAIMS.items():

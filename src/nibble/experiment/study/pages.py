@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescap
 from nibble.experiment.study import tables
 from nibble.experiment.study.claims import CLAIMS, Claim
 from nibble.experiment.study.figures import Picture
-from nibble.experiment.study.rig import Rig
+from nibble.experiment.study.rig import RigFolder
 from nibble.experiment.study.rules import Verdict
 
 GENERATED = "<!-- Written by `nibble report --reference`. Edits here are lost. -->"
@@ -19,7 +19,7 @@ GENERATED = "<!-- Written by `nibble report --reference`. Edits here are lost. -
 
 @dataclass(frozen=True)
 class Report:
-    rig: Rig
+    rig: RigFolder
     claims: list[Claim]
     pictures: dict[str, Picture]
 
@@ -65,7 +65,7 @@ def _render(template: str, **values: object) -> str:
     return page.encode(errors="replace").decode()  # A sample can end in half a character.
 
 
-def _warnings(rig: Rig) -> list[str]:
+def _warnings(rig: RigFolder) -> list[str]:
     """With paths from the rig's folder, so that a page does not depend on where that is."""
     return [warning.removeprefix(f"{rig.folder}/") for warning in dict.fromkeys(rig.warnings)]
 

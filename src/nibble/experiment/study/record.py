@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from nibble.experiment.study.rig import QUANTIZER_REPORT, Rig
+from nibble.experiment.study.rig import QUANTIZER_REPORT, RigFolder
 from nibble.system import files
 from nibble.system.records import first_bytes, holds_record, is_alike, keys_of, require_replaceable
 
@@ -24,7 +24,7 @@ LOGS = ("metrics.jsonl", "run.json", "evaluation.json")
 def record(source: Path, target: Path) -> int:
     """Returns how many files it copied. What `target` has of other runs stays."""
     if not (source / "sighted").is_dir():
-        Rig(source)  # Refuses a folder with nothing in it.
+        RigFolder(source)  # Refuses a folder with nothing in it.
     copies = {path: path for name in RECORDS for path in _found(source, name)}
     copies |= {Path("quantization.json"): path for path in _found(source, QUANTIZER_REPORT, "")}
     for stage, last_product in STAGES.items():

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from nibble.experiment.study.claims import Claim
-from nibble.experiment.study.rig import Rig
+from nibble.experiment.study.rig import RigFolder
 from nibble.experiment.study.rules import Verdict
 from nibble.report import style
-from nibble.report.logs import Run
+from nibble.report.logs import RunLog
 from nibble.report.records import Record, read_record
 
 NAME = "recorded.json"
@@ -39,7 +39,7 @@ def read_recorded() -> Recorded:
     return next((read_record(place, Recorded) for place in PLACES if place.is_file()), Recorded())
 
 
-def summarise(rigs: Sequence[Rig], claims: Iterable[Claim]) -> dict[str, Any]:
+def summarise(rigs: Sequence[RigFolder], claims: Iterable[Claim]) -> dict[str, Any]:
     bands = {
         f"{rig.name}/{stage}/{arm}": _band([curve_of(run) for run in runs.values()])
         for rig in rigs
@@ -51,7 +51,7 @@ def summarise(rigs: Sequence[Rig], claims: Iterable[Claim]) -> dict[str, Any]:
     return {"format_version": 1, "claims": decided, "bands": bands}
 
 
-def curve_of(run: Run) -> style.Curve:
+def curve_of(run: RunLog) -> style.Curve:
     return (run.steps, run.reward) if run.record.kind == "rl" else style.held_out(run)
 
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nibble.errors import Refusal
-from nibble.report.logs import Run, read_run
+from nibble.report.logs import RunLog, read_run
 from nibble.report.records import (
     Evaluation,
     Memory,
-    Plan,
+    PlanRecord,
     Quantization,
     Record,
-    Referee,
+    RefereeRecord,
     StudyPlan,
     Unreadable,
     read_record,
@@ -26,17 +26,17 @@ SFT_ARMS = ("nvfp4", "bf16")
 DEFAULT_ARM = "nvfp4"
 QUANTIZER_REPORT = "nvfp4/quantization_report.json"
 
-type Seeds = dict[int, Run]
+type Seeds = dict[int, RunLog]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SeedResult:
     """The default RL run on one seed, and what came of it."""
 
     seed: int | None
-    run: Run | None
+    run: RunLog | None
     evaluation: Evaluation | None
-    referee: Referee | None
+    referee: RefereeRecord | None
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Study:
         return self.logs.get((stage, arm), {})
 
 
-class Rig:
+class RigFolder:
     """Reads a rig's folder, or a single training folder as a rig with that one stage."""
 
     def __init__(self, folder: Path) -> None:
@@ -62,7 +62,7 @@ class Rig:
         self.warnings: list[str] = []
         self.is_single_run = (folder / "metrics.jsonl").exists()
 
-        self.sft: Run | None
+        self.sft: RunLog | None
         if self.is_single_run:
             try:
                 run = read_run(folder)
@@ -81,7 +81,7 @@ class Rig:
             for seed, path in _seed_folders(folder / "study" / DEFAULT_ARM)
             if seed != self.main.seed and (path / "rl").exists()
         ]
-        self.plan = self._record(folder / "final_plan.json", Plan)
+        self.plan = self._record(folder / "final_plan.json", PlanRecord)
         self.quantization = self._record(folder / QUANTIZER_REPORT, Quantization) or self._record(
             folder / "quantization.json", Quantization
         )
@@ -104,7 +104,7 @@ class Rig:
             self.warnings.append(str(error))
             return None
 
-    def _run(self, folder: Path, kind: str) -> Run | None:
+    def _run(self, folder: Path, kind: str) -> RunLog | None:
         try:
             run = read_run(folder, kind)
         except Unreadable as error:
@@ -117,15 +117,17 @@ class Rig:
         runs = {seed: self._run(path / stage, stage) for seed, path in folders}
         return {seed: run for seed, run in runs.items() if run and not run.fault}
 
-    def _outcome(self, folder: Path, rl_folder: Path, run: Run | None, seed: int | None = None) -> Outcome:
-        return Outcome(
+    def _outcome(
+        self, folder: Path, rl_folder: Path, run: RunLog | None, seed: int | None = None
+    ) -> SeedResult:
+        return SeedResult(
             run.record.seed if run and seed is None else seed,
             run,
             self._record(rl_folder / "evaluation.json", Evaluation),
-            self._record(folder / "referee.json", Referee),
+            self._record(folder / "referee.json", RefereeRecord),
         )
 
-    def _lone_runs(self, folder: Path) -> dict[tuple[str, str], Run]:
+    def _lone_runs(self, folder: Path) -> dict[tuple[str, str], RunLog]:
         arms = {path.name: _seed_folders(path) for path in sorted(folder.glob("*/"))}
         if (folder / "plan.json").exists() or any(len(seeds) > 1 for seeds in arms.values()):
             return {}

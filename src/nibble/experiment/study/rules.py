@@ -8,7 +8,7 @@ import numpy as np
 
 from nibble.experiment.study.rig import Seeds, Study
 from nibble.report import measures
-from nibble.report.logs import LEVEL, Run
+from nibble.report.logs import LEVEL, RunLog
 from nibble.report.measures import Interval, interval, number
 from nibble.report.records import Memory
 
@@ -144,7 +144,7 @@ def dapo_holds(study: Study) -> Finding:
 def precision_sft(study: Study) -> Finding:
     nvfp4, bf16 = paired(study, "nvfp4", "bf16", stage="sft")
 
-    def final(run: Run) -> float:
+    def final(run: RunLog) -> float:
         return float(_logged(run, "held_out_loss", slice(-1, None))[0])
 
     differences = [final(nvfp4[seed]) - final(bf16[seed]) for seed in bf16]
@@ -213,7 +213,7 @@ def paired(study: Study, *arms: str, stage: str = "rl") -> list[Seeds]:
     return [{seed: study.runs(arm, stage)[seed] for seed in seeds} for arm in arms]
 
 
-def _logged(run: Run, key: str, steps: slice) -> np.ndarray:
+def _logged(run: RunLog, key: str, steps: slice) -> np.ndarray:
     values = run.series(key)[steps]
     if not np.isfinite(values).all():
         raise Incomplete(f"A log lacks {key} at a step that the rule reads.")

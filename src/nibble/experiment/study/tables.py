@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nibble.experiment.study.rig import Rig
+from nibble.experiment.study.rig import RigFolder
 from nibble.report import measures
-from nibble.report.logs import Run
+from nibble.report.logs import RunLog
 from nibble.report.measures import number
-from nibble.report.records import Evaluation, Referee, Sampled
+from nibble.report.records import Evaluation, RefereeRecord, Sampled
 
 BLANK = "-"
 SAMPLES_SHOWN = 6
@@ -22,24 +22,24 @@ class Table:
     note: str = ""
 
 
-def tables(rig: Rig) -> list[Table]:
+def tables(rig: RigFolder) -> list[Table]:
     return [table for table in (_seeds(rig), _arms(rig), _sources(rig)) if table.rows]
 
 
-def refereed(referee: Referee) -> str:
+def refereed(referee: RefereeRecord) -> str:
     if referee.flag:
         return f"{referee.engine} saw the flag on {referee.level} (x = {referee.x})"
     return f"{referee.engine} did not see the flag on {referee.level}: the plan ends at x = {referee.x}"
 
 
-def samples(run: Run) -> list[tuple[int, str]]:
+def samples(run: RunLog) -> list[tuple[int, str]]:
     """Steps and their best samples, spread evenly over those logged."""
     texts = [(line["step"], line["best_sample"]) for line in run.lines if line.get("best_sample") is not None]
     picks = np.linspace(0, len(texts) - 1, min(SAMPLES_SHOWN, len(texts))).round().astype(int)
     return [texts[pick] for pick in picks]
 
 
-def _seeds(rig: Rig) -> Table:
+def _seeds(rig: RigFolder) -> Table:
     outcomes = [rig.main] if rig.main.run or rig.main.evaluation or rig.main.referee else []
     outcomes += rig.repeats
     rows: list[tuple[str, ...]] = []
@@ -73,7 +73,7 @@ def _sampled(sampled: Sampled | None) -> str:
     return f"{number(sampled.reward_mean)} ({cleared} of {sampled.samples} clear)"
 
 
-def _arms(rig: Rig) -> Table:
+def _arms(rig: RigFolder) -> Table:
     rows: list[tuple[str, ...]] = []
     for arm, planned in rig.study.plan.items():
         runs = rig.study.runs(arm)
@@ -97,8 +97,8 @@ def _arms(rig: Rig) -> Table:
     return Table("Arms of the study", (*columns, "fell"), rows, note)
 
 
-def _sources(rig: Rig) -> Table:
-    parts: dict[str, list[Run | None]] = {
+def _sources(rig: RigFolder) -> Table:
+    parts: dict[str, list[RunLog | None]] = {
         "SFT": [rig.sft],
         "RL": [outcome.run for outcome in (rig.main, *rig.repeats)],
         "study": [run for runs in rig.study.logs.values() for run in runs.values()],

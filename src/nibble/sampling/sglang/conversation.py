@@ -10,7 +10,7 @@ from nibble.sampling import Answer, Asker, Question, Rollout
 SECONDS_BETWEEN_EXCHANGES = 0.02
 
 
-class Conversation:
+class OpenTurns:
     def __init__(self, asker: Asker, questions: Sequence[Question], in_flight: int) -> None:
         self._asker, self._in_flight = asker, in_flight
         self._unanswered = {question.episode: question for question in questions}

@@ -14,7 +14,7 @@ from nibble.model.language_model import LanguageModel
 from nibble.sampling import Asker, IsOver, Question, Rollout, Sampling, check_prompt
 from nibble.sampling.background import Pending
 from nibble.sampling.sglang.client import Lost
-from nibble.sampling.sglang.conversation import Conversation
+from nibble.sampling.sglang.conversation import OpenTurns
 from nibble.sampling.sglang.link import Link
 from nibble.sampling.sglang.probe import Probe
 from nibble.sampling.sglang.settings import SglangSettings
@@ -74,7 +74,7 @@ class SglangSampler:
 
     def converse(self, asker: Asker, episodes: int, longest: int) -> None:
         questions = self.model.ranks.from_first(partial(asker.exchange, [])) or []
-        conversation = Conversation(asker, questions, min(self.settings.in_flight, episodes))
+        conversation = OpenTurns(asker, questions, min(self.settings.in_flight, episodes))
 
         def draw(link: Link, question: Question) -> Rollout:
             check_prompt(question.tokens, self.model.architecture.vocabulary)

@@ -10,7 +10,7 @@ from typing import Any
 
 from nibble.errors import Refusal
 from nibble.tasks import Prompt
-from nibble.tasks.mario.episodes import Episode
+from nibble.tasks.mario.episodes import Attempt
 from nibble.tasks.mario.language import MOST_MOVES, MOVES, spell
 from nibble.tasks.mario.task import MarioTask
 
@@ -80,8 +80,8 @@ def _shares(task: MarioTask, count: int) -> list[tuple[Prompt, int]]:
 
 
 def _random_episodes(
-    task: MarioTask, prompt: Prompt, random: Random, wanted: Callable[[Episode], bool]
-) -> Iterator[Episode]:
+    task: MarioTask, prompt: Prompt, random: Random, wanted: Callable[[Attempt], bool]
+) -> Iterator[Attempt]:
     """Uniformly random plans that end before `X_LIMIT`, cut where they end."""
     episodes = task.episodes(prompt)
     misses = 0

@@ -1,10 +1,10 @@
 """Opens either emulator, and imports only that one."""
 
 from nibble.errors import Refusal
-from nibble.tasks.mario.engine import Engine, EngineName, check_level, needs_extra
+from nibble.tasks.mario.engine import Emulator, EngineName, check_level, needs_extra
 
 
-def open_engine(name: EngineName, level: str) -> Engine:
+def open_engine(name: EngineName, level: str) -> Emulator:
     check_level(level)
     if name == "fast":
         with needs_extra("the fast engine"):

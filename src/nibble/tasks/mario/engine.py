@@ -35,7 +35,7 @@ class Position(NamedTuple):
     """Since the start of the level."""
 
 
-class Engine(Protocol):
+class Emulator(Protocol):
     state_bytes: int
     start: Position
 

@@ -11,7 +11,7 @@ from nibble.errors import Refusal
 from nibble.tasks import Prompt, Score, Task
 from nibble.tasks.mario.emulators import open_engine
 from nibble.tasks.mario.engine import EngineName, Inputs, Position, check_level
-from nibble.tasks.mario.episodes import Episode, Episodes
+from nibble.tasks.mario.episodes import Attempt, Attempts
 from nibble.tasks.mario.language import MOVES, parse, spell
 from nibble.tasks.mario.plans import Plan
 
@@ -63,7 +63,7 @@ class MarioTask(Task):
         )
         self._engines = {level: _Engines(engine, level) for level in levels}
         self._episodes = {
-            level: Episodes(self._engines[level], CACHE_BYTES // len(levels)) for level in levels
+            level: Attempts(self._engines[level], CACHE_BYTES // len(levels)) for level in levels
         }
         self._threads = _threads() if engine == "fast" else 1
         self._remembered_is_over = lru_cache(REMEMBERED_TEXTS)(self._is_over)
@@ -92,15 +92,15 @@ class MarioTask(Task):
         inputs = [held for move in moves for held in MOVES[move]]
         return Plan(prompt.name, inputs).to_json()
 
-    def episodes(self, prompt: Prompt) -> Episodes:
+    def episodes(self, prompt: Prompt) -> Attempts:
         """The prompt's level, to play move by move, from one thread."""
         return self._episodes[prompt.name]
 
-    def _play(self, level: str, moves: Sequence[str]) -> Episode:
+    def _play(self, level: str, moves: Sequence[str]) -> Attempt:
         with self._engines[level].turn:
             return self._episodes[level].play(moves)
 
-    def _play_all(self, level: str, texts: Sequence[str]) -> list[Episode]:
+    def _play_all(self, level: str, texts: Sequence[str]) -> list[Attempt]:
         plans = [parse(text)[0] for text in texts]
         if self._threads == 1 or len(plans) < 2:
             return [self._play(level, moves) for moves in plans]

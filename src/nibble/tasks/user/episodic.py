@@ -14,7 +14,7 @@ from nibble.tasks.user.host import Host
 from nibble.tasks.user.play import Cast
 from nibble.tasks.user.process import UserProcess
 from nibble.tasks.user.reward import Completion, quote
-from nibble.tasks.user.source import Given, Source, joint_digest
+from nibble.tasks.user.source import Given, UserCode, joint_digest
 from nibble.tasks.user.task import Judged, Part
 
 
@@ -31,7 +31,7 @@ class _Course:
 class EnvironmentTask(Judged, EpisodicTask):
     def __init__(
         self,
-        sources: Sequence[Source],
+        sources: Sequence[UserCode],
         tools: Sequence[Given],
         factory: Any,
         prompts: Sequence[Prompt] | None,
@@ -47,7 +47,7 @@ class EnvironmentTask(Judged, EpisodicTask):
             raise Refusal(
                 f"an episode has one environment, but {classes[0].name} and {classes[1].name} were given"
             )
-        cast = [*classes, *(Source.open(tool, what="tool") for tool in tools)]
+        cast = [*classes, *(UserCode.open(tool, what="tool") for tool in tools)]
         self.name, self._weight = cast[0].name, classes[0].weight if classes else 0.0
         self._title = f"the environment {self.name}" if classes else "the set of tools"
         self._host, checked = _open_host(cast, bool(classes), factory is not None)
@@ -132,19 +132,19 @@ class EnvironmentTask(Judged, EpisodicTask):
         )
 
 
-def _open_factory(factory: Any) -> Source:
+def _open_factory(factory: Any) -> UserCode:
     if not isinstance(factory, Mapping):
-        return Source.open(factory, what="environment")
+        return UserCode.open(factory, what="environment")
     if not (factory and all(map(callable, factory.values()))):
         raise Refusal(
             f"environment_factory must make an environment, or map names to such; not {factory!r:.60}"
         )
     digest = fingerprint(tuple(factory.items()))
-    return Source("+".join(map(name_of, factory.values())), dict(factory), digest)
+    return UserCode("+".join(map(name_of, factory.values())), dict(factory), digest)
 
 
 def _open_host(
-    cast: Sequence[Source], has_class: bool, is_factory: bool
+    cast: Sequence[UserCode], has_class: bool, is_factory: bool
 ) -> tuple[Host | UserProcess, tuple[bool, bool] | Failure]:
     """Files all run in the first one's process, where they can share state as they would in one script."""
     processes = [source.code for source in cast if isinstance(source.code, UserProcess)]

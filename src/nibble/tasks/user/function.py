@@ -16,7 +16,7 @@ from nibble.tasks.user.deadline import Overdue, call_within
 
 
 @dataclass(frozen=True)
-class Rewards:
+class Values:
     values: list[float | None]
     metrics: dict[str, list[float]] = field(default_factory=dict)
 
@@ -49,7 +49,7 @@ class RewardFunction:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._waiting_at: list[tuple[str, int]] = []
 
-    def call(self, arguments: Mapping[str, Any], count: int, seconds: float) -> Rewards | Failure:
+    def call(self, arguments: Mapping[str, Any], count: int, seconds: float) -> Values | Failure:
         metrics: dict[str, list[float]] = {}
         given = copy.deepcopy(dict(arguments))  # A reward may change what it is given.
         if "log_metric" in given:
@@ -66,7 +66,7 @@ class RewardFunction:
             if isinstance(error, Overdue):
                 return overdue(seconds, place)
             return Failure(f"{type(error)} {place}", f"raised {describe(error)}", place)
-        return result if isinstance(result, Failure) else Rewards(result, metrics)
+        return result if isinstance(result, Failure) else Values(result, metrics)
 
     def close(self) -> None:
         if self._loop:

@@ -17,7 +17,7 @@ from typing import IO, Any
 from nibble.errors import Refusal
 from nibble.system.processes import ProcessTree
 from nibble.tasks.environment import Reply, Request
-from nibble.tasks.user.function import Failure, Rewards, overdue, user_line
+from nibble.tasks.user.function import Failure, Values, overdue, user_line
 from nibble.tasks.user.play import Cast
 
 LOADING_SECONDS = 300
@@ -37,7 +37,7 @@ class UserProcess:
         self.file, self.name, self._what = file, name, what
         self._start()
 
-    def call(self, arguments: Mapping[str, Any], count: int, seconds: float) -> Rewards | Failure:
+    def call(self, arguments: Mapping[str, Any], count: int, seconds: float) -> Values | Failure:
         if not self._stop.alive:
             self._start()
         reply = self._ask((arguments, count, seconds), seconds)

@@ -9,9 +9,9 @@ from nibble.errors import Refusal
 from nibble.system.progress import notice
 from nibble.tasks import Prompt
 from nibble.tasks.environment import Messages
-from nibble.tasks.user.function import Failure, RewardFunction, Rewards, is_finite_number
+from nibble.tasks.user.function import Failure, RewardFunction, Values, is_finite_number
 from nibble.tasks.user.process import UserProcess
-from nibble.tasks.user.source import Source
+from nibble.tasks.user.source import UserCode
 
 _SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _WITHHELD_COLUMNS = ("prompt", "completion")
@@ -38,7 +38,7 @@ class Completion:
 
 
 class Reward:
-    def __init__(self, source: Source, columns: Sequence[str], seconds: float, environments: bool) -> None:
+    def __init__(self, source: UserCode, columns: Sequence[str], seconds: float, environments: bool) -> None:
         """`environments` says that the episodes' instances live in this process, and so can be shown."""
         self.name, self._columns, self._seconds = source.name, columns, seconds
         self._code = source.code if isinstance(source.code, UserProcess) else RewardFunction(source.code)
@@ -50,7 +50,7 @@ class Reward:
         self, prompt: Prompt, completions: Sequence[Completion], state: TrainerState
     ) -> tuple[list[float | None], dict[str, float]]:
         """With the figures that it gave to `log_metric`, whose names may differ between calls."""
-        result = self._call(prompt, completions, state) if completions else Rewards([])
+        result = self._call(prompt, completions, state) if completions else Values([])
         if isinstance(result, Failure):
             raise self._explain(result, prompt, completions, state)
         if result.values and all(value is None for value in result.values):
@@ -93,7 +93,7 @@ class Reward:
 
     def _call(
         self, prompt: Prompt, completions: Sequence[Completion], state: TrainerState
-    ) -> Rewards | Failure:
+    ) -> Values | Failure:
         count, asked = len(completions), prompt.columns.get("prompt")
         values: dict[str, Any] = {name: [prompt.columns.get(name)] * count for name in self._columns}
         if isinstance(asked, str) and completions[0].messages is None:

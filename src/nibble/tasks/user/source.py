@@ -16,7 +16,7 @@ Given = str | Callable[..., Any]
 
 
 @dataclass(frozen=True)
-class Source:
+class UserCode:
     name: str
     code: Any
     """As it was given, or for a file, the `UserProcess` that has loaded it."""
@@ -43,17 +43,17 @@ class Source:
         return self.code.is_environment if isinstance(self.code, UserProcess) else is_environment(self.code)
 
 
-def open_sources(listed: Sequence[Given], weights: Sequence[float] | None) -> list[Source]:
+def open_sources(listed: Sequence[Given], weights: Sequence[float] | None) -> list[UserCode]:
     if weights is None:
-        return list(map(Source.open, listed))
+        return list(map(UserCode.open, listed))
     if not isinstance(weights, list | tuple) or not all(map(is_finite_number, weights)):
         raise Refusal(f"reward_weights must be a list of finite numbers, not {weights!r:.60}")
     if len(weights) != len(listed):
         raise Refusal(f"there are {len(weights)} reward_weights for {len(listed)} rewards")
-    return list(map(Source.open, listed, map(float, weights)))
+    return list(map(UserCode.open, listed, map(float, weights)))
 
 
-def joint_digest(sources: Sequence[Source]) -> str:
+def joint_digest(sources: Sequence[UserCode]) -> str:
     """That of a lone reward is its own, as stored runs have it."""
     if len(sources) == 1 and sources[0].weight == 1:
         return sources[0].digest

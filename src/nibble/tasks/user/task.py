@@ -7,7 +7,7 @@ from typing import Any
 from nibble.errors import Refusal
 from nibble.tasks import Problems, Prompt, Score, Task
 from nibble.tasks.user.reward import Completion, Reward, TrainerState
-from nibble.tasks.user.source import Given, Source, joint_digest
+from nibble.tasks.user.source import Given, UserCode, joint_digest
 
 _ROUNDING = 1e-6  # Weights that add up to 1 seldom do so exactly.
 
@@ -20,7 +20,7 @@ class Judged(Problems):
 
     def __init__(
         self,
-        rewards: Sequence[Source],
+        rewards: Sequence[UserCode],
         prompts: Sequence[Prompt],
         timeout_seconds: float,
         solved_reward: float | None,
@@ -101,12 +101,12 @@ class UserTask(Judged, Task):
 
     def __init__(
         self,
-        reward: Given | list[Source],
+        reward: Given | list[UserCode],
         prompts: Sequence[Prompt],
         timeout_seconds: float = 60,
         solved_reward: float | None = 1.0,
     ) -> None:
-        sources = reward if isinstance(reward, list) else [Source.open(reward)]
+        sources = reward if isinstance(reward, list) else [UserCode.open(reward)]
         self.name = sources[0].name
         super().__init__(sources, prompts, timeout_seconds, solved_reward)
 

@@ -8,12 +8,12 @@ import matplotlib.style
 
 from nibble.experiment.study.figures import collapse, comparisons, memory, published, training
 from nibble.experiment.study.recorded import read_recorded
-from nibble.experiment.study.rig import Rig
+from nibble.experiment.study.rig import RigFolder
 from nibble.report import style
 from nibble.system.files import atomic_path
 from nibble.system.records import first_bytes, require_replaceable
 
-FIGURES: dict[str, Callable[[Rig], style.Drawing | None]] = {
+FIGURES: dict[str, Callable[[RigFolder], style.Drawing | None]] = {
     "reward": training.reward,
     "published-collapse": lambda rig: published.collapse(rig, read_recorded()),
     "published-precision": lambda rig: published.precision(rig, read_recorded()),
@@ -38,7 +38,7 @@ class Picture:
     caption: str
 
 
-def draw_figures(rig: Rig) -> dict[str, Picture]:
+def draw_figures(rig: RigFolder) -> dict[str, Picture]:
     pictures = {}
     # Starting from the defaults keeps a user's matplotlibrc out of the result.
     with matplotlib.style.context(style.SETTINGS, after_reset=True):

@@ -5,9 +5,9 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import StrMethodFormatter, SymmetricalLogLocator
 
-from nibble.experiment.study.rig import Rig
+from nibble.experiment.study.rig import RigFolder
 from nibble.report import measures, style
-from nibble.report.logs import Run, is_number
+from nibble.report.logs import RunLog, is_number
 from nibble.report.measures import number
 from nibble.report.style import Drawing
 
@@ -22,7 +22,7 @@ FATES = {
 }
 
 
-def cure(rig: Rig) -> Drawing | None:
+def cure(rig: RigFolder) -> Drawing | None:
     arms = {arm: runs for arm in ARMS if (runs := list(rig.study.runs(arm).values()))}
     if not arms:
         return None
@@ -47,7 +47,7 @@ def cure(rig: Rig) -> Drawing | None:
     )
 
 
-def anatomy(rig: Rig) -> Drawing | None:
+def anatomy(rig: RigFolder) -> Drawing | None:
     examples = _first_plateau_of_each_kind(rig)
     if not examples:
         return None
@@ -88,7 +88,7 @@ def anatomy(rig: Rig) -> Drawing | None:
     )
 
 
-def _lines(ax: Axes, run: Run, key: str, lines: dict[str, tuple[str, str]]) -> None:
+def _lines(ax: Axes, run: RunLog, key: str, lines: dict[str, tuple[str, str]]) -> None:
     for name, (colour, dashes) in lines.items():
         steps, values = style.logged(run, key.format(name))
         if len(steps):
@@ -96,7 +96,7 @@ def _lines(ax: Axes, run: Run, key: str, lines: dict[str, tuple[str, str]]) -> N
             ax.plot(steps, values, color=colour, linestyle=dashes, linewidth=1.1, label=label)
 
 
-def _first_plateau_of_each_kind(rig: Rig) -> dict[str, tuple[str, Run, slice]]:
+def _first_plateau_of_each_kind(rig: RigFolder) -> dict[str, tuple[str, RunLog, slice]]:
     fallen, stalled = [], []
     for arm in ARMS:
         for seed, run in rig.study.runs(arm).items():
@@ -105,7 +105,7 @@ def _first_plateau_of_each_kind(rig: Rig) -> dict[str, tuple[str, Run, slice]]:
                 fallen.append((title, run, fall.plateau))
             elif longest := measures.longest_plateau(run):
                 stalled.append((title, run, longest))
-    examples: dict[str, tuple[str, Run, slice]] = {}
+    examples: dict[str, tuple[str, RunLog, slice]] = {}
     for title, run, plateau in fallen + stalled:
         distinct = np.median(run.series("distinct_samples")[plateau])
         if np.isfinite(distinct):
@@ -114,7 +114,7 @@ def _first_plateau_of_each_kind(rig: Rig) -> dict[str, tuple[str, Run, slice]]:
     return examples
 
 
-def sweep(rig: Rig) -> Drawing | None:
+def sweep(rig: RigFolder) -> Drawing | None:
     if not rig.sweep:
         return None
     settings = {name: _setting(next(iter(runs.values()))) for (name, _), runs in rig.sweep.items()}
@@ -153,7 +153,7 @@ def sweep(rig: Rig) -> Drawing | None:
     )
 
 
-def fate(run: Run) -> str:
+def fate(run: RunLog) -> str:
     if measures.find_collapse(run):
         return "collapse"
     if measures.last_tenth(np.fmax(run.series("clear_rate"), run.solved)) > 0.5:
@@ -161,6 +161,6 @@ def fate(run: Run) -> str:
     return "plateau, no fall" if measures.plateaus(run) else "no plateau, unsolved"
 
 
-def _setting(run: Run) -> tuple[float, ...]:
+def _setting(run: RunLog) -> tuple[float, ...]:
     values = (run.record.settings.get(key) for key in ("lr", "clip_grad", "updates"))
     return tuple(value if value is not None and is_number(value) else np.inf for value in values)

@@ -5,21 +5,21 @@ from collections.abc import Callable
 import numpy as np
 
 from nibble.experiment.study import rules
-from nibble.experiment.study.rig import Rig
+from nibble.experiment.study.rig import RigFolder
 from nibble.report import measures, style
-from nibble.report.logs import LEVEL, Run
+from nibble.report.logs import LEVEL, RunLog
 from nibble.report.style import Curve, Drawing
 
 
-def precision_sft(rig: Rig) -> Drawing | None:
+def precision_sft(rig: RigFolder) -> Drawing | None:
     return _precision(rig, "sft", style.held_out, "held-out loss")
 
 
-def precision_rl(rig: Rig) -> Drawing | None:
+def precision_rl(rig: RigFolder) -> Drawing | None:
     return _precision(rig, "rl", lambda run: (run.steps, run.reward), "mean reward")
 
 
-def _precision(rig: Rig, stage: str, curve: Callable[[Run], Curve], quantity: str) -> Drawing | None:
+def _precision(rig: RigFolder, stage: str, curve: Callable[[RunLog], Curve], quantity: str) -> Drawing | None:
     nvfp4, bf16 = rig.study.runs("nvfp4", stage), rig.study.runs("bf16", stage)
     seeds = [seed for seed in nvfp4 if seed in bf16]
     if not seeds:
@@ -53,7 +53,7 @@ def _less(first: Curve, second: Curve) -> Curve:
     return steps, first[1][in_first] - second[1][in_second]
 
 
-def limits(rig: Rig) -> Drawing | None:
+def limits(rig: RigFolder) -> Drawing | None:
     try:
         budget, rises = rules.rises_at_equal_rollouts(rig.study)
     except (rules.NotPlanned, rules.Incomplete):

@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from matplotlib.axes import Axes
 
 from nibble.experiment.study.recorded import Recorded, curve_of
-from nibble.experiment.study.rig import Rig
+from nibble.experiment.study.rig import RigFolder
 from nibble.report import style
-from nibble.report.logs import Run
+from nibble.report.logs import RunLog
 from nibble.report.style import Drawing
 
 BANDS = "Solid lines are your runs. A band spans the recorded seeds, and the dotted line is their mean."
 
 
-def collapse(rig: Rig, recorded: Recorded) -> Drawing | None:
+def collapse(rig: RigFolder, recorded: Recorded) -> Drawing | None:
     if not (own := rig.lone_runs.get(("rl", "grpo-entropy"))):
         return None
     figure, (axes,) = style.panels(1, 2, (9, 3.8), sharey=True)
@@ -30,7 +30,7 @@ def collapse(rig: Rig, recorded: Recorded) -> Drawing | None:
     )
 
 
-def precision(rig: Rig, recorded: Recorded) -> Drawing | None:
+def precision(rig: RigFolder, recorded: Recorded) -> Drawing | None:
     if not (own := rig.lone_runs.get(("rl", "bf16"))):
         return None
     figure, ((sft, rl),) = style.panels(1, 2, (9, 3.8))
@@ -51,7 +51,7 @@ def precision(rig: Rig, recorded: Recorded) -> Drawing | None:
 
 
 def _compare(
-    ax: Axes, recorded: Recorded, where: str, runs: Mapping[str, Run | None], names: Mapping[str, str] = {}
+    ax: Axes, recorded: Recorded, where: str, runs: Mapping[str, RunLog | None], names: Mapping[str, str] = {}
 ) -> None:
     for arm, run in runs.items():
         name, colour = style.ARMS[arm]

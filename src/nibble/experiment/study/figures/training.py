@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.colors import PowerNorm
 from matplotlib.ticker import PercentFormatter
 
-from nibble.experiment.study.rig import Rig
+from nibble.experiment.study.rig import RigFolder
 from nibble.report import style
 from nibble.report.logs import is_number
 from nibble.report.style import Drawing
@@ -14,7 +14,7 @@ from nibble.report.style import Drawing
 X_BINS, STEP_BINS = 50, 50
 
 
-def reward(rig: Rig) -> Drawing | None:
+def reward(rig: RigFolder) -> Drawing | None:
     if not (run := rig.main.run):
         return None
     figure, ((ax,),) = style.panels(1, 1, (7, 3.7))
@@ -32,7 +32,7 @@ def reward(rig: Rig) -> Drawing | None:
     return Drawing(figure, "Reward during RL, over every sample drawn at each step, without smoothing.")
 
 
-def loss(rig: Rig) -> Drawing | None:
+def loss(rig: RigFolder) -> Drawing | None:
     if not (run := rig.sft):
         return None
     figure, ((ax,),) = style.panels(1, 1, (7, 3.2))
@@ -47,7 +47,7 @@ def loss(rig: Rig) -> Drawing | None:
     return Drawing(figure, "Loss on the assistant's tokens during SFT. Step 0 is before any update.")
 
 
-def deaths(rig: Rig) -> Drawing | None:
+def deaths(rig: RigFolder) -> Drawing | None:
     if not (run := rig.main.run) or not run.plays_first_level:
         return None
     ends = [

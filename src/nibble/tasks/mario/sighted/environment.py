@@ -7,7 +7,7 @@ from typing import Any
 
 from nibble.errors import Refusal
 from nibble.tasks.mario.emulators import open_engine
-from nibble.tasks.mario.engine import BUTTONS, Engine, Inputs, Outcome, check_level
+from nibble.tasks.mario.engine import BUTTONS, Emulator, Inputs, Outcome, check_level
 from nibble.tasks.mario.plans import Plan
 from nibble.tasks.mario.sighted.sight import describe, is_in_the_air
 from nibble.tasks.mario.sighted.starts import MOST_UNSEEN, Start, training_start, unseen_start
@@ -85,7 +85,7 @@ class SightedMario:
 
 
 @cache
-def _engine(level: str) -> Engine:
+def _engine(level: str) -> Emulator:
     return open_engine("fast", level)
 
 

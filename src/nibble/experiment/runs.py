@@ -1,0 +1,179 @@
+"""The runs that a rig describes, and each command's arguments. The Snakefile reads nothing else."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from nibble.errors import Refusal
+from nibble.experiment.rigs import STAGES, Arm, Point, Rig
+from nibble.settings import flatten, merge, read_yaml
+
+
+def as_overrides(values: Mapping[str, Any]) -> list[str]:
+    return [f"--set={key}={json.dumps(value)}" for key, value in sorted(flatten(values))]
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    folder: str
+    seed: int
+    quantized: bool
+    rig: Rig
+
+    def arguments(self, stage: str) -> list[str]:
+        """The stage's settings, for its `nibble` command. A base model is the same under every seed."""
+        values = getattr(self.rig, stage).model_dump(mode="json", exclude_unset=True)
+        if stage == "base":
+            return as_overrides(values)
+        flags = [f"--gpus={self.rig.ranks}"] if self.rig.ranks > 1 else []
+        if stage == "rl" and self.rig.sampler != "embedded" and not self.rig.has_two_nodes:
+            flags.append(f"--sampler={self.rig.sampler}")
+        return flags + as_overrides(values | {"seed": self.seed})
+
+    @property
+    def demo_arguments(self) -> list[str]:
+        mario = self.rig.rl.mario
+        prompt = [f"--prompt={mario.prompt}"] if "prompt" in mario.model_fields_set else []
+        return [f"--seed={self.seed}", *(f"--level={level}" for level in mario.levels), *prompt]
+
+    @property
+    def memory_arguments(self) -> list[str]:
+        values = self.rig.sft.model_dump(mode="json", exclude_unset=True, include={"model", "lora"})
+        return ["--tokens", str(self.rig.memory_tokens), *as_overrides(values)]
+
+    def repeats(self, other: Self) -> bool:
+        mine, theirs = ([run.rig.model_dump(include=set(STAGES)), run.seed] for run in (self, other))
+        return mine == theirs and self.quantized == other.quantized
+
+
+class Runs:
+    """The rig's own run, the study's and the sweep's, by folder."""
+
+    def __init__(self, rigs: Path, config: Mapping[str, Any]) -> None:
+        """`config` is Snakemake's: `rig` is a name or a YAML file, and the rest overrides that file."""
+        name = str(config.get("rig", "laptop"))
+        file = Path(name) if name.endswith((".yaml", ".yml")) else rigs / f"{name}.yaml"
+        if not file.is_file():
+            known = ", ".join(sorted(path.stem for path in rigs.glob("*.yaml")))
+            raise Refusal(f"there is no rig {name}; the rigs are: {known}")
+        self.rig = Rig.parse(merge(read_yaml(file), {**config, "rig": file.stem}))
+        self.root = f"{os.path.expanduser(self.rig.folder)}/{self.rig.rig}"  # noqa: PTH111 (Path would respell it)
+        self.main = PlannedRun(self.root, self.rig.seed, True, self.rig)
+        self.comes_packed = _looks_packed(self.rig.model) if self.rig.packed is None else self.rig.packed
+        if self.comes_packed and self.rig.rounding != "nearest":
+            raise Refusal(f"rounding: {self.rig.model} comes packed, so there is nothing to round")
+        self.left_out = [
+            name for name, arm in self.rig.study.items() if self.comes_packed and not arm.quantized
+        ]
+        self.study = {
+            name: list(self._runs(f"study/{name}", arm))
+            for name, arm in self.rig.study.items()
+            if name not in self.left_out
+        }
+        self.default_runs = [self.study[name][0] for name in self.rig.default_arms if name in self.study]
+        self.sweep = [run for point in self.rig.sweep.points for run in self._sweep_runs(point)]
+
+    @cached_property
+    def variants(self) -> dict[str, PlannedRun]:
+        every = (run for runs in (*self.study.values(), self.sweep) for run in runs)
+        return {run.folder: run for run in every if run.folder not in self.twins}
+
+    @cached_property
+    def twins(self) -> list[str]:
+        """The study's folders that link to the rig's own run, since they would only repeat it."""
+        runs = (run for arm in self.study.values() for run in arm)
+        return [run.folder for run in runs if self.rig.reuse_main_run and run.repeats(self.main)]
+
+    @property
+    def study_plan(self) -> str:
+        arms = {name: [run.seed for run in runs] for name, runs in self.study.items()}
+        return json.dumps({"format_version": 1, "arms": arms})
+
+    @property
+    def fetch_arguments(self) -> list[str]:
+        layers = [f"--layers={self.rig.layers}"] if self.rig.layers else []
+        return ["--packed" if self.comes_packed else "--unpacked", *layers]
+
+    @property
+    def calibration_files(self) -> list[str]:
+        return [str(Path(self.rig.calibration).expanduser())] if self.rig.calibration else []
+
+    @property
+    def rounding_arguments(self) -> list[str]:
+        flags = [f"--rounding={self.rig.rounding}"] if self.rig.rounding != "nearest" else []
+        return flags + [f"--calibration={file}" for file in self.calibration_files]
+
+    @property
+    def doctor_arguments(self) -> list[str]:
+        rig = self.rig
+        flags = [f"--out={self.root}", *(["--sampler=sglang"] if rig.sampler == "sglang" else [])]
+        if rig.model and not rig.layers:  # Before its cut, a model says nothing of the adapter's size.
+            flags.append(f"--model={Path(rig.model).expanduser()}")
+        if rig.has_two_nodes:
+            flags.append(f"--save-minutes={rig.jobs['rl'].save_minutes}")
+        return flags + as_overrides(
+            rig.rl.model_dump(mode="json", exclude_unset=True, include={"model", "lora", "sglang"})
+        )
+
+    @property
+    def sighted_seeds(self) -> tuple[int, ...]:
+        return (self.rig.sighted and self.rig.sighted.seeds) or (self.rig.seed,)
+
+    def sighted_arguments(self, stage: str, seed: int) -> list[str]:
+        values = getattr(self.rig.sighted, stage).model_dump(mode="json", exclude_unset=True)
+        return as_overrides(values | {"seed": seed})
+
+    def resources(self, rule: Any) -> dict[str, int | str]:
+        return self.rig.jobs[rule].resources if rule in self.rig.jobs else {}
+
+    def base(self, run: PlannedRun) -> str:
+        """Runs with one base share the folder of the first of them."""
+        owner = next(r for r in (self.main, *self.variants.values()) if r.rig.base == run.rig.base)
+        return f"{owner.folder}/base"
+
+    def model(self, run: PlannedRun) -> str:
+        return self.base(run).removesuffix("base") + ("nvfp4" if run.quantized else "base")
+
+    def warm_start(self, run: PlannedRun) -> str:
+        """Variants that differ only in RL share the SFT of the first of them."""
+
+        def key(run: PlannedRun) -> Any:
+            return self.model(run), run.seed, run.rig.sft, run.demo_arguments
+
+        first = [self.main] if run is self.main or self.rig.reuse_main_run else []
+        owner = next(r for r in (*first, *self.variants.values()) if key(r) == key(run))
+        return f"{owner.folder}/sft/adapter"
+
+    def _sweep_runs(self, point: Point) -> Iterator[PlannedRun]:
+        label = "-".join(f"{key}{value}" for key, value in flatten(point.rl))
+        for name in self.rig.sweep.arms:
+            if not (arm := self.rig.study.get(name)):
+                raise Refusal(f"sweep.arms: the study has no arm {name!r}")
+            changed = arm.model_copy(
+                update={"seeds": point.seeds, "rl": merge(merge(arm.rl, self.rig.sweep.rl), point.rl)}
+            )
+            yield from self._runs(f"sweep/{label}/{name}", changed)
+
+    def _runs(self, path: str, arm: Arm) -> Iterator[PlannedRun]:
+        values = self.rig.model_dump(
+            exclude_unset=True, exclude={"study", "default_arms", "sweep", "sighted"}
+        )
+        try:
+            rig = Rig.parse(merge(values, {stage: getattr(arm, stage) for stage in STAGES}))
+        except Refusal as error:
+            raise Refusal(f"{path}: {error}") from None
+        seeds = arm.seeds or (self.rig.seed,)
+        return (PlannedRun(f"{self.root}/{path}/seed{seed}", seed, arm.quantized, rig) for seed in seeds)
+
+
+def _looks_packed(model: str | None) -> bool:
+    """A dry run downloads nothing, so a Hub model is judged by its name. `nibble fetch` checks the guess."""
+    config = Path(model or "", "config.json").expanduser()
+    if model and config.is_file():
+        declared = config.read_bytes().lower()
+        return config.with_name("hf_quant_config.json").exists() or b"nvfp4" in declared
+    return "nvfp4" in (model or "").lower()
