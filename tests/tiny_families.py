@@ -47,6 +47,7 @@ QWEN3_5 = {
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 16,
+    "linear_conv_kernel_dim": 4,
 }
 BESIDE_A_SHARED_ONE = {"num_experts": 8, "shared_expert_intermediate_size": 32, **MIXTURE}
 SLIDING = {"use_sliding_window": True, "sliding_window": 5}

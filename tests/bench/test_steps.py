@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 from tiny_families import FAMILIES, SIZES
 
 from nibble.bench.steps import rl, sampling, workload
@@ -44,7 +45,7 @@ def test_the_floor_is_that_of_a_case_worked_out_on_paper(shape):
             for n in (1, 2)
         )
     # One step of two greedy twins: 3 of 8 experts in 2 layers, and 11 positions each, of which they share 9.
-    assert (long - short).tolist() == [1, 6, 22, 13]
+    assert (long - short).tolist() == [1, 6, 22, 13, 2]
     expert = 3 * (64 * 32 * 9 // 16 + 4 + 16 * (64 + 32) * size)
     layer = 2 * (2 * 64 * 64 + 2 * 32 * 64) + size * (2 * 64 + 2 * 16 + 8 * 64)
     read = 6 * expert + 2 * layer + 2 * 320 * 64 + size * 64 + 22 * 2 * 64 * size
@@ -65,6 +66,18 @@ def test_the_record_has_nibble_beside_its_peers(nibble, shape):
     nibble("bench", "steps", "--shape", shape, "--part=training", "--no-peers", "--out", shape / "steps.json")
     again = json.loads((shape / "steps.json").read_text())
     assert again["sampling"] == [drawn] and [entry["peers"] for entry in again["training"]] == [{}]
+
+
+def test_a_hybrid_is_timed_and_its_floor_reads_and_writes_each_rows_state(nibble, shape):
+    config = SIZES | FAMILIES["qwen3_5_moe_text"] | {"max_position_embeddings": 1024}
+    (shape / "config.json").write_text(json.dumps(config))
+    printed = nibble("bench", "steps", "--shape", shape, "--rows", 8, "--layers", 2)
+    assert "times the floor" in printed and "SFT of 2 x 16" in printed and "transformers" in printed
+    tally = Tally(workload.open_shape(str(shape), None, ()).setup)
+    one, three = (tally.figures(torch.tensor([1.0, 0, 0, 0, rows]), 11, 1e3)["floor_ms"] for rows in (1, 3))
+    assert (
+        three - one == 2 * 2 * 2 * (3 * 96 + 4 * 8 * 16) * 4
+    )  # Rows, both ways, layers, a tail and matrices.
 
 
 def test_one_rank_of_a_layout_is_timed_with_its_peers_absent(nibble, shape, monkeypatch):

@@ -2,17 +2,22 @@
 
 import inspect
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
 from tiny_models import relative_error
 from torch.nn import functional
 from transformers.models.qwen3_next import modeling_qwen3_next
 
 from nibble.model import recurrence
 from nibble.model.mixers.delta_net import TOKENS_A_CHUNK
+from nibble.model.parallel import Ranks
 from nibble.model.recurrence import TreeRecurrence, waves
 from nibble.model.tree import TokenTree
+from nibble.model.weight import Weight
 
 # Without the wrapper, which on a card would give flash-linear-attention's kernels.
 token_by_token = inspect.unwrap(modeling_qwen3_next.torch_recurrent_gated_delta_rule)
@@ -95,6 +100,17 @@ def test_waves_reach_flash_linear_attention_in_a_form_that_it_accepts(monkeypatc
     monkeypatch.setattr(chunk.ChunkGatedDeltaRuleFunction, "apply", apply)
     monkeypatch.setattr(recurrence, "has_kernels", lambda _: True)
     check(forked(1, 20), 8)
+
+
+def test_a_rank_reads_its_part_of_each_section_from_a_stored_state(tmp_path):
+    second_of_two = SimpleNamespace(size=lambda: 2, rank=lambda: 1)
+    ranks = Ranks(torch.device("cpu"), SimpleNamespace(tp=second_of_two, dp=second_of_two))
+    shard = ranks.shard(Weight((8, 1), 0, sections=(2, 2, 4)))
+    save_file({"b": (whole := torch.arange(8.0).view(8, 1))}, tmp_path / "state")
+    with safe_open(tmp_path / "state", "pt") as stored:
+        assert (
+            shard.cut(stored.get_slice("b")).tolist() == whole[shard.index].tolist() == [[1], [3], [6], [7]]
+        )
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from nibble.bench.steps.training import timed
 from nibble.bench.steps.workload import GROUP, PROMPT_TOKENS, Shape, seconds
+from nibble.model.recurrence import has_kernels
 
 SHORT, LONG = 2, 10
 
@@ -19,7 +20,12 @@ def add_peers(shape: Shape, sampling: list[dict[str, Any]], training: list[dict[
     model = _if_it_fits(partial(_build, shape))
     for entry in sampling:
         entry["peers"]["transformers"] = model and _if_it_fits(partial(_sample, model, shape, entry["rows"]))
-    for entry in training if find_spec("peft") else ():
+    # On a card transformers takes flash-linear-attention's kernels, even where their backward refuses to run.
+    setup = shape.setup
+    is_barred = (
+        setup.device == "cuda" and setup.architecture.state(1) and not has_kernels(torch.device("cuda", 0))
+    )
+    for entry in training if find_spec("peft") and not is_barred else ():
         entry["peers"]["transformers+peft"] = model and _if_it_fits(partial(_train, model, shape))
 
 
