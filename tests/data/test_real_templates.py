@@ -235,3 +235,13 @@ def test_another_template_file_replaces_the_models_own(tmp_path):
     assert trained(Template.from_settings(folder, settings), *CALLED)[0].startswith("<tool_call>")
     with pytest.raises(Refusal, match="there is no file 'gone"):
         Template.from_settings(folder, TemplateSettings(chat_template="gone.jinja"))
+
+
+def test_an_empty_think_block_is_not_trained_before_the_turns_own(open_template):
+    source = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}:{{ '<think></think>' if m.role == 'assistant' }}"
+        "{{ m.content }}<|im_end|>{% endfor %}{{ '<|im_start|>assistant:' if add_generation_prompt }}"
+    )
+    template = open_template("smollm2", source=source)
+    for content, expected in (("<think>Hm.</think>Yes.",) * 2, ("Yes.", "<think></think>Yes.")):
+        assert trained(template, ASKED, say("assistant", content)) == [f"{expected}<|im_end|>"]

@@ -5,13 +5,15 @@ from collections.abc import Mapping, Sequence
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from nibble.data.dialect import ANSWER, CALL, OPENED, QUESTION, RESULT, TOOLS, Dialect
+from nibble.data.dialect import ANSWER, CALL, CLOSE, OPEN, OPENED, QUESTION, RESULT, TOOLS, Dialect
 from nibble.data.vocabulary import Vocabulary, any_of
 from nibble.errors import Refusal
 
 Messages = Sequence[Mapping[str, Any]]
 
 _HERE = "NIBBLEqHEREqMARK"
+# Kimi's template puts an empty block before every finished turn, also one that brings its own.
+_SECOND_BLOCK = re.compile(rf"\A\s*{OPEN}\s*{CLOSE}\s*(?={OPEN})")
 _HALF_A_TAG = re.compile(r"<[^<>\s]*\Z")
 
 
@@ -41,6 +43,7 @@ class Turns:
         if is_partial and not calls:
             message = {**message, "content": message["content"] + _HERE}
         prompt, written, as_served = self._divide(before, message, tools)
+        written = _SECOND_BLOCK.sub("", written)
         own = self._stop.search(written)
         answer = written[: own.start()] if own else written
         if is_partial:
