@@ -67,6 +67,7 @@ def compare_merges(
     print(f"Right on {len(unseen)} new prompts: {before:.1%} after SFT, {after:.1%} after RL.")
     ways: dict[str, Any] = {
         "nearest": {"rounding": "nearest"},
+        "stochastic": {"rounding": "stochastic"},
         "prompts": {"calibration": prompts},
         "own-text": {},
     }

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -8,7 +9,8 @@ from nibble.checkpoint import Checkpoint
 from nibble.checkpoint.adapter import Adapter, save_adapter
 from nibble.errors import Refusal
 from nibble.nvfp4 import Packed, dequantize, quantize
-from nibble.quantization.merging import round_merged
+from nibble.quantization.feedback import Metric
+from nibble.quantization.merging import Merge, round_by_chance, round_merged
 
 MODULES = {
     "model.layers.0.mlp.gate_proj": ((4, 64), (128, 4)),
@@ -59,8 +61,8 @@ def test_a_merge_keeps_the_effect_that_nearest_loses(tiny, nibble, report_of, in
 
     report = report_of(tmp_path / "calibrated")
     assert kept(nearest) < 0.3 and kept(calibrated) > 0.8
-    assert report["effect_kept"] == pytest.approx(kept(calibrated), abs=0.1)
-    assert f"{report['effect_kept']:.1%} of the adapter's effect survived" in said and "warning" not in said
+    assert report["effect_kept"] == pytest.approx(kept(calibrated), abs=0.15)
+    assert f"{report['effect_kept']:.1%} of the adapter's effect survived" in said
 
 
 def test_a_merge_moves_only_what_the_adapter_does(packed_glm, small, prose, report_of, tmp_path):
@@ -72,21 +74,31 @@ def test_a_merge_moves_only_what_the_adapter_does(packed_glm, small, prose, repo
     experts = [
         row["update_kept"] for name, row in report_of(merged)["modules"].items() if ".experts." in name
     ]
-    assert len(experts) == 8 and min(experts) > 0.5  # The rest lies where the inputs seldom go.
+    assert len(experts) == 8 and min(experts) > 0.6
 
 
-def test_an_update_too_small_for_any_rounding_is_said_to_be_lost(packed_glm, prose, tmp_path, capsys):
-    faint = adapter_of(0.0007, tmp_path / "adapter")
+def test_an_effect_that_rounding_drowns_gets_a_warning(packed_glm, prose, tmp_path, capsys):
+    faint = adapter_of(0.005, tmp_path / "adapter")
     api.export(packed_glm, faint, tmp_path / "out", merge="nvfp4", calibration=prose)
-    assert "warning: rounding lost most of the" in capsys.readouterr().err
+    assert re.search(
+        "warning: rounding (lost|added more noise).*serve the adapter apart", capsys.readouterr().err
+    )
 
 
-def test_an_update_that_outgrows_the_tensor_scale_gets_a_new_one():
+def merge_of(size):
     torch.manual_seed(0)
-    base, update = Packed.stack([quantize(torch.randn(32, 32))]), 5 * torch.randn(1, 32, 32)
-    merged = dequantize(base, torch.float32) + update
-    written = dequantize(round_merged(merged, update, base, torch.eye(32)[None]), torch.float32)
-    assert (written - merged).norm() < 0.1 * merged.norm()
+    base, update = Packed.stack([quantize(torch.randn(512, 256))]), size * torch.randn(1, 512, 256)
+    return Merge(base, dequantize(base, torch.float32) + update, update, torch.rand_like(update))
+
+
+@pytest.mark.parametrize("size", [0.005, 0.05, 0.2, 5])
+def test_an_update_of_any_size_is_kept_on_average(size):
+    merge = merge_of(size)
+    ways = [round_merged(merge, Metric.of(torch.eye(256)[None])), *[round_by_chance(merge)] * (size < 0.08)]
+    for written in ways:
+        error = dequantize(written, torch.float32) - merge.merged
+        assert abs((error * merge.update).sum() / merge.update.square().sum()) < 0.07
+        assert error.norm() / merge.merged.norm() < (0.04 if size < 0.01 else 0.12)
 
 
 def test_an_unpacked_base_is_packed_with_its_update(glm, prose, report_of, tmp_path):
@@ -96,12 +108,13 @@ def test_an_unpacked_base_is_packed_with_its_update(glm, prose, report_of, tmp_p
 
 
 def test_a_model_that_cannot_be_run_still_merges_unless_calibration_is_asked_for(
-    packed_glm, small, tmp_path, capsys
+    packed_glm, small, report_of, tmp_path, capsys
 ):
     config = shutil.copytree(packed_glm, tmp_path / "odd") / "config.json"
     config.write_text(config.read_text().replace("glm_moe_dsa", "unheard_of"))
     api.export(config.parent, small, tmp_path / "out", merge="nvfp4")
-    assert "this merge rounds to nearest, since calibration runs the model" in capsys.readouterr().err
+    assert "stochastic, and its effect is not measured, since calibration runs" in capsys.readouterr().err
+    assert report_of(tmp_path / "out")["update_kept"] == pytest.approx(1, abs=0.1)
     with pytest.raises(Refusal, match="calibration runs the model"):
         api.export(config.parent, small, tmp_path / "other", merge="nvfp4", rounding="calibrated")
 

@@ -15,7 +15,7 @@ from nibble.data.evaluation import read_both
 from nibble.data.sources import open_evaluation, open_source
 from nibble.errors import Refusal
 from nibble.experiment.settings import RlCommandSettings
-from nibble.quantization.settings import Method, RoundingSettings
+from nibble.quantization.settings import MergeMethod, Method, RoundingSettings
 from nibble.train.run.job import Job
 from nibble.train.settings import SftSettings
 
@@ -186,7 +186,7 @@ def export(
     *,
     consumer: Literal["peft", "sglang"] = "peft",
     merge: Literal["bf16", "nvfp4"] | None = None,
-    rounding: Method | None = None,
+    rounding: MergeMethod | None = None,
     calibration: Place | None = None,
     **settings: Any,
 ) -> Path:
@@ -209,7 +209,9 @@ def export(
     return places[2]
 
 
-def _rounding(rounding: Method | None, calibration: Place | None, others: dict[str, Any]) -> RoundingSettings:
+def _rounding(
+    rounding: MergeMethod | None, calibration: Place | None, others: dict[str, Any]
+) -> RoundingSettings:
     file = None if calibration is None else _place("calibration", calibration)
     return RoundingSettings.parse(others | {"rounding": rounding, "calibration": file})
 

@@ -33,8 +33,8 @@ class Rounded(NamedTuple):
     activation_scale: float | None = None  # It multiplies.
 
 
-class Calibration(Protocol):
-    """Rounds whole weights by what flows through the model. They are asked for in the model's order."""
+class Rounder(Protocol):
+    """Rounds whole weights, and not a band at a time. They are asked for in the model's order."""
 
     identity: str  # Differs wherever the bytes would.
     names: Collection[str]
@@ -62,7 +62,7 @@ class Rewrite:
     template: str | None = None  # A chat template to replace the source's.
     rounding: str = "nearest"  # The report's name for the next two.
     pack_band: Callable[[Tensor, float], Packed] = quantize  # Given some rows, and the whole's amax.
-    calibration: Calibration | None = None  # For the weights that it names.
+    rounder: Rounder | None = None  # For the weights that it names.
 
     def __post_init__(self) -> None:
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -83,8 +83,8 @@ class Rewrite:
         with drafting(target, list(modules.values()), self._inputs(), small_files) as draft:
             if done := [name for name in names if name in draft.done]:
                 notice(f"resuming: {len(done)} of {len(names)} tensors are already written")
-            if self.calibration:
-                self.calibration.begin(draft)
+            if self.rounder:
+                self.rounder.begin(draft)
             with progress(title, sum(sizes.values()), sum(sizes[name] for name in done)) as advance:
                 for name in (name for name in names if name not in draft.done):
                     draft.record(name, self._write_weight(name, draft.tensors), list(self._specs(name)))
@@ -120,18 +120,18 @@ class Rewrite:
         return require_finite(base + update, f"the merged {name}", self.source.folder), update
 
     def _assess(self, draft: Draft) -> dict[str, Any]:
-        if not self.calibration:
+        if not self.rounder:
             return {}
         draft.save()
         weights = gather(draft.tensors, self.source.config, self.source.declaration.fp8_block)
-        return self.calibration.assess(replace(self.source, folder=draft.folder, weights=weights))
+        return self.rounder.assess(replace(self.source, folder=draft.folder, weights=weights))
 
-    def _is_calibrated(self, name: str) -> bool:
-        return self.calibration is not None and name in self.calibration.names
+    def _has_rounder(self, name: str) -> bool:
+        return self.rounder is not None and name in self.rounder.names
 
     def _has_activation_scale(self, name: str) -> bool:
-        gives = self.calibration is not None and self.calibration.gives_activation_scales
-        return bool(self.source.weights[name].activation_scale) or (gives and self._is_calibrated(name))
+        gives = self.rounder is not None and self.rounder.gives_activation_scales
+        return bool(self.source.weights[name].activation_scale) or (gives and self._has_rounder(name))
 
     def _place(self, name: str) -> Place:
         """Servers load packed experts one by one. Otherwise a weight goes where the source had it."""
@@ -163,7 +163,7 @@ class Rewrite:
         values, *scales = (tensors[key] for key in self._specs(name))
         at = part * math.prod(weight.shape)
         rounds, rounding = self.rounds(name), Rounding()
-        chosen = self.calibration.take(name) if self.calibration and self._is_calibrated(name) else None
+        chosen = self.rounder.take(name) if self.rounder and self._has_rounder(name) else None
         for rows in self._bands(name):
             result: Tensor | Packed
             if rounds:
@@ -234,7 +234,7 @@ class Rewrite:
             matrices = [name for name, w in weights.items() if name.endswith(".weight") and len(w.shape) == 2]
             unpacked = [module_of(self._place(name).name) for name in matrices if name not in self.packed]
             carried = all(weights[name].layout and weights[name].activation_scale for name in self.packed)
-            measured = self.calibration is not None and self.calibration.gives_activation_scales
+            measured = self.rounder is not None and self.rounder.gives_activation_scales
             config["quantization_config"], own_file = declare(
                 self.layout,
                 {module_of(self._place(name).name) for name in self.packed},
@@ -256,7 +256,7 @@ class Rewrite:
         ]
         digest = hashlib.sha256(repr((stamps, self.source.declaration, self.factor_scale)).encode())
         if self.rounding != "nearest":
-            digest.update(repr((self.rounding, self.calibration and self.calibration.identity)).encode())
+            digest.update(repr((self.rounding, self.rounder and self.rounder.identity)).encode())
         for name, pair in self.factors.items():
             digest.update(name.encode())
             for factor in pair:

@@ -46,6 +46,13 @@ class Rounding(StrEnum):
     CALIBRATED = "calibrated"
 
 
+class MergeRounding(StrEnum):
+    NEAREST = "nearest"
+    SEARCH = "search"
+    STOCHASTIC = "stochastic"
+    CALIBRATED = "calibrated"
+
+
 Calibration = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="Chats, prompts or plain text. By default the model writes its own."),
@@ -53,7 +60,7 @@ Calibration = Annotated[
 CalibrationTokens = Annotated[
     int | None, typer.Option(help="How much text to calibrate on.  [default: 16384, or 2048 an expert]")
 ]
-Seed = Annotated[int, typer.Option(help="Of the calibration text.")]
+Seed = Annotated[int, typer.Option(help="Of the calibration text, and of a merge's chances.")]
 
 
 @commands.command()
@@ -156,7 +163,7 @@ def export(
     ] = None,
     merge: Annotated[Merge | None, typer.Option(help="Write a whole model with the adapter added.")] = None,
     rounding: Annotated[
-        Rounding | None, typer.Option(help="Of a merge into nvfp4.  [default: calibrated]")
+        MergeRounding | None, typer.Option(help="Of a merge into nvfp4.  [default: calibrated]")
     ] = None,
     calibration: Calibration = None,
     calibration_tokens: CalibrationTokens = None,
@@ -215,13 +222,14 @@ def bench_rounding(
     tokens: Annotated[int, typer.Option(min=2, max=65536, help="Of prose, and as many of code.")] = 4096,
     keep: Annotated[Path | None, typer.Option(help="A new folder in which to leave the checkpoints.")] = None,
     peer: Annotated[bool, typer.Option("--peer", help="Also ModelOpt's GPTQ, for a dense model.")] = False,
+    calibration: Calibration = None,
     out: Record = None,
 ) -> None:
     """Each way of rounding: its KL from the source on prose and on code, its time and its memory."""
     from nibble.bench.rounding import measure, table
 
     methods = [choice.value for choice in dict.fromkeys(method or Rounding)]
-    _show(figures := measure(model, methods, tokens, keep, peer), table(figures), out)
+    _show(figures := measure(model, methods, tokens, keep, peer, calibration), table(figures), out)
 
 
 @bench.command("calibration")

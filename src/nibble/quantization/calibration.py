@@ -3,7 +3,7 @@
 import gc
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +24,7 @@ from nibble.quantization import fidelity, text
 from nibble.quantization.feedback import Metric, round_with_feedback
 from nibble.quantization.grid import tensor_scale_for
 from nibble.quantization.layerwise import Layerwise, matrices
-from nibble.quantization.merging import round_merged
+from nibble.quantization.merging import Merge, read_merge, round_merged, take_apart
 from nibble.quantization.settings import RoundingSettings
 from nibble.quantization.sources import nearest, unrounded
 from nibble.quantization.statistics import Inputs, listening
@@ -50,7 +50,9 @@ class Calibrator:
     def __init__(self, plan: Rewrite, architecture: Architecture, settings: RoundingSettings) -> None:
         self.plan, self.architecture, self.settings = plan, architecture, settings
         self.groups = list(_groups(plan, architecture))
-        self.names = {name for group in self.groups for names in group.names for name in names}
+        self.names: Collection[str] = {
+            name for group in self.groups for names in group.names for name in names
+        }
         self.gives_activation_scales = settings.activation_scales
         self.tokens = settings.calibration_tokens or default_tokens(architecture)
         self.file = settings.calibration
@@ -142,7 +144,7 @@ class Calibrator:
         for group, inputs in heard:
             # A server quantizes the rows of all experts under one scale.
             scale = inputs.amax / (LARGEST_CODE * LARGEST_BLOCK_SCALE) or 1.0
-            for name, packed in round_group(self.plan, group, inputs):
+            for name, packed in _round_group(self.plan, group, inputs, self.settings.seed):
                 self._ready[name] = Rounded(packed, scale if self.gives_activation_scales else None)
 
 
@@ -151,40 +153,22 @@ def default_tokens(architecture: Architecture) -> int:
     return max(TOKENS, TOKENS_AN_EXPERT * experts.count // experts.topk if experts else 0)
 
 
-def round_group(plan: Rewrite, group: Group, inputs: Inputs) -> Iterator[tuple[str, Packed]]:
-    heights, width = (
-        [plan.source.shape(n)[0] for n in group.names[0]],
-        plan.source.shape(group.names[0][0])[1],
-    )
+def _round_group(plan: Rewrite, group: Group, inputs: Inputs, seed: int) -> Iterator[tuple[str, Packed]]:
+    heights, [width, *_] = zip(*map(plan.source.shape, group.names[0]), strict=True)
     step = max(1, VALUES_AT_A_TIME[plan.device.type] // (width * (width + sum(heights))))
     for start in range(0, len(group.names), step):
         batch = group.names[start : start + step]
-        packed = _round_batch(plan, batch, inputs.moments(range(start, start + len(batch))))
-        for names, codes, scales, scale in zip(
-            batch, packed.codes, packed.block_scales, packed.tensor_scale, strict=True
-        ):
-            for name, *parts in zip(names, codes.split(heights), scales.split(heights), strict=True):
-                yield name, Packed(parts[0], parts[1], scale)
+        packed = _round_batch(plan, batch, Metric.of(inputs.moments(range(start, start + len(batch)))), seed)
+        for names, *parts in zip(batch, packed.codes, packed.block_scales, packed.tensor_scale, strict=True):
+            yield from take_apart(plan, names, Packed(*parts)).items()
 
 
-def _round_batch(plan: Rewrite, batch: Sequence[Sequence[str]], moments_EII: torch.Tensor) -> Packed:
-    names, shape = [name for names in batch for name in names], (len(batch), -1, moments_EII.shape[1])
-    exact, updates = zip(*map(plan.exact, names), strict=True)
-    exact_EOI = torch.cat(exact).view(shape)
-    if not all(map(plan.source.is_packed, names)):
-        return round_with_feedback(
-            exact_EOI, Metric.of(moments_EII), tensor_scale_for(exact_EOI.abs().amax((1, 2)))
-        )
-    update_EOI = torch.cat(
-        [torch.zeros_like(w) if u is None else u for w, u in zip(exact, updates, strict=True)]
-    )
-    base = Packed.stack([_fused([plan.source.read(name) for name in names]) for names in batch])
-    return round_merged(exact_EOI, update_EOI.view(shape), base.to(plan.device), moments_EII)
-
-
-def _fused(parts: Sequence[Any]) -> Packed:
-    scale = parts[0].tensor_scale * all(part.tensor_scale == parts[0].tensor_scale for part in parts)
-    return Packed(torch.cat([p.codes for p in parts]), torch.cat([p.block_scales for p in parts]), scale)
+def _round_batch(plan: Rewrite, batch: Sequence[Sequence[str]], metric: Metric, seed: int) -> Packed:
+    if all(plan.source.is_packed(name) for names in batch for name in names):
+        base, *others = zip(*(read_merge(plan, names, seed) for names in batch), strict=True)
+        return round_merged(Merge(Packed.stack(base), *map(torch.stack, others)), metric)
+    exact_EOI = torch.stack([torch.cat([plan.exact(name)[0] for name in names]) for names in batch])
+    return round_with_feedback(exact_EOI, metric, tensor_scale_for(exact_EOI.abs().amax((1, 2))))
 
 
 def _groups(plan: Rewrite, architecture: Architecture) -> Iterator[Group]:

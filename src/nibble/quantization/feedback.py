@@ -39,14 +39,24 @@ class Metric(NamedTuple):
 
 
 def round_with_feedback(
-    weight_EOI: Tensor, metric: Metric, tensor_scale_E: Tensor, own_scales_EON: Tensor | None = None
+    weight_EOI: Tensor,
+    metric: Metric,
+    tensor_scale_E: Tensor,
+    own_scales_EON: Tensor | None = None,
+    nudge_EOI: Tensor | None = None,
 ) -> Packed:
-    """`own_scales_EON` is one more candidate for each block, which wins a tie."""
+    """`own_scales_EON` is one more candidate for each block, which wins a tie.
+
+    Each value is rounded as if `nudge_EOI` were added to it. The error that is fed back is the true one.
+    """
     order_EI, factor_EII = metric
     blocks_EN = order_EI[:, ::BLOCK] // BLOCK
     # Each column turns from the weights into their error once it is rounded.
     work_EIO = _reorder(weight_EOI.mT.contiguous(), order_EI).div_(tensor_scale_E[:, None, None])
     own_ENO = None if own_scales_EON is None else _reorder(own_scales_EON.mT.contiguous(), blocks_EN)
+    nudge_EIO = None
+    if nudge_EOI is not None:
+        nudge_EIO = _reorder(nudge_EOI.mT.contiguous(), order_EI).div_(tensor_scale_E[:, None, None])
     units_EIO, scales = torch.empty_like(work_EIO), []
     for start in range(0, work_EIO.shape[1], BLOCK):
         block = slice(start, start + BLOCK)
@@ -57,6 +67,10 @@ def round_with_feedback(
         identity = torch.eye(BLOCK, device=local_EBB.device)
         inverse_EBB = torch.linalg.solve_triangular(local_EBB, identity, upper=False)
         target_EBO = work_EIO[:, block].baddbmm(inverse_EBB, owed_EBO)
+        if nudge_EIO is not None:  # So shaped, it reaches each column's own term of the cost and no other.
+            target_EBO += inverse_EBB @ (
+                nudge_EIO[:, block] * local_EBB.diagonal(dim1=1, dim2=2).unsqueeze(2)
+            )
         scales_ECO = candidates(target_EBO.abs().amax(1))
         if own_ENO is not None:
             scales_ECO = torch.cat((own_ENO[:, start // BLOCK, None], scales_ECO), 1)

@@ -26,8 +26,13 @@ def snap(units: Tensor) -> Tensor:
     They lie half a power of two apart, from 1 on. Adding a number whose last bit is worth that much rounds.
     """
     units = units.clamp(-LARGEST_CODE, LARGEST_CODE)
-    power = (units.view(torch.int32) & _EXPONENT_BITS).view(torch.float32).clamp_min_(1.0)
+    power = _power_of_two(units)
     return units.add_(power, alpha=1.5 * 2**22).sub_(power, alpha=1.5 * 2**22)
+
+
+def gap(units: Tensor) -> Tensor:
+    """Between the two values of the grid that lie on either side."""
+    return _power_of_two(units).mul_(0.5)
 
 
 def candidates(amax_N: Tensor) -> Tensor:
@@ -53,3 +58,7 @@ def search(weight: Tensor, amax: float) -> Packed:
     scales_N = torch.cat(scales)
     units = blocks_NB.div_(scales_N[:, None]).view_as(weight)
     return encode(units, scales_N.view(len(weight), -1), tensor_scale)
+
+
+def _power_of_two(units: Tensor) -> Tensor:
+    return (units.view(torch.int32) & _EXPONENT_BITS).view(torch.float32).clamp_min_(1.0)

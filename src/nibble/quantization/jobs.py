@@ -10,6 +10,7 @@ from nibble.checkpoint.names import Pack, module_of
 from nibble.checkpoint.rewrite import Rewrite
 from nibble.errors import Refusal
 from nibble.quantization.grid import search
+from nibble.quantization.merging import ByChance
 from nibble.quantization.settings import RoundingSettings
 from nibble.system.progress import notice
 
@@ -21,6 +22,8 @@ def quantize(
 ) -> dict[str, Any]:
     """Writes an NVFP4 copy of `model`, and returns the report that it leaves in `target`."""
     settings = RoundingSettings.parse(dict(settings) | {"rounding": settings.rounding or "nearest"})
+    if settings.rounding == "stochastic":
+        raise Refusal("stochastic rounding is for a merge; choose nearest, search or calibrated")
     _require_file(settings)
     plan = plan_packing(model, target, layout, pack)
     if settings.rounding != "nearest" and not any(map(plan.rounds, plan.packed)):
@@ -44,7 +47,8 @@ def merge(
         except Refusal as refusal:
             if settings.chosen:
                 raise
-            notice(f"warning: this merge rounds to nearest, since {refusal}")
+            notice(f"This merge is stochastic, and its effect is not measured, since {refusal}.")
+            plan = _rounded_by(plan, settings.model_copy(update={"rounding": "stochastic"}))
     report = plan.write(target, "merge")
     if loss := _loss(report, into):
         notice(f"warning: {loss}; export without --merge, and serve the adapter apart")
@@ -56,6 +60,8 @@ def _rounded_by(plan: Rewrite, settings: RoundingSettings) -> Rewrite:
         return plan
     if settings.rounding == "search":
         return replace(plan, rounding="search", pack_band=search)
+    if settings.rounding == "stochastic":
+        return replace(plan, rounding="stochastic", pack_band=search, rounder=ByChance(plan, settings.seed))
     # Megatron takes seconds to import, which the other methods need not wait for.
     from nibble.model.families import read_architecture
     from nibble.quantization.calibration import Calibrator
@@ -63,14 +69,14 @@ def _rounded_by(plan: Rewrite, settings: RoundingSettings) -> Rewrite:
     try:
         architecture = read_architecture(plan.source.config)
     except Refusal as refusal:
-        raise Refusal(f"calibration runs the model, and {refusal}. Rounding by search runs nothing") from None
+        raise Refusal(f"calibration runs the model, and {refusal}") from None
     calibrator = Calibrator(plan, architecture, settings)
     outside = sorted(name for name in plan.packed if name not in calibrator.names)
     if settings.activation_scales and outside:
         raise Refusal(f"{module_of(outside[0])} is not calibrated, so it has no activation scale")
     if searched := list(filter(plan.rounds, outside)):
         notice(f"{len(searched)} layers, such as {module_of(searched[0])}, are never run, and so get search")
-    return replace(plan, rounding="calibrated", pack_band=search, calibration=calibrator)
+    return replace(plan, rounding="calibrated", pack_band=search, rounder=calibrator)
 
 
 def _require_file(settings: RoundingSettings) -> None:
@@ -83,6 +89,8 @@ def _loss(report: dict[str, Any], into: str) -> str | None:
     if "effect_kept" in report:
         kept = report["effect_kept"]
         share = "most" if kept < 0.5 else "much"
+        if kept >= LEAST_KEPT and report["kl"] > report["base"]["kl"]:
+            return "rounding added more noise than the adapter has effect on the held-out text"
         return (
             f"rounding lost {share} of the adapter's effect, and kept {kept:.0%}"
             if kept < LEAST_KEPT
@@ -92,5 +100,10 @@ def _loss(report: dict[str, Any], into: str) -> str | None:
         return None
     if (kept := report["update_kept"]) < 0.9:
         return f"rounding lost {'most' if kept < 0.5 else 'part'} of the update, and kept {kept:.0%}"
-    # bf16's noise is that of any model held in bf16, however small the update beside it.
-    return "rounding buried the update in noise" if into == "nvfp4" and report["update_noise"] > 0.5 else None
+    # bf16's noise is that of any model held in bf16, and stochastic steps add far less than packing did.
+    is_noisy = (
+        into == "nvfp4"
+        and report.get("rounding") not in ("stochastic", "calibrated")
+        and report["update_noise"] > 0.5
+    )
+    return "rounding buried the update in noise" if is_noisy else None

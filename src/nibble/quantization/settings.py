@@ -10,10 +10,11 @@ from nibble.settings import Settings
 FEWEST_TOKENS = 1024
 
 Method = Literal["nearest", "search", "calibrated"]
+MergeMethod = Literal[Method, "stochastic"]
 
 
 class RoundingSettings(Settings):
-    rounding: Method | None = None
+    rounding: MergeMethod | None = None
     """By default `nearest`, and for a merge `calibrated` wherever that can run."""
     calibration: Path | None = None
     """A file of chats, prompts or plain text to calibrate on. Unset, the model writes its own."""
@@ -26,7 +27,7 @@ class RoundingSettings(Settings):
 
     @model_validator(mode="after")
     def _calibrates_if_asked(self) -> Self:
-        if self.rounding in ("nearest", "search") and self.asks_for_calibration:
+        if self.rounding not in (None, "calibrated") and self.asks_for_calibration:
             raise ValueError(f"{self.asks_for_calibration} needs rounding calibrated, not {self.rounding}")
         return self
 

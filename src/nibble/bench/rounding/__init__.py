@@ -35,17 +35,21 @@ TEXTS = {
 }
 
 
-def measure(model: str, methods: Sequence[str], tokens: int, keep: Path | None, peer: bool) -> dict[str, Any]:
+def measure(
+    model: str, methods: Sequence[str], tokens: int, keep: Path | None, peer: bool, calibration: Path | None
+) -> dict[str, Any]:
     """The texts ship with Python, so they vary with its version. Calibration sees neither."""
     if keep:
         require_new(keep)
     source, rows = locate(model), {}
+    given = [f"--calibration={calibration}"] if calibration else []
     tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     windows = {kind: _windows(tokenizer, text, -(-tokens // WINDOW)) for kind, text in TEXTS.items()}
     with tempfile.TemporaryDirectory() as scratch:
         folder = keep or Path(scratch)
         for method in methods:
-            rows[method] = timed("-m", "nibble", "quantize", model, folder / method, f"--rounding={method}")
+            flags = [f"--rounding={method}", *(given if method == "calibrated" else [])]
+            rows[method] = timed("-m", "nibble", "quantize", model, folder / method, *flags)
             report = json.loads((folder / method / REPORT).read_bytes())
             rows[method]["report"] = {k: v for k, v in report.items() if k not in ("layers", "modules")}
         wanted = _predictions(load(source), windows)
@@ -56,9 +60,9 @@ def measure(model: str, methods: Sequence[str], tokens: int, keep: Path | None, 
         if peer:
             from nibble.bench.rounding.peer import round_with_modelopt
 
-            version = round_with_modelopt(theirs := load(source), source, Path(scratch))
+            version = round_with_modelopt(theirs := load(source), source, Path(scratch), calibration)
             rows["modelopt"] = {"version": version, **_scores(_predictions(theirs, windows), wanted, windows)}
-    flags = [f"--model={model}", f"--tokens={tokens}", *(f"--method={method}" for method in methods)]
+    flags = [f"--model={model}", f"--tokens={tokens}", *(f"--method={method}" for method in methods), *given]
     return {
         "format_version": 1,
         "command": shlex.join(["nibble", "bench", "rounding", *flags, *(["--peer"] if peer else [])]),

@@ -113,7 +113,7 @@ def _round(scratch: Path, tokens: int | None) -> None:
     # A file is named, and never read, because with none the whole model would have to fit.
     settings = RoundingSettings(calibration=scratch / "source" / CONFIG, calibration_tokens=tokens)
     plan.rounding, plan.pack_band = "calibrated", search
-    plan.calibration = RandomTokens(plan, read_architecture(plan.source.config), settings)
+    plan.rounder = RandomTokens(plan, read_architecture(plan.source.config), settings)
     figures = {"tokens": plan.write(scratch / "target", "quantize")["calibration"]["tokens"]}
     if torch.cuda.is_initialized():
         figures["card_peak_gb"] = torch.cuda.max_memory_allocated() / 1e9
