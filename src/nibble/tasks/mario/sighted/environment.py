@@ -57,7 +57,7 @@ class SightedMario:
         x, flag, dead, _ = self.outcome
         self._idle_moves = 0 if x > before else self._idle_moves + 1
         lost = not flag and (dead or not move or self._idle_moves >= MOST_IDLE_MOVES)
-        reward = LOSS * lost + IDLE * (x == before)
+        reward = (LOSS if lost else 0.0) + (IDLE if x == before else 0.0)
         info = {"solved": flag, "x": x}
         return describe(self._position.state), reward, flag or lost, False, info
 
