@@ -10,7 +10,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 HERE = Path(__file__).parent
 PAGES = {
-    "measurements.md": {"record": measurements.record, "log": measurements.log},
+    "measurements.md": measurements.READERS,
     "reference/commands.md": {"commands": commands.described()},
     "reference/settings.md": {"settings": settings.described()},
 }

@@ -3,8 +3,12 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean
 from typing import Any
+
+import numpy as np
+
+from nibble.report.measures import interval, last_tenth
 
 RECORDS = Path(__file__).parents[2] / "results/reference"
 
@@ -15,6 +19,11 @@ def record(name: str) -> dict[str, Any]:
 
 def log(name: str) -> list[dict[str, Any]]:
     return [json.loads(line) for line in (RECORDS / name).read_text(encoding="utf-8").splitlines()]
+
+
+def final_rewards(arm: str, seeds: Iterable[int]) -> np.ndarray:
+    logs = (log(f"{arm}/seed{seed}/rl/metrics.jsonl") for seed in seeds)
+    return np.array([last_tenth(np.array([line["reward_mean"] for line in lines])) for lines in logs])
 
 
 def where(rows: Iterable[dict[str, Any]], **wanted: Any) -> list[dict[str, Any]]:
@@ -57,6 +66,6 @@ def machine(hardware: dict[str, Any]) -> str:
     return f"{hardware['cpu']} with {hardware['cores']} cores{threads.format(**hardware)}"
 
 
-FILTERS = {
-    each.__name__: each for each in (where, only, fixed, percent, digits, span, over, machine, mean, median)
-}
+READERS = {each.__name__: each for each in (record, log, final_rewards)}
+FILTERS = {each.__name__: each for each in (where, only, fixed, percent, digits, span, over, machine)}
+FILTERS |= {"mean": mean, "interval": lambda differences: interval(list(differences))}
