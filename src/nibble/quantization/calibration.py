@@ -18,6 +18,7 @@ from nibble.checkpoint.writer import Draft
 from nibble.errors import Refusal
 from nibble.model.architecture import Architecture
 from nibble.model.settings import ModelSettings
+from nibble.model.source import check_weights
 from nibble.nvfp4 import Packed
 from nibble.nvfp4.format import LARGEST_BLOCK_SCALE, LARGEST_CODE
 from nibble.quantization import fidelity, text
@@ -49,6 +50,7 @@ class Group:
 class Calibrator:
     def __init__(self, plan: Rewrite, architecture: Architecture, settings: RoundingSettings) -> None:
         self.plan, self.architecture, self.settings = plan, architecture, settings
+        check_weights(plan.source, architecture)
         self.groups = list(_groups(plan, architecture))
         self.names: Collection[str] = {
             name for group in self.groups for names in group.names for name in names
@@ -56,7 +58,9 @@ class Calibrator:
         self.gives_activation_scales = settings.activation_scales
         self.tokens = settings.calibration_tokens or default_tokens(architecture)
         self.file = settings.calibration
-        self.identity = repr((self.tokens, settings.seed, self.file and _digest(self.file)))
+        self.identity = repr(
+            (self.tokens, settings.seed, self.file and _digest(self.file), plan.source.config)
+        )
         # Statistics do not need the precision that a CPU's training gets.
         quick = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
         self.model_settings = ModelSettings(dtype="bf16" if quick else "auto")

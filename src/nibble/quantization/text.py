@@ -45,7 +45,7 @@ def own_text(
     chance, length = random.Random(seed), min(SAMPLE, architecture.max_positions // 2)
     count = max(-(-with_held_out(tokens) // length), 4)
     words, start, opening = list(range(architecture.vocabulary)), [], []
-    if template:
+    if template and max(template.tokenizer.get_vocab().values()) < architecture.vocabulary:
         special = set(template.tokenizer.added_tokens_decoder)
         words = [word for word in words[: len(template.tokenizer)] if word not in special]
         start = _start_of_text(template.tokenizer)

@@ -4,6 +4,7 @@ import json
 import shlex
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -70,7 +71,7 @@ def table(figures: dict[str, Any]) -> str:
 
 
 def _shape(name: str, layers: int, tokens: int | None) -> dict[str, Any]:
-    """Layers cost the difference between the two runs. The rest is the start, the embedding and the head."""
+    """Layers cost the difference between the two runs. The rest is the embedding and the head."""
     config = read_json((SHAPES / name if (SHAPES / name).is_dir() else locate(name, weights=False)) / CONFIG)
     if 2 * layers > (depth := read_architecture(config).layers):
         raise Refusal(f"{name} has {depth} layers, fewer than twice {layers}")
@@ -80,8 +81,8 @@ def _shape(name: str, layers: int, tokens: int | None) -> dict[str, Any]:
             # Dense layers at the start would be all that a cut holds.
             write_json(Path(scratch, "source", CONFIG), cut(config, count) | {"first_k_dense_replace": 0})
             timed("-m", __name__, "make", scratch)
-            figures = timed("-m", __name__, "round", scratch, json.dumps(tokens))
-            runs.append({"layers": count, **figures, **read_json(Path(scratch, "figures.json"))})
+            peak = timed("-m", __name__, "round", scratch, json.dumps(tokens))["peak_gb"]
+            runs.append({"layers": count, "peak_gb": peak, **read_json(Path(scratch, "figures.json"))})
     each = (runs[1]["seconds"] - runs[0]["seconds"]) / layers
     return {
         "shape": name,
@@ -114,7 +115,9 @@ def _round(scratch: Path, tokens: int | None) -> None:
     settings = RoundingSettings(calibration=scratch / "source" / CONFIG, calibration_tokens=tokens)
     plan.rounding, plan.pack_band = "calibrated", search
     plan.rounder = RandomTokens(plan, read_architecture(plan.source.config), settings)
+    start, cpu_start = time.perf_counter(), time.process_time()
     figures = {"tokens": plan.write(scratch / "target", "quantize")["calibration"]["tokens"]}
+    figures |= {"seconds": time.perf_counter() - start, "cpu_seconds": time.process_time() - cpu_start}
     if torch.cuda.is_initialized():
         figures["card_peak_gb"] = torch.cuda.max_memory_allocated() / 1e9
     write_json(scratch / "figures.json", figures)
