@@ -1,6 +1,6 @@
 """The chat templates of the installed TRL, each on a tokenizer of bytes, and how nibble fares with them.
 
-Run as a script, this writes docs/template-table.md.
+Run as a script, this writes docs/reference/template-table.md.
 """
 
 import json
@@ -19,7 +19,7 @@ from nibble.data.template import Template
 from nibble.errors import Refusal
 
 FOLDER = Path(util.find_spec("trl").origin).with_name("chat_templates")
-PAGE = Path(__file__).parents[1] / "docs/template-table.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/template-table.md"
 NAMES = sorted(file.stem for file in FOLDER.glob("*.jinja") if not file.stem.endswith("_training"))
 # mistral_v3 is an early revision that raises at a system message, so its family has the other two.
 SUPPORTED = re.compile(

@@ -1,4 +1,4 @@
-"""docs/trl.md names only what exists, on both sides, and its script runs."""
+"""docs/guide/trl.md names only what exists, on both sides, and its script runs."""
 
 import dataclasses
 import inspect
@@ -19,7 +19,7 @@ from nibble.train.settings import SftSettings
 
 trl = pytest.importorskip("trl")
 
-PAGE = (Path(__file__).parents[1] / "docs/trl.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[1] / "docs/guide/trl.md").read_text(encoding="utf-8")
 SFT, RL = (nibble.sft, SftSettings), (nibble.rl, RlCommandSettings)
 OURS = {"SFTTrainer": SFT, "SFTConfig": SFT, "LoraConfig": SFT, "GRPOTrainer": RL, "GRPOConfig": RL}
 TABLES = {

@@ -1,4 +1,4 @@
-# The first five layers of GLM-5.2, on two nodes of eight B200s. docs/cluster.md is the runbook.
+# The first five layers of GLM-5.2, on two nodes of eight B200s. docs/guide/cluster.md is the runbook.
 model: Pinaster/GLM-5.2_5layer # Or zai-org/GLM-5.2 or nvidia/GLM-5.2-NVFP4, which are then cut.
 layers: 5
 pack: experts # As NVIDIA's is. SGLang cannot serve a packed kv_b_proj.

@@ -1,4 +1,4 @@
-# GLM-5.2 on two nodes of eight B200s. docs/cluster.md is the runbook.
+# GLM-5.2 on two nodes of eight B200s. docs/guide/cluster.md is the runbook.
 model: zai-org/GLM-5.2 # Or nvidia/GLM-5.2-NVFP4, which is used as it comes.
 pack: experts # As NVIDIA's is. SGLang cannot serve a packed kv_b_proj.
 disk_gb: {bf16: 1510, nvfp4: 465, run: 450}

@@ -72,7 +72,7 @@ sweep:
     - {seeds: [100, 101], rl: {lr: 0.0015, clip_grad: 1.0, updates: 1}}
     - {seeds: [100, 101], rl: {lr: 0.0015, clip_grad: 0.15, updates: 1}}
 
-# `snakemake sighted`: two layers, which read eight words and answer with one. docs/sighted.md has the search.
+# `snakemake sighted`: two layers, which read eight words and answer with one. docs/study/sighted.md has the search.
 sighted:
   base:
     examples: 4000

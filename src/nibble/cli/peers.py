@@ -18,7 +18,9 @@ def peers(
     job: Annotated[list[str] | None, typer.Option(help="grpo or sft. [default: both]")] = None,
     trl: Annotated[
         list[str] | None,
-        typer.Option(help="TRL's options, joined by commas; repeat it to try several. See docs/peers.md."),
+        typer.Option(
+            help="TRL's options, joined by commas; repeat it to try several. See docs/reference/peers.md."
+        ),
     ] = None,
     dtype: Annotated[
         Literal["auto", "bf16", "fp32"], typer.Option(help="auto is bf16 where the hardware multiplies it.")

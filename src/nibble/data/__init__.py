@@ -1,4 +1,4 @@
-"""Users' data files, as chats for SFT or prompts for RL. docs/data.md lists the formats and the limits."""
+"""Users' data files, as chats for SFT or prompts for RL. See docs/reference/data.md."""
 
 from nibble.data.chats import Chat, read_chats
 from nibble.data.prompts import read_prompts

@@ -54,7 +54,7 @@ def examine(
         "kernels", lambda: kernels(torch.device(choose_device(settings.model)), settings.model.backend)
     )
     if not sampler:
-        yield Finding("round trip", "skipped", "SGLang is not installed; see docs/sglang.md")
+        yield Finding("round trip", "skipped", "SGLang is not installed; see docs/reference/sglang.md")
         return
 
     def through_sglang() -> Iterator[Finding]:

@@ -16,8 +16,9 @@ class LoraSettings(Settings):
     alpha: PositiveFloat = 64.0
     """The update is scaled by this over the rank."""
     targets: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
-    """The projections to adapt, in dense MLPs, experts or attention. See docs/families.md#lora-targets.
-    `all-linear` is all of these, without routers, the indexer and the head."""
+    """The projections to adapt, in dense MLPs, experts or attention. See
+    docs/reference/families.md#lora-targets. `all-linear` is all of these, without routers, the indexer and
+    the head."""
     experts: Literal["each", "shared-outer", "none"] = "each"
     """`each` gives each routed expert a pair of factors. With `shared-outer`, a layer's experts share the
     factor on the hidden side, which GLM-5.2 needs in order to fit. `none` leaves them alone."""
@@ -46,7 +47,7 @@ class ModelSettings(Settings):
     """Of the activations. `auto` is `bf16` on a card and `fp32` on a CPU. A recent CPU is faster with
     `bf16`."""
     backend: Literal["auto", "torch", "triton", "te"] = "auto"
-    """What multiplies by a packed weight. See docs/kernels.md#back-ends."""
+    """What multiplies by a packed weight. See docs/reference/kernels.md#back-ends."""
     layouts: Literal[1, 2] = 1
     """Copies of each packed weight. `1` serves both passes, and `2` is the baseline for memory."""
     recompute: bool | None = None

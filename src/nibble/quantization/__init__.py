@@ -1,1 +1,4 @@
-"""Ways to choose NVFP4's codes and scales that cost less than rounding to nearest. See docs/quantize.md."""
+"""Ways to choose NVFP4's codes and scales that cost less than rounding to nearest.
+
+See docs/guide/quantize.md.
+"""

@@ -138,10 +138,10 @@ class RlSettings(TrainSettings):
     """The weight of a KL term, which pulls towards the adapter that the run started from."""
     max_lag: Annotated[int, Field(ge=0, le=1)] = 0
     """At 1, a step's first draw is made during the update before it. See
-    docs/sglang.md#drawing-while-training. It is refused with an environment."""
+    docs/reference/sglang.md#drawing-while-training. It is refused with an environment."""
     max_step_kl: PositiveFloat | None = None
-    """The most nats by which a step may move each of its samples. See docs/training.md#bounding-a-step. We
-    recommend 1."""
+    """The most nats by which a step may move each of its samples. See
+    docs/reference/training.md#bounding-a-step. We recommend 1."""
     importance_cap: Annotated[float, Field(ge=1, le=LARGEST)] = 2.0
     """The cap of truncated importance sampling, for the gap between sampler and trainer."""
     split_gradients: bool = True
@@ -163,7 +163,7 @@ class RlSettings(TrainSettings):
     reward_seconds: PositiveFloat = 60.0
     """The limit on one call of a reward, one `reset`, one `step`, or one turn's tool calls."""
     solved_reward: float = 1.0
-    """If you set it, a sample counts as solved from this reward up. See docs/rewards.md#result."""
+    """If you set it, a sample counts as solved from this reward up. See docs/reference/rewards.md#result."""
     engine: EngineSettings = EngineSettings()
     """The embedded sampler."""
     sglang: SglangSettings = SglangSettings()

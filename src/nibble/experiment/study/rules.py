@@ -1,4 +1,4 @@
-"""The rule that decides each published claim. docs/claims.md gives the same rules in words."""
+"""The rule that decides each published claim. docs/study/claims.md gives the same rules in words."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace

@@ -1,4 +1,4 @@
-"""What SGLang 1.0.1 lacks to serve an NVFP4 GLM with expert LoRA on a CPU. docs/sglang.md lists these."""
+"""What SGLang 1.0.1 lacks to serve an NVFP4 GLM with expert LoRA on a CPU. See docs/reference/sglang.md."""
 
 import os
 from pathlib import Path
