@@ -59,6 +59,7 @@ def test_the_laptop_rig_reads_as_pyyaml_reads_it():
 
 
 BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(30))
+MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(20))
 CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(70))
 
 
@@ -78,7 +79,9 @@ CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in rang
         ("options: &a {b: *a}", "inside what it names"),
         pytest.param(BOMB, "limit of 20,000 values", id="aliases"),
         pytest.param(CHAIN, "limit of 64 levels", id="deep aliases"),
-        pytest.param("a: " + "[" * 100, "limit of 64 levels", id="deep"),
+        pytest.param("a: " + "[" * 64 + "]" * 64, "limit of 64 levels", id="deep"),
+        pytest.param("a: " + "[" * 1000, "limit of 64 levels", id="deeper than Python's stack"),
+        pytest.param(MERGES, "limit of 20,000 values", id="merges"),
         pytest.param("#\n" * 125_001, "limit of 250,000 characters", id="long"),
     ],
 )

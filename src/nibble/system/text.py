@@ -1,4 +1,10 @@
-"""Text and JSON from users' files, however an editor or a spreadsheet saved them."""
+"""Text and JSON from users' files, however an editor or a spreadsheet saved them.
+
+The standard library decodes and parses, and the rest is our limits and messages. Other libraries would change
+what is read. charset-normalizer guesses, and takes a short table in cp1252 for Chinese. ijson keeps the last
+of two equal keys, and refuses NaN and long integers. jiter cannot stop where a value ends, which rows that
+follow one another need, and so does a tool call inside an answer.
+"""
 
 import codecs
 import io

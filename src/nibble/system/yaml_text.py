@@ -1,6 +1,13 @@
-"""YAML read as its author meant it, which PyYAML's version 1.1 often does not, and within limits."""
+"""YAML, parsed by PyYAML, with our own rules for numbers, keys and size.
+
+No library reads settings as they are meant. PyYAML alone takes 1e-5 for text, 010 for eight and 1:30 for
+ninety, and OmegaConf shares the last two. ruamel.yaml takes `off` for text, which a chat template would take
+for true, and 2025-01-02 for a date.
+"""
 
 import re
+from collections.abc import Iterable
+from itertools import chain, islice
 from typing import Any
 
 import yaml
@@ -12,7 +19,6 @@ MOST_VALUES = 20_000
 """With every alias written out, since a few lines of them can stand for billions."""
 
 _TAG = "tag:yaml.org,2002:"
-# In version 1.1, 1e-5 is text, 010 is eight, 1:30 is ninety and 2025-01-02 is a date object.
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]*")
 _FLOAT = re.compile(r"[-+]?([0-9][0-9_]*(\.[0-9_]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _KEPT_TAGS = {_TAG + name for name in ("null", "bool", "merge", "map", "seq")}
@@ -31,16 +37,13 @@ def parse_yaml(text: str, origin: str) -> Any:
             cause += f" ({error.context}, from line {opened.line + 1})"
         line = f", line {mark.line + 1}" if mark else ""
         raise Refusal(f"{origin}{line}: not valid YAML: {cause:.200}") from None
+    except RecursionError:
+        raise Refusal(f"{origin}: not valid YAML: {TOO_DEEP}") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise Refusal(f"{origin}: not valid YAML: {' '.join(str(error).split()):.200}") from None
 
 
 class _Loader(yaml.SafeLoader):
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self._depth = self._values = self._deepest = 0
-        self._extents: dict[yaml.Node | None, tuple[int, int]] = {}  # Values and levels of finished nodes.
-
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         if kind is yaml.ScalarNode and implicit[0] and _FLOAT.fullmatch(value):
             return _TAG + ("int" if _INTEGER.fullmatch(value) else "float")
@@ -51,21 +54,7 @@ class _Loader(yaml.SafeLoader):
         event = self.peek_event()
         if getattr(event, "tag", None):
             raise _fault(event, f"the tag {event.tag!r:.60} is not read; put text in quotes")
-        values, deepest = self._values, self._deepest
-        if isinstance(event, yaml.AliasEvent):
-            node = super().compose_node(parent, index)
-            if node not in self._extents:
-                raise _fault(event, f"the alias *{event.anchor} is inside what it names")
-            self._count(event, *self._extents[node])
-            return node
-        self._deepest = 0
-        self._count(event, 1, 1)
-        self._depth += 1
-        node = super().compose_node(parent, index)
-        self._depth -= 1
-        self._extents[node] = self._values - values, self._deepest - self._depth
-        self._deepest = max(deepest, self._deepest)
-        return node
+        return super().compose_node(parent, index)
 
     def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
         """JSON writes an emoji as two escapes, which PyYAML leaves as two halves."""
@@ -87,16 +76,25 @@ class _Loader(yaml.SafeLoader):
             if key.value in lines:
                 raise _fault(key, f"{key.value!r:.40} was already given on line {lines[key.value]}")
             lines[key.value] = key.start_mark.line + 1
-            node.value[number] = yaml.ScalarNode(_TAG + "str", key.value), value
+            node.value[number] = yaml.ScalarNode(_TAG + "str", key.value, key.start_mark), value
         return node
 
-    def _count(self, event: Any, values: int, levels: int) -> None:
-        self._values += values
-        self._deepest = max(self._deepest, self._depth + levels)
-        if self._deepest > MOST_NESTING:
-            raise _fault(event, TOO_DEEP)
-        if self._values > MOST_VALUES:
-            raise _fault(event, f"more than the limit of {MOST_VALUES:,} values, with aliases written out")
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Checks the limits first, while an alias is still one node. `<<` would copy what it names."""
+        level, values = [node], 1
+        for _ in range(MOST_NESTING):
+            level = list(islice(chain.from_iterable(map(_children, level)), MOST_VALUES))
+            if (values := values + len(level)) > MOST_VALUES:
+                raise _fault(node, f"more than the limit of {MOST_VALUES:,} values, with aliases written out")
+        if level:
+            raise _fault(level[-1], f"{TOO_DEEP}, or an alias is inside what it names")
+        return super().construct_document(node)
+
+
+def _children(node: yaml.Node) -> Iterable[yaml.Node]:
+    if isinstance(node, yaml.MappingNode):
+        return chain.from_iterable(node.value)
+    return node.value if isinstance(node, yaml.SequenceNode) else ()
 
 
 def _fault(at: Any, cause: str) -> yaml.MarkedYAMLError:
