@@ -1,9 +1,8 @@
 import pytest
 
-from nibble.bench.peers import measure, with_nibble
+from nibble.bench.peers import measure, table, with_nibble
 from nibble.bench.peers.small_moe import SHAPE, write_small_moe
 from nibble.bench.peers.workload import Workload
-from nibble.cli.peers import table
 from nibble.errors import Refusal
 
 
@@ -28,13 +27,13 @@ def test_both_sides_do_the_same_work(work, job):
         assert ours["mean_loss"] == pytest.approx(theirs["mean_loss"], abs=2e-3)
 
 
-def test_the_verdict_is_against_the_best_of_trls_tries():
+def test_the_ratios_are_against_the_best_of_trls_tries():
     def side(seconds, peak):
         counts = {"tokens_a_step": 1, "lora_values": 1, "options": []}
         return {"wall_seconds": seconds, "cpu_seconds": seconds, "peak_gb": peak, **counts}
 
     row = {"model": "m", "job": "grpo", "nibble": side(1, 2), "trl": [side(3, 1), side(1.5, 4)]}
-    assert table({"rows": [row]}, {"grpo": 2}).endswith("wall time: missed. Lower peak: missed.")
+    assert table({"rows": [row]}).split()[-3:] == ["1.50", "1.50", "0.50"]
 
 
 def test_an_unknown_option_is_refused():

@@ -1,12 +1,12 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
-import typer
 from typer.testing import CliRunner
 
-from nibble.bench.kernels import measure, route
-from nibble.cli.kernels import bench
+from nibble.bench.kernels import measure, route, table
+from nibble.cli import app
 from nibble.errors import Refusal
 
 
@@ -25,10 +25,14 @@ def test_bad_sizes_and_a_missing_card_are_refused(monkeypatch):
         measure([(4, 256, 256)], [1])
 
 
+def test_the_recorded_figures_print_under_their_headings():
+    record = json.loads((Path(__file__).parents[2] / "results/reference/gpu/kernels.json").read_text())
+    heading, first = table(record).splitlines()[2:4]
+    assert first[: heading.index("packed") + 6].endswith(f" {record['products'][0]['ms']['packed']:.3f}")
+
+
 @pytest.mark.gpu
 def test_the_record_has_every_case_and_its_results_agree_with_bf16(tmp_path):
-    app = typer.Typer()
-    app.add_typer(bench, name="bench")
     sizes = ["--experts", "4", "--width", "256", "--hidden", "512", "--tokens", "4"]
     result = CliRunner().invoke(app, ["bench", "kernels", *sizes, "--out", str(tmp_path / "kernels.json")])
     assert result.exit_code == 0, result.exception

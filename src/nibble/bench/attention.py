@@ -134,3 +134,16 @@ def _profile(side: Side, shape: LatentAttention, x: Inputs) -> tuple[dict[str, f
 
 def _errors(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> dict[str, float]:
     return {name: float((ours[name].float() - x).norm() / x.float().norm()) for name, x in theirs.items()}
+
+
+def table(record: dict[str, Any]) -> str:
+    lines = [f"{record['hardware'].get('gpu', 'The CPU')}, {record['settings']['heads']} heads, peak in GB"]
+    lines.append("tokens   nibble megatron   ratio  largest error")
+    for row in record["lengths"]:
+        beside = " did not fit"
+        if "megatron" in row:
+            beside = (
+                f"{row['megatron']['peak_gb']:9.3f}{row['ratio']:8.3f}{max(row['errors'].values()):15.1e}"
+            )
+        lines.append(f"{row['tokens']:6}{row['nibble']['peak_gb']:9.3f}{beside}")
+    return "\n".join(lines)

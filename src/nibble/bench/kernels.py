@@ -25,9 +25,7 @@ ROUTINGS = ("even", "skewed")
 LORA_RANK = 64
 ROUNDS = 9
 SAMPLE_MS = 5.0
-# The most time allowed with even routing, as a share of bf16's, by tokens an expert.
-TARGETS = {1: 0.30, 4: 0.30, 16: 0.30, 64: 0.45, 256: 1.1, 1024: 1.1}
-TARGET_SHAPES = ((64, 2048, 6144), (64, 6144, 2048))
+TOKENS = (1, 4, 16, 64, 256, 1024)
 
 MIXTURES = ((64, 2048, 6144), (128, 768, 2048))
 """Experts, their width and the model's: a quarter of GLM-5.2's, and Qwen3-30B-A3B's."""
@@ -167,8 +165,7 @@ def _products(shape: tuple[int, int, int], tokens: Sequence[int]) -> Iterator[Ro
                 calls["humming"]().float().norm(dim=1), calls["bf16"]().float().norm(dim=1), rtol=0.01, atol=0
             )
         case = {"shape": list(shape), "pass": "forward" if forward else "input gradient", "routing": routing}
-        target = TARGETS.get(count) if routing == "even" and shape in TARGET_SHAPES else None
-        yield {**case, "tokens": count, **_compared(calls), "target": target}
+        yield {**case, "tokens": count, **_compared(calls)}
 
 
 def _humming(layer: PackedLayer) -> Callable[..., Tensor]:
@@ -213,3 +210,38 @@ def _layers(experts: int, width: int, hidden: int, tokens: Sequence[int]) -> Ite
         ends = route(experts, count, routing).cuda()
         calls: dict[str, Call] = {name: partial(step, base, x, grad, ends) for name, base in bases.items()}
         yield {"routing": routing, "tokens": count, **_compared(calls)}
+
+
+def table(record: dict[str, Any]) -> str:
+    lines = [f"{record['hardware']['gpu']}, median milliseconds", ""]
+    lines.append(
+        f"{'weight':17} pass           routing tokens    bf16 dequant+mm humming  packed ratio   error"
+    )
+    for row in record["products"]:
+        ms = row["ms"]
+        humming = f"{ms['humming']:.3f}" if "humming" in ms else "-"
+        lines.append(
+            f"{_size(row):17} {row['pass']:14} {row['routing']:7} {row['tokens']:6} {ms['bf16']:7.3f} "
+            f"{ms['dequantize_then_multiply']:10.3f} {humming:>7} {ms['packed']:7.3f} {row['ratio']:5.2f} "
+            f"{row['error']:7.4f}"
+        )
+    lines += [
+        "",
+        f"A whole layer of experts with LoRA of rank {record['settings']['lora_rank']}, both passes",
+    ]
+    lines.append(f"{'weight':17} routing tokens    bf16  packed ratio   error")
+    lines += [
+        f"{_size(row):17} {row['routing']:7} {row['tokens']:6} {row['ms']['bf16']:7.3f} "
+        f"{row['ms']['packed']:7.3f} "
+        f"{row['ratio']:5.2f} {row['error']:7.4f}"
+        for row in record["layers"]
+    ]
+    lines += ["", f"{'weight':17} quantize dequantize bf16 copy"]
+    for row in record["codec"]:
+        ms = row["ms"]
+        lines.append(f"{_size(row):17} {ms['quantize']:8.3f} {ms['dequantize']:10.3f} {ms['copy']:9.3f}")
+    return "\n".join(lines)
+
+
+def _size(row: dict[str, Any]) -> str:
+    return " x ".join(map(str, row["shape"]))

@@ -5,6 +5,7 @@ import sys
 import typer
 
 from nibble.cli import (
+    bench,
     chat,
     checkpoints,
     cluster,
@@ -17,10 +18,6 @@ from nibble.cli import (
     training,
     workflow,
 )
-from nibble.cli import kernels as kernels  # Registers a benchmark.
-from nibble.cli import peers as peers  # Its command joins `bench` as it is imported.
-from nibble.cli import steps as steps
-from nibble.cli.bench import bench
 from nibble.errors import Refusal
 
 app = typer.Typer(
@@ -44,7 +41,7 @@ for module in (
     doctor,
 ):
     app.add_typer(module.commands)
-app.add_typer(bench, name="bench")
+app.add_typer(bench.commands, name="bench")
 
 
 def main() -> None:

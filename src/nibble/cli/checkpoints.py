@@ -1,4 +1,4 @@
-"""`nibble quantize`, `dequantize`, `inspect` and `export`, and their benchmarks."""
+"""`nibble quantize`, `dequantize`, `inspect` and `export`."""
 
 import json
 from enum import StrEnum
@@ -7,20 +7,17 @@ from typing import Annotated, Any
 
 import typer
 
-from nibble.cli.bench import bench
 from nibble.errors import Refusal
 from nibble.system.progress import notice
-from nibble.system.records import write_record
 
 commands = typer.Typer()
 
 MODEL_HELP = "A model folder or a Hub name."
 Source = Annotated[str, typer.Argument(metavar="SRC", help=MODEL_HELP)]
 Target = Annotated[Path, typer.Argument(metavar="DST", help="A new folder.")]
-Record = Annotated[Path | None, typer.Option("--out", help="Also write the figures to this JSON file.")]
 
 
-class Layout(StrEnum):
+class Format(StrEnum):
     MODELOPT = "modelopt"
     COMPRESSED_TENSORS = "compressed-tensors"
 
@@ -67,7 +64,7 @@ Seed = Annotated[int, typer.Option(help="Of the calibration text, and of a merge
 def quantize(
     source: Source,
     target: Target,
-    layout: Annotated[Layout, typer.Option("--format", help="How the output is stored.")] = Layout.MODELOPT,
+    layout: Annotated[Format, typer.Option("--format", help="How the output is stored.")] = Format.MODELOPT,
     pack: Annotated[
         Pack | None,
         typer.Option(help="Routed experts, or all linear layers. By default experts, if it has any."),
@@ -193,67 +190,6 @@ def export(
         notice(
             "Start SGLang with --experts-shared-outer-loras: without it the output is wrong, with no error."
         )
-
-
-@bench.command("quantize")
-def bench_quantize(out: Record = None) -> None:
-    """CPU speed beside torchao, and how time and memory grow with a checkpoint's size."""
-    from nibble.bench.quantize import measure, table
-
-    _show(figures := measure(), table(figures), out)
-
-
-@bench.command("perplexity")
-def bench_perplexity(
-    model: Annotated[str, typer.Option(help=MODEL_HELP)] = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    tokens: Annotated[int, typer.Option(min=2, help="How much of the text to score.")] = 16384,
-    out: Record = None,
-) -> None:
-    """A model's perplexity before and after `nibble quantize`."""
-    from nibble.bench.perplexity import measure, table
-
-    _show(figures := measure(model, tokens), table(figures), out)
-
-
-@bench.command("rounding")
-def bench_rounding(
-    model: Annotated[str, typer.Option(help=MODEL_HELP)] = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    method: Annotated[list[Rounding] | None, typer.Option(help="May be repeated.  [default: all]")] = None,
-    tokens: Annotated[int, typer.Option(min=2, max=65536, help="Of prose, and as many of code.")] = 4096,
-    keep: Annotated[Path | None, typer.Option(help="A new folder in which to leave the checkpoints.")] = None,
-    peer: Annotated[bool, typer.Option("--peer", help="Also ModelOpt's GPTQ, for a dense model.")] = False,
-    calibration: Calibration = None,
-    out: Record = None,
-) -> None:
-    """Each way of rounding: its KL from the source on prose and on code, its time and its memory."""
-    from nibble.bench.rounding import measure, table
-
-    methods = [choice.value for choice in dict.fromkeys(method or Rounding)]
-    _show(figures := measure(model, methods, tokens, keep, peer, calibration), table(figures), out)
-
-
-@bench.command("calibration")
-def bench_calibration(
-    shape: Annotated[
-        list[str] | None,
-        typer.Option(
-            help="qwen3-30b, glm52, or a model whose config to take; may be repeated.  [default: both]"
-        ),
-    ] = None,
-    layers: Annotated[int, typer.Option(min=1, help="It times this many, and twice as many.")] = 1,
-    tokens: CalibrationTokens = None,
-    out: Record = None,
-) -> None:
-    """The time and memory of calibrating a layer with random weights, and a projection for the model."""
-    from nibble.bench.rounding.layers import measure, table
-
-    _show(figures := measure(shape or ["qwen3-30b", "glm52"], layers, tokens), table(figures), out)
-
-
-def _show(figures: dict[str, Any], table: str, out: Path | None) -> None:
-    print(table)
-    if out:
-        write_record(out, figures)
 
 
 def _headline(summary: dict[str, Any]) -> str:

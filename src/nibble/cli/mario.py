@@ -1,4 +1,4 @@
-"""`nibble play`, `demos`, `sighted-trial`, `mario-files` and `bench emulator`."""
+"""`nibble play`, `demos`, `sighted-trial` and `mario-files`."""
 
 import json
 from enum import StrEnum
@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-from nibble.cli.bench import bench
 from nibble.errors import Refusal
 from nibble.system.files import write_text
 from nibble.system.records import holds_record, require_replaceable, write_record
@@ -141,22 +140,6 @@ def mario_files(
         raise Refusal(f"{out} is a file, not a folder")
     write_game(out, levels or ["1-1"])
     print(f"Wrote {out}. Set {VARIABLE} to its copy. It holds the game's ROM: do not commit or publish it.")
-
-
-@bench.command()
-def emulator(
-    plans: Annotated[int, typer.Option(min=1, help="How many plans to play.")] = 200,
-    seed: int = 0,
-    out: Annotated[Path | None, typer.Option(help="Write the figures to this JSON file.")] = None,
-) -> None:
-    """The headless Mario core beside nes-py: speed and agreement."""
-    from nibble.bench.emulator import measure, table
-
-    _check_outputs(out)
-    result = measure(plans, seed)
-    print(table(result))
-    if out:
-        write_record(out, result)
 
 
 def _check_outputs(*paths: Path | None, keep: Path | None = None) -> None:

@@ -1,4 +1,4 @@
-"""`nibble memory` and `nibble bench attention`."""
+"""`nibble memory`."""
 
 import json
 from dataclasses import replace
@@ -7,13 +7,11 @@ from typing import Annotated, Literal
 
 import typer
 
-from nibble.cli.bench import bench
 from nibble.errors import Refusal
 from nibble.system.records import write_record
 
 commands = typer.Typer()
 
-Out = Annotated[Path | None, typer.Option(help="Also write the figures to this JSON file.")]
 TOKENS_MEASURED_ON_A_CPU = 256
 
 
@@ -45,7 +43,7 @@ def memory(
     ] = "balanced",
     compare: Annotated[bool, typer.Option("--compare", help="bf16, two layouts and one.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    out: Out = None,
+    out: Annotated[Path | None, typer.Option(help="Also write the figures to this JSON file.")] = None,
 ) -> None:
     """Plan the memory of one rank in training, or measure it."""
     from nibble.experiment.settings import RlCommandSettings
@@ -56,7 +54,8 @@ def memory(
     settings = (RlCommandSettings if rl else TrainSettings).load(
         None, [*(overrides or ()), *given], micro_batch_tokens=tokens
     )
-    _check_out(out)
+    if out and out.is_dir():
+        raise Refusal(f"{out} is a folder; --out takes the name of a file")
     from nibble.memory import records
     from nibble.memory.fit import choose_device
     from nibble.memory.setup import read_setup
@@ -81,46 +80,3 @@ def memory(
     if out:
         write_record(out, record)
     print(json.dumps(record, indent=2) if as_json else table(record))
-
-
-@bench.command()
-def attention(
-    model: Annotated[str, typer.Option(help="Whose shapes to take.")] = "glm52",
-    tp: Annotated[int, typer.Option(min=1, help="The ranks that divide the heads.")] = 4,
-    tokens: Annotated[
-        list[int] | None,
-        typer.Option(min=1, help="Repeat it for several.  [default: 2048 to 16384, or 1024 on a CPU]"),
-    ] = None,
-    out: Out = None,
-) -> None:
-    """Peak memory of sparse attention, forward and backward, beside Megatron's reference."""
-    from nibble.bench.attention import measure
-    from nibble.memory.fit import choose_device
-    from nibble.memory.setup import read_setup
-    from nibble.model.architecture import LatentAttention
-    from nibble.train.settings import TrainSettings
-
-    _check_out(out)
-    settings = TrainSettings.load(None, [f"model.parallel.tp={tp}"])
-    architecture, device = read_setup(model, settings, 1).architecture, choose_device(settings.model)
-    if not isinstance(architecture.attention, LatentAttention) or not architecture.attention.indexer:
-        raise Refusal(f"{model} has no sparse attention to measure")
-    architecture.check_layout(settings.model.parallel)
-    lengths = tokens or ([2048, 4096, 8192, 16384] if device == "cuda" else [1024])
-    record = measure(architecture.attention, tp, lengths, device)
-    if out:
-        write_record(out, record)
-    print(f"{record['hardware'].get('gpu', 'The CPU')}, {record['settings']['heads']} heads, peak in GB")
-    print("tokens   nibble megatron   ratio  largest error")
-    for row in record["lengths"]:
-        beside = " did not fit"
-        if "megatron" in row:
-            beside = (
-                f"{row['megatron']['peak_gb']:9.3f}{row['ratio']:8.3f}{max(row['errors'].values()):15.1e}"
-            )
-        print(f"{row['tokens']:6}{row['nibble']['peak_gb']:9.3f}{beside}")
-
-
-def _check_out(out: Path | None) -> None:
-    if out and out.is_dir():
-        raise Refusal(f"{out} is a folder; --out takes the name of a file")

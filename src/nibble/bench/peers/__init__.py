@@ -21,7 +21,7 @@ from nibble.system.provenance import provenance
 
 SMALL_MOE = "small-moe"
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", SMALL_MOE)
-SPEED_UP_TARGETS = {"grpo": 2.0, "sft": 1.0}
+JOBS = ("grpo", "sft")
 TRL_OPTIONS = ("autocast", "bf16-lora", "eager-experts", "static-cache", "continuous-batching")
 TRL_AT_ITS_BEST = ("bf16-lora",)
 
@@ -34,7 +34,7 @@ def measure(
         raise Refusal("this benchmark needs TRL and PEFT; install the extra `peers`")
     tries = [frozenset(filter(None, text.split(","))) for text in trl]
     for name, asked, known in (
-        ("--job", jobs, SPEED_UP_TARGETS),
+        ("--job", jobs, JOBS),
         ("--trl", set().union(*tries), TRL_OPTIONS),
     ):
         if unknown := sorted(set(asked) - set(known)):
@@ -53,6 +53,25 @@ def measure(
     record["versions"] |= {package: metadata.version(package) for package in ("trl", "peft")}
     loads = {"before": round(load, 2), "after": round(psutil.getloadavg()[0], 2)}
     return {**record, "load_average": loads, "settings": settings, "rows": rows}
+
+
+def table(record: dict[str, Any]) -> str:
+    """nibble is held against TRL's fastest try for time, and against its smallest for memory."""
+    lines = []
+    for row in record["rows"]:
+        ours = row["nibble"]
+        lines += [f"{row['model']}, {row['job']}", f"{'':32}  wall s   CPU s peak GB  tokens LoRA values"]
+        for name, side in [("nibble", ours), *((f"TRL {','.join(t['options'])}", t) for t in row["trl"])]:
+            lines.append(
+                f"{name:32} {side['wall_seconds']:7.3f} {side['cpu_seconds']:7.3f} {side['peak_gb']:7.2f} "
+                f"{side['tokens_a_step']:7.0f} {side['lora_values']:11}"
+            )
+        wall, cpu, peak = (
+            min(side[key] for side in row["trl"]) / ours[key]
+            for key in ("wall_seconds", "cpu_seconds", "peak_gb")
+        )
+        lines.append(f"{'TRL / nibble':32} {wall:7.2f} {cpu:7.2f} {peak:7.2f}\n")
+    return "\n".join(lines).rstrip()
 
 
 def _apart(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -1,57 +1,9 @@
-"""`nibble bench steps`."""
+"""A record of steps, as the command prints it."""
 
-import json
-from pathlib import Path
-from typing import Annotated, Any
-
-import typer
-
-from nibble.cli.bench import bench
-from nibble.errors import Refusal
-from nibble.system.records import holds_record, write_record
-
-PARTS = ("sampling", "training", "rl")
+from typing import Any
 
 
-@bench.command()
-def steps(
-    shape: Annotated[
-        list[str] | None,
-        typer.Option(
-            help="qwen3-30b, qwen3.5-35b, glm52, or a model whose config to take; may be repeated.  "
-            "[default: all three]"
-        ),
-    ] = None,
-    part: Annotated[
-        list[str] | None,
-        typer.Option(help="sampling, training or rl; may be repeated.  [default: the first two]"),
-    ] = None,
-    rows: Annotated[
-        list[int] | None,
-        typer.Option(help="Samples at a time; may be repeated.  [default: 16 64 256, or 16 for glm52]"),
-    ] = None,
-    layers: Annotated[int | None, typer.Option(min=1, help="Keep only the first layers.")] = None,
-    peers: Annotated[bool, typer.Option(help="Time transformers too.")] = True,
-    out: Annotated[
-        Path | None,
-        typer.Option(dir_okay=False, help="Write the figures to this JSON file, or add them to it."),
-    ] = None,
-) -> None:
-    """Time whole steps with random weights, beside transformers and beside what the memory's speed allows."""
-    if unknown := set(part or ()) - set(PARTS):
-        raise Refusal(f"--part takes {', '.join(PARTS)}, not {min(unknown)!r}")
-    from nibble.bench.steps import TABLES, added_to, measure
-
-    earlier = json.loads(out.read_bytes()) if out and holds_record(out, TABLES) else {}
-    for record in measure(
-        shape or ["qwen3-30b", "qwen3.5-35b", "glm52"], part or PARTS[:2], rows or (), layers, peers
-    ):
-        if out:
-            write_record(out, added_to(earlier, record))
-    print("\n".join(lines(record)))
-
-
-def lines(record: dict[str, Any]) -> list[str]:
+def table(record: dict[str, Any]) -> str:
     found = [f"{record['card'] or 'The CPU'}, copying at {record['copy_gb_per_second']:,} GB/s"]
     for row in record["sampling"]:
         beside = "".join(
@@ -83,7 +35,7 @@ def lines(record: dict[str, Any]) -> list[str]:
         for row in record["rl"]
         for step in row["steps"]
     ]
-    return found
+    return "\n".join(found)
 
 
 def _speed(row: dict[str, Any] | None) -> str:
