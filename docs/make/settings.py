@@ -16,6 +16,7 @@ from nibble.api.generation import GenerateSettings
 from nibble.data.settings import TemplateSettings
 from nibble.experiment import jobs, rigs
 from nibble.experiment import settings as experiment
+from nibble.experiment.pretrained.settings import Pretrained, Subject
 from nibble.model.settings import LoraSettings, ModelSettings, ParallelSettings
 from nibble.quantization.settings import RoundingSettings
 from nibble.sampling.engine.settings import EngineSettings
@@ -49,6 +50,8 @@ SECTIONS: dict[str, tuple[str, list[type[Settings]]]] = {
     "The sweep": ("sweep.", [rigs.Sweep]),
     "A point of the sweep": ("", [rigs.Point]),
     "The sighted runs": ("sighted.", [rigs.Sighted]),
+    "The pretrained runs": ("pretrained.", [Pretrained]),
+    "A pretrained model": ("pretrained.models.NAME.", [Subject]),
 }
 TITLES = {kind: title for title, (_, kinds) in SECTIONS.items() for kind in kinds}
 NOT_LISTED = {GenerateSettings, ServeSettings}  # Flags of `generate`, and two of the sections above.

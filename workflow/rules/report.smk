@@ -22,23 +22,3 @@ rule report:
     localrule: True
     shell:
         "{NIBBLE} report {params.folder:q} 2>&1 > {output.summary:q} | tee {log:q}"
-
-
-rule record:
-    """Has no input, so that it takes whatever has finished and starts nothing."""
-    log:
-        f"{ROOT}/logs/record.log",
-    params:
-        folder=ROOT,
-        out=f"results/reference/{runs.rig.rig}",
-    localrule: True
-    shell:
-        "{NIBBLE} record {params.folder:q} {params.out:q} 2>&1 | tee {log:q}"
-
-
-rule figures:
-    log:
-        f"{ROOT}/logs/figures.log",
-    localrule: True
-    shell:
-        "{NIBBLE} report --reference results/reference 2>&1 | tee {log:q}"

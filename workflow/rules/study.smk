@@ -1,16 +1,3 @@
-rule study_plan:
-    """Tells the report which runs to expect, so that a missing one is noticed."""
-    output:
-        f"{ROOT}/study/plan.json",
-    log:
-        f"{ROOT}/logs/study_plan.log",
-    params:
-        plan=lambda _: runs.study_plan,
-    localrule: True
-    shell:
-        "echo {params.plan:q} > {output:q} 2> {log:q}"
-
-
 rule twin:
     """An arm that would repeat the rig's own run links to it, three folders up."""
     input:

@@ -74,6 +74,8 @@ def _report_rig(folder: Path) -> None:
         if claim.measured:
             source = f", as recorded on the {claim.rig} rig" if claim.recorded else ""
             print(f"{claim.id}: {claim.verdict}{source} ({claim.measured})")
+            for case in claim.cases:
+                print(f"  {case.name}: {case.verdict} ({case.measured})")
     if curve := result.pictures.get("reward"):
         print(f"Reward curve: {curve.path}")
     elif curve := result.pictures.get("sft"):

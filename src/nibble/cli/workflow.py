@@ -1,4 +1,4 @@
-"""`nibble run`."""
+"""`nibble run` and `exercise`."""
 
 import importlib.util
 import json
@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
@@ -28,6 +29,26 @@ def run(context: typer.Context) -> None:
     snakefile = wheel if wheel.is_file() else checkout
     arguments = ["--snakefile", str(snakefile), *nest_config(context.args)]
     os.execv(sys.executable, [sys.executable, "-m", "snakemake", *arguments])
+
+
+@commands.command()
+def exercise(
+    name: Annotated[str, typer.Argument(help="largest or orders.")],
+    stage: Annotated[str, typer.Argument(help="sft, or for largest, rl.")],
+    out: Annotated[Path, typer.Option(help="The JSON Lines file to write.")],
+) -> None:
+    """Write the rows of one of the pretrained rig's tasks."""
+    from nibble.experiment.pretrained.exercises import ROWS
+    from nibble.system.files import write_text
+    from nibble.system.records import first_bytes, require_replaceable
+
+    if (name, stage) not in ROWS:
+        raise Refusal(f"there is no exercise {name} {stage}; there are: {', '.join(map(' '.join, ROWS))}")
+    rows = ROWS[name, stage]()
+    text = "".join(json.dumps(row) + "\n" for row in rows)
+    require_replaceable(out, first_bytes(out, len(text) + 1) == text.encode())
+    write_text(out, text)
+    print(f"Wrote {len(rows)} rows to {out}")
 
 
 def nest_config(arguments: Sequence[str]) -> Iterator[str]:

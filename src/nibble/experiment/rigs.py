@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from nibble.experiment.jobs import SlurmJob
+from nibble.experiment.pretrained.settings import Pretrained
 from nibble.experiment.settings import BaseSettings, RlCommandSettings, TrialSettings
 from nibble.quantization.settings import Method
 from nibble.settings import Settings, merge
@@ -18,6 +19,7 @@ Name = Annotated[str, Field(pattern=r"^[\w.-]+$")]
 Changes = dict[str, Any]
 Pack = Literal["experts", "all"]
 STAGES = ("base", "sft", "rl")
+PRETRAINED_KEYS = {"rig", "folder", "seed", "threads", "pack", "jobs", "pretrained"}
 
 
 class Arm(Settings):
@@ -130,6 +132,8 @@ class Rig(Settings):
     """Some of the arms, at other RL settings and on other seeds."""
     sighted: Sighted | None = None
     """The runs of a Mario who sees. They share no model and no setting with the rig's own."""
+    pretrained: Pretrained | None = None
+    """Pretrained models that decide the precision claims. Such a rig plays no Mario."""
 
     @model_validator(mode="before")
     @classmethod
@@ -141,6 +145,10 @@ class Rig(Settings):
     @model_validator(mode="after")
     def _can_run(self) -> Self:
         """What would otherwise fail after a download and a wait in the queue."""
+        if self.pretrained and (idle := sorted(self.model_fields_set - PRETRAINED_KEYS)):
+            raise ValueError(
+                f"{idle[0]} has no effect beside pretrained, where each model has its own settings"
+            )
         if self.model and self.base.model_fields_set:
             raise ValueError("give model, or settings for a base to make, and not both")
         is_path = self.model and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.model)

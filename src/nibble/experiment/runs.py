@@ -90,6 +90,8 @@ class Runs:
 
     @property
     def study_plan(self) -> str:
+        if self.rig.pretrained:
+            return json.dumps({"format_version": 1, **self.rig.pretrained.plan(self.rig.seed)})
         arms = {name: [run.seed for run in runs] for name, runs in self.study.items()}
         return json.dumps({"format_version": 1, "arms": arms})
 
@@ -125,6 +127,21 @@ class Runs:
 
     def sighted_arguments(self, stage: str, seed: int) -> list[str]:
         values = getattr(self.rig.sighted, stage).model_dump(mode="json", exclude_unset=True)
+        return as_overrides(values | {"seed": seed})
+
+    @property
+    def pretrained_logs(self) -> list[str]:
+        assert self.rig.pretrained
+        return [
+            f"{self.root}/study/{arm}/seed{seed}/{stage}/metrics.jsonl"
+            for seed in self.rig.pretrained.seeds or (self.rig.seed,)
+            for arm, subject in self.rig.pretrained.arms.items()
+            for stage in subject.stages
+        ]
+
+    def pretrained_arguments(self, model: str, stage: str, seed: int) -> list[str]:
+        assert self.rig.pretrained
+        values = getattr(self.rig.pretrained.models[model], stage).model_dump(mode="json", exclude_unset=True)
         return as_overrides(values | {"seed": seed})
 
     def resources(self, rule: Any) -> dict[str, int | str]:

@@ -60,8 +60,18 @@ class PlanRecord(Record):
     inputs: list[tuple[list[str], int]]
 
 
+class Pair(Record):
+    """Two arms that a precision claim compares."""
+
+    stage: Literal["sft", "rl"]
+    packed: str
+    plain: str
+
+
 class StudyPlan(Record):
     arms: dict[str, list[int]]
+    pairs: list[Pair] = []
+    """Without any, they are `nvfp4` and `bf16`."""
 
 
 class Quantization(Record):

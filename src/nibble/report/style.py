@@ -23,6 +23,9 @@ ARMS = {
     "dapo": ("DAPO", BLUE),
     "nvfp4": ("NVFP4", BLUE),
     "bf16": ("bf16", ORANGE),
+    "nearest": ("NVFP4, nearest", BLUE),
+    "search": ("NVFP4, search", PINK),
+    "calibrated": ("NVFP4, calibrated", GREEN),
     "prompts": ("more prompts", GREEN),
     "wide": ("more width", PINK),
 }

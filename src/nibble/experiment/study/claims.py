@@ -1,11 +1,11 @@
 """The eight published claims, and what one rig's records say of each."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from nibble.experiment.study import rules
 from nibble.experiment.study.rig import RigFolder
-from nibble.experiment.study.rules import Finding, Verdict
+from nibble.experiment.study.rules import Case, Finding, Verdict
 
 CLAIMS: dict[str, tuple[str, Callable[[RigFolder], Finding]]] = {
     "memory": (
@@ -28,10 +28,10 @@ CLAIMS: dict[str, tuple[str, Callable[[RigFolder], Finding]]] = {
         "With dynamic sampling and no entropy term, reward stays up to the end",
         lambda rig: rules.dapo_holds(rig.study),
     ),
-    "precision-sft": ("bf16 and NVFP4 bases fine-tune alike", lambda rig: rules.precision_sft(rig.study)),
+    "precision-sft": ("bf16 and NVFP4 bases fine-tune alike", lambda rig: rules.precision(rig.study, "sft")),
     "precision-rl": (
         "The reward curves of bf16 and NVFP4 bases track each other",
-        lambda rig: rules.precision_rl(rig.study),
+        lambda rig: rules.precision(rig.study, "rl"),
     ),
     "limits": (
         "Scale and the single prompt limit the result, not quantization",
@@ -54,6 +54,7 @@ class Claim:
     recorded: bool = False
     """From the recorded results of the rig that it names, since this folder was not meant to decide it."""
     format_version: int = 1
+    cases: list[Case] = field(default_factory=list)
 
 
 def judge(rig: RigFolder, recorded: Sequence[Claim] = ()) -> list[Claim]:
@@ -67,9 +68,29 @@ def judge(rig: RigFolder, recorded: Sequence[Claim] = ()) -> list[Claim]:
             if isinstance(reason, rules.Incomplete):
                 rig.warnings.append(f"{name} is not run on {rig.name}. {reason}")
             elif known := [claim for claim in recorded if claim.id == name]:
-                claims.append(replace(max(known, key=lambda claim: claim.rig == rig.name), recorded=True))
+                claims.append(_as_recorded(known, rig.name))
                 continue
         claims.append(
-            Claim(name, published, found.measured, found.verdict, found.seeds, rig.name, found.detail)
+            Claim(
+                name,
+                published,
+                found.measured,
+                found.verdict,
+                found.seeds,
+                rig.name,
+                found.detail,
+                cases=found.cases,
+            )
         )
     return claims
+
+
+def _as_recorded(known: Sequence[Claim], rig: str) -> Claim:
+    """That of the same rig if there is one, with the other rigs' verdicts beside it."""
+    nearest = max(known, key=lambda claim: claim.rig == rig)
+    beside = "".join(
+        f" On the {claim.rig} rig: {claim.verdict} ({claim.measured})."
+        for claim in known
+        if claim is not nearest
+    )
+    return replace(nearest, detail=nearest.detail + beside, recorded=True)

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 from nibble.experiment.study.rig import QUANTIZER_REPORT, RigFolder
+from nibble.experiment.study.slim import slim_log
 from nibble.system import files
 from nibble.system.records import first_bytes, holds_record, is_alike, keys_of, require_replaceable
 
@@ -37,7 +38,10 @@ def record(source: Path, target: Path) -> int:
         require_replaceable(target / copy, _is_same_kind(source / original, target / copy))
     for copy, original in copies.items():
         with files.atomic_path(target / copy) as draft:
-            shutil.copyfile(source / original, draft)
+            if copy.parts[0] in ("study", "sweep") and copy.name == "metrics.jsonl":
+                draft.write_bytes(slim_log(source / original, arm=copy.parts[-4]))
+            else:
+                shutil.copyfile(source / original, draft)
     return len(copies)
 
 

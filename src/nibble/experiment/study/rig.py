@@ -1,6 +1,7 @@
 """Everything that a rig's folder holds. Each part is optional, and a damaged part becomes a warning."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from nibble.report.logs import RunLog, read_run
 from nibble.report.records import (
     Evaluation,
     Memory,
+    Pair,
     PlanRecord,
     Quantization,
     Record,
@@ -19,8 +21,10 @@ from nibble.report.records import (
 )
 
 PARTS = ("metrics.jsonl", "sft", "rl", "study", "sweep", "memory.json", "memory-glm52.json")
-# The only arms whose SFT a claim reads. The others may share a warm start and keep no log of it.
-SFT_ARMS = ("nvfp4", "bf16")
+DEFAULT_PAIRS = (
+    Pair(stage="sft", packed="nvfp4", plain="bf16"),
+    Pair(stage="rl", packed="nvfp4", plain="bf16"),
+)
 
 # Its seeds repeat the rig's own run.
 DEFAULT_ARM = "nvfp4"
@@ -44,6 +48,11 @@ class Study:
     plan: dict[str, list[int]] = field(default_factory=dict)
     # Whole logs only, by stage and arm.
     logs: dict[tuple[str, str], Seeds] = field(default_factory=dict)
+    pairs: Sequence[Pair] = DEFAULT_PAIRS
+
+    def stages(self, arm: str) -> list[str]:
+        """Only an arm's pairs read its SFT. Other arms may share a warm start and keep no log of it."""
+        return sorted({pair.stage for pair in self.pairs if arm in (pair.packed, pair.plain)}) or ["rl"]
 
     def runs(self, arm: str, stage: str = "rl") -> Seeds:
         return self.logs.get((stage, arm), {})
@@ -144,14 +153,15 @@ class RigFolder:
         if not folder.exists():
             return study
         try:
-            arms = read_record(folder / "plan.json", StudyPlan).arms
+            plan = read_record(folder / "plan.json", StudyPlan)
         except Unreadable as error:
             self.warnings.append(str(error))
             return study
-        study.plan = {arm: sorted(set(seeds)) for arm, seeds in arms.items() if seeds}
+        study.plan = {arm: sorted(set(seeds)) for arm, seeds in plan.arms.items() if seeds}
+        study.pairs = plan.pairs or DEFAULT_PAIRS
         for arm, seeds in study.plan.items():
             folders = [(seed, folder / arm / f"seed{seed}") for seed in seeds]
-            for stage in ("sft", "rl") if arm in SFT_ARMS else ("rl",):
+            for stage in study.stages(arm):
                 study.logs[stage, arm] = self._whole_runs(folders, stage)
         return study
 

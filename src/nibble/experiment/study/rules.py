@@ -1,5 +1,6 @@
 """The rule that decides each published claim. docs/study/claims.md gives the same rules in words."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -26,12 +27,25 @@ class Verdict(StrEnum):
     NOT_RUN = "not run"
 
 
+WORST_FIRST = (Verdict.NOT_REPRODUCED, Verdict.INCONCLUSIVE, Verdict.REPRODUCED)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One of several comparisons that decide a claim together."""
+
+    name: str
+    verdict: Verdict
+    measured: str | None
+
+
 @dataclass(frozen=True)
 class Finding:
     verdict: Verdict
     measured: str | None
     detail: str
     seeds: list[int] = field(default_factory=list)
+    cases: list[Case] = field(default_factory=list)
 
 
 class NotPlanned(Exception):
@@ -141,9 +155,29 @@ def dapo_holds(study: Study) -> Finding:
     )
 
 
-def precision_sft(study: Study) -> Finding:
-    nvfp4, bf16 = paired(study, "nvfp4", "bf16", stage="sft")
+def precision(study: Study, stage: str) -> Finding:
+    """With several pairs, the claim stands only if it does in each, and falls if it does in any."""
+    rule = _sft_alike if stage == "sft" else _rl_alike
+    found = {
+        pair.packed: rule(*paired(study, pair.packed, pair.plain, stage=stage))
+        for pair in study.pairs
+        if pair.stage == stage
+    }
+    if not found:
+        raise NotPlanned(f"The study plans no {stage.upper()}.")
+    if len(found) == 1:
+        return found.popitem()[1]
+    verdicts = Counter(case.verdict for case in found.values())
+    return Finding(
+        min(verdicts, key=WORST_FIRST.index),
+        ", ".join(f"{verdicts[each]} {each}" for each in WORST_FIRST if verdicts[each]),
+        " ".join(f"{name}: {case.detail}" for name, case in found.items()),
+        sorted({seed for case in found.values() for seed in case.seeds}),
+        [Case(name, case.verdict, case.measured) for name, case in found.items()],
+    )
 
+
+def _sft_alike(nvfp4: Seeds, bf16: Seeds) -> Finding:
     def final(run: RunLog) -> float:
         return float(_logged(run, "held_out_loss", slice(-1, None))[0])
 
@@ -158,8 +192,7 @@ def precision_sft(study: Study) -> Finding:
     return replace(found, verdict=Verdict.INCONCLUSIVE, detail=detail)
 
 
-def precision_rl(study: Study) -> Finding:
-    nvfp4, bf16 = paired(study, "nvfp4", "bf16")
+def _rl_alike(nvfp4: Seeds, bf16: Seeds) -> Finding:
     differences = [float(nvfp4[seed].reward.mean() - bf16[seed].reward.mean()) for seed in bf16]
     return _alike("mean reward", differences, map(measures.reward_gain, bf16.values()), list(bf16))
 
@@ -169,10 +202,9 @@ def limits(study: Study) -> Finding:
     bf16 = rises["bf16"]
     own = {arm: interval(list(rise.values())) for arm, rise in rises.items()}
     beyond = {arm: interval([rises[arm][s] - bf16[s] for s in bf16]) for arm in ("prompts", "wide")}
-    order = (Verdict.NOT_REPRODUCED, Verdict.INCONCLUSIVE, Verdict.REPRODUCED)
-    each = [min(_above_zero(own[arm]), _above_zero(beyond[arm]), key=order.index) for arm in beyond]
+    each = [min(_above_zero(own[arm]), _above_zero(beyond[arm]), key=WORST_FIRST.index) for arm in beyond]
     return Finding(
-        max(each, key=order.index),
+        max(each, key=WORST_FIRST.index),
         f"rise from more prompts {own['prompts']}, from more width {own['wide']}, from bf16 {own['bf16']}",
         f"Mean reward over the first {budget:.0f} rollouts on {LEVEL}, against NVFP4 with one prompt. "
         f"Rise beyond that from bf16: more prompts {beyond['prompts']}, more width {beyond['wide']}.",

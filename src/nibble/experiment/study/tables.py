@@ -1,17 +1,31 @@
 """The tables that the HTML report and the results page both show. Every cell is plain text."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from nibble.experiment.study.rig import RigFolder
-from nibble.report import measures
+from nibble.experiment.study.rules import Incomplete, NotPlanned, paired
+from nibble.report import measures, style
 from nibble.report.logs import RunLog
 from nibble.report.measures import number
 from nibble.report.records import Evaluation, RefereeRecord, Sampled
 
 BLANK = "-"
 SAMPLES_SHOWN = 6
+CONTRASTS = (
+    ("no bonus, under GRPO", "grpo", "grpo-entropy"),
+    ("no bonus, under DAPO", "dapo", "dapo-entropy"),
+    ("DAPO, with the bonus", "dapo-entropy", "grpo-entropy"),
+    ("DAPO, without it", "dapo", "grpo"),
+    ("two updates to a batch", "dapo-twice", "dapo"),
+    ("the guard", "guarded", "grpo-entropy"),
+    ("a lower rate", "slower", "grpo-entropy"),
+    ("the guard, beyond a lower rate", "guarded", "slower"),
+    ("the guard, at 3 times the rate", "guarded-3x", "unguarded-3x"),
+    ("the guard, at 10 times the rate", "guarded-10x", "unguarded-10x"),
+)
 
 
 @dataclass(frozen=True)
@@ -23,7 +37,11 @@ class Table:
 
 
 def tables(rig: RigFolder) -> list[Table]:
-    return [table for table in (_seeds(rig), _arms(rig), _sources(rig)) if table.rows]
+    return [
+        table
+        for table in (_seeds(rig), _arms(rig), _differences(rig), _guard(rig), _sources(rig))
+        if table.rows
+    ]
 
 
 def refereed(referee: RefereeRecord) -> str:
@@ -76,6 +94,8 @@ def _sampled(sampled: Sampled | None) -> str:
 def _arms(rig: RigFolder) -> Table:
     rows: list[tuple[str, ...]] = []
     for arm, planned in rig.study.plan.items():
+        if "rl" not in rig.study.stages(arm):
+            continue
         runs = rig.study.runs(arm)
         rows.append(
             (
@@ -95,6 +115,32 @@ def _arms(rig: RigFolder) -> Table:
     if rig.quantization:
         note += f" Relative error of the NVFP4 weights against bf16: {rig.quantization.relative_error:.2%}."
     return Table("Arms of the study", (*columns, "fell"), rows, note)
+
+
+def _differences(rig: RigFolder) -> Table:
+    rows: list[tuple[str, ...]] = []
+    for change, arm, other in CONTRASTS:
+        with suppress(NotPlanned, Incomplete):
+            ours, theirs = paired(rig.study, arm, other)
+            spans = (
+                measures.interval([float(of(ours[seed].reward) - of(theirs[seed].reward)) for seed in ours])
+                for of in (measures.last_tenth, np.mean)
+            )
+            rows.append((change, f"{arm} less {other}", str(len(ours)), *map(str, spans)))
+    columns = ("change", "arms", "seeds", "reward in the last tenth", "over the whole run")
+    return Table("What each change is worth", columns, rows, "These decide no verdict.")
+
+
+def _guard(rig: RigFolder) -> Table:
+    rows: list[tuple[str, ...]] = []
+    for arm in rig.study.plan:
+        runs = list(rig.study.runs(arm).values())
+        if len(scales := np.concatenate([[], *(style.logged(run, "step_scale")[1] for run in runs)])):
+            rate = runs[0].record.settings["lr"]
+            shares = (f"{np.mean(scales < 1):.1%}", f"{np.mean(scales == 0):.1%}")
+            rows.append((arm, f"{rate:g}", *shares, number(rate * scales.mean())))
+    columns = ("arm", "learning rate", "updates shrunk", "taken back", "rate that this amounts to")
+    return Table("What max_step_kl did", columns, rows, "The last is the rate times the mean of step_scale.")
 
 
 def _sources(rig: RigFolder) -> Table:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import matplotlib.style
 
-from nibble.experiment.study.figures import collapse, comparisons, memory, published, training
+from nibble.experiment.study.figures import collapse, comparisons, guard, memory, published, training
 from nibble.experiment.study.recorded import read_recorded
 from nibble.experiment.study.rig import RigFolder
 from nibble.report import style
@@ -23,6 +23,7 @@ FIGURES: dict[str, Callable[[RigFolder], style.Drawing | None]] = {
     "memory-glm52": lambda rig: memory.memory(rig.full_memory),
     "collapse": collapse.cure,
     "anatomy": collapse.anatomy,
+    "guard": guard.guard,
     "sweep": collapse.sweep,
     "precision-sft": comparisons.precision_sft,
     "precision-rl": comparisons.precision_rl,

@@ -20,32 +20,44 @@ def precision_rl(rig: RigFolder) -> Drawing | None:
 
 
 def _precision(rig: RigFolder, stage: str, curve: Callable[[RunLog], Curve], quantity: str) -> Drawing | None:
-    nvfp4, bf16 = rig.study.runs("nvfp4", stage), rig.study.runs("bf16", stage)
-    seeds = [seed for seed in nvfp4 if seed in bf16]
-    if not seeds:
+    """A row for each unquantized base."""
+    rows: dict[str, list[str]] = {}
+    for pair in rig.study.pairs:
+        if pair.stage == stage and _common_seeds(rig, stage, pair.packed, pair.plain):
+            rows.setdefault(pair.plain, []).append(pair.packed)
+    if not rows:
         return None
-    figure, ((both, gap),) = style.panels(1, 2, (9, 3.6))
-    for arm, runs, dashes in (("bf16", bf16, "-"), ("nvfp4", nvfp4, "--" if stage == "sft" else "-")):
-        name, colour = style.ARMS[arm]
-        style.draw_seeds(both, [curve(runs[seed]) for seed in seeds], colour, name, linestyle=dashes)
-    style.draw_seeds(gap, [_less(curve(nvfp4[seed]), curve(bf16[seed])) for seed in seeds], style.INK)
-    gap.axhline(0, color=style.GREY, linewidth=0.8)
-
-    both.set_title(f"{stage.upper()} on a bf16 base and on its NVFP4 copy")
-    gap.set_title("The difference, paired by seed")
-    gap.set_ylabel(f"{quantity}, NVFP4 less bf16")
-    if stage == "rl":
-        style.reward_axis(both, bf16[seeds[0]])
-    else:
-        both.set_ylabel(f"{quantity} (nats a token)")
-    for ax in (both, gap):
-        style.count_axis(ax, f"{stage.upper()} step")
-    style.legend_below(figure, both)
+    figure, axes = style.panels(len(rows), 2, (9, 0.5 + 3.1 * len(rows)))
+    counts = set()
+    for (both, gap), (plain, packed) in zip(axes, rows.items(), strict=True):
+        seeds = _common_seeds(rig, stage, plain, *packed)
+        curves = {arm: [curve(rig.study.runs(arm, stage)[s]) for s in seeds] for arm in (plain, *packed)}
+        for arm, lines in curves.items():
+            name, colour = style.ARMS.get(arm.rpartition("-")[2], (arm, style.GREY))
+            dashes = "--" if stage == "sft" and arm != plain else "-"
+            style.draw_seeds(both, lines, colour, name, linestyle=dashes)
+            if arm != plain:
+                style.draw_seeds(gap, map(_less, lines, curves[plain]), colour)
+        gap.axhline(0, color=style.GREY, linewidth=0.8)
+        both.set_title(f"{stage.upper()} on {plain.rpartition('-')[0] or 'one base'}, in bf16 and in NVFP4")
+        gap.set(title="The difference, paired by seed", ylabel=f"{quantity}, NVFP4 less bf16")
+        if stage == "rl":
+            style.reward_axis(both, next(iter(rig.study.runs(plain).values())))
+        else:
+            both.set_ylabel(f"{quantity} (nats a token)")
+        for ax in (both, gap):
+            style.count_axis(ax, f"{stage.upper()} step")
+        counts.add(len(seeds))
+    style.legend_below(figure, *axes[:, 0])
     return Drawing(
         figure,
-        f"The same {stage.upper()} on both bases, over {len(seeds)} paired seeds. "
+        f"The same {stage.upper()} on each base, over {' or '.join(map(str, sorted(counts)))} paired seeds. "
         "Thin lines are seeds, and thick lines their mean.",
     )
+
+
+def _common_seeds(rig: RigFolder, stage: str, *arms: str) -> list[int]:
+    return sorted(set.intersection(*(set(rig.study.runs(arm, stage)) for arm in arms)))
 
 
 def _less(first: Curve, second: Curve) -> Curve:
