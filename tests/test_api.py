@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+from peft import LoraConfig
 
 import nibble as api
 
@@ -22,6 +23,15 @@ def data(tmp_path):
         (lambda: api.sft("base", [{"prompt": "a"}], "out"), "data, row 1: a row needs messages"),
         (lambda: api.rl("base", len, {"prompt": "a"}, "out"), "not a dict"),
         (lambda: api.rl("base", 5, "data", "out"), "reward must be a function"),
+        (lambda: api.rl("base", out="out"), "none was given"),
+        (lambda: api.rl("base", "mario", "out"), "give out="),
+        (lambda: api.rl("base", "mario", out="out", loss_type="grpo"), "grpo is token_level_loss=false"),
+        (lambda: api.evaluate("base", "mario", samples=8), "evaluation_samples is how many"),
+        (lambda: api.evaluate("base", "chats.jsonl"), "give chats or prompts as data="),
+        (lambda: api.evaluate("base", [{"prompt": "a"}]), "give chats or prompts as data="),
+        (lambda: api.evaluate("base", "rewards.py"), "FILE.py:NAME"),
+        (lambda: api.sft("base", "data", "out", peft_config=LoraConfig()), "calls that 'lora'"),
+        (lambda: api.sft("base", "data", "out", lora=LoraConfig()), "lora: takes a dict, not PEFT's"),
         (lambda: api.sft(None, "data", "out"), "base must be a path"),
         (lambda: api.quantize("base", 5), "target must be a path"),
         (lambda: api.generate("base", 5), "a list of prompts"),

@@ -48,7 +48,7 @@ def test_a_conversation_that_outgrows_the_model_or_is_not_text_is_refused(glm, t
     short = shutil.copytree(glm, tmp_path / "short")
     config = json.loads((short / "config.json").read_text())
     (short / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 32}))
-    with pytest.raises(nibble.Refusal, match="the model has 32 positions"):
+    with pytest.raises(nibble.Refusal, match=r"the model has 32 positions$"):
         chat(short, "yes\n" * 9)
     with pytest.raises(nibble.Refusal, match="line 1 of the input is not UTF-8"):
         chat(short, "yes\n".encode("utf-16"))

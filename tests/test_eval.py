@@ -9,13 +9,18 @@ from scipy import stats
 from tiny_models import adapted, logits_of, random_tokens
 
 import nibble as package
+from nibble.api.eval_settings import EvalSettings
+from nibble.api.tasks import open_task
 from nibble.checkpoint.adapter import load_adapter, save_adapter
+from nibble.data.template import Template
 from nibble.model import adapter_slot
 from nibble.model.adapters import extract_adapter
 from nibble.model.load import load_model
 from nibble.model.settings import LoraSettings, ModelSettings
-from nibble.report.comparison import Outcome, Rewards, Unit
+from nibble.report.comparison import Outcome, Rewards, Unit, judged_alike
+from nibble.report.comparison_text import describe
 from nibble.tasks import Score
+from nibble.tasks.environment import Ending, Feedback, Opening, Played
 
 QUICK = {"max_tokens": 3}
 REWARDS = "def length(completions, **_):\n    print('noise')\n    return [len(c) / 20 for c in completions]\n"
@@ -158,6 +163,71 @@ def test_pass_at_k_is_given_once_it_is_known_what_solves(glm, prompts):
     assert {k: value["mean"] for k, value in known["pass_at"].items()} == pytest.approx(expected)
 
 
+def rewards_of(scores, cut_by=None):
+    outcomes = [Outcome(score, cut_by, 1, 1, f"got {score.reward}") for score in scores]
+    return Rewards([Unit(f"row {n}", "", [[one]]) for n, one in enumerate(outcomes)], "prompts")
+
+
+def solved_rates(*models):
+    return [model.figures()["solved_rate"] for model in judged_alike(list(map(rewards_of, models)))]
+
+
+@pytest.mark.parametrize(
+    ("parts", "weights", "rate"),
+    [
+        ([[1, 0.5]], None, 0.5),
+        ([[1, 0], [1, 1]], [1, 0.2], 0.5),
+        ([[1, 1], [0, 1]], [1, -1], 0.5),
+        ([[1, 0], [-0.3, 7]], [1, 0], 0.5),
+        ([[1, 0], [-0.3, -0.2]], None, None),
+        ([[1, 0], [None, None]], None, None),
+        ([[1, 0]], [-1], None),
+    ],
+)
+def test_a_sum_of_rewards_has_pass_at_k_only_if_each_is_right_or_wrong(prompts, parts, weights, rate):
+    rewards = [lambda part=part: part for part in parts]
+    task = open_task(rewards, prompts, EvalSettings(), reward_weights=weights)
+    assert solved_rates(task.score(task.prompts[0], ["a", "b"])) == [rate]
+
+
+@pytest.mark.parametrize(
+    ("base", "adapter", "settings", "rates"),
+    [
+        ([(0, None)], [(0, None), (1, None)], {}, [0, 1]),
+        ([(0, None)], [(0.5, None)], {}, [None, None]),
+        ([(0, None)], [(1, None), (0, None)], {}, [None, None]),
+        ([(0, None)], [(1, None), (1, None)], {"solved_reward": 2}, [0, 1]),
+        ([(1, None)], [(-0.1, None), (1, True)], {}, [0, 1]),
+    ],
+)
+def test_an_environment_has_pass_at_k_for_every_model_or_for_none(base, adapter, settings, rates):
+    def scores(turns):
+        game = type("Game", (), {"reset": print, "step": print})
+        task = open_task(game, None, EvalSettings(**settings))
+        feedback = [Feedback(reward=reward, solved=solved) for reward, solved in turns]
+        [(score, _)] = task.judge(task.prompts[0], [Played(Opening(()), (), (), feedback, Ending())])
+        return [score]
+
+    assert solved_rates(scores(base), scores(adapter)) == rates
+
+
+def test_the_table_names_the_limit_that_cut_and_says_how_to_get_pass_at_k():
+    text = describe([{"adapter": None, **rewards_of([Score(2, False, "")], "max_turns").figures()}])
+    assert "100% by max_turns" in text and "--set solved_reward=X" in text
+
+
+def test_a_base_and_a_foreign_adapter_are_asked_as_in_training(glm, adapters, prompts, monkeypatch):
+    from safetensors.torch import load_file, save_file
+
+    foreign = shutil.copytree(adapters[0], prompts.with_name("foreign"))
+    save_file(load_file(adapters[0] / "adapter_model.safetensors"), foreign / "adapter_model.safetensors")
+    options, prompt = [], Template.prompt
+    monkeypatch.setattr(Template, "prompt", lambda self, *a: options.append(self.options) or prompt(self, *a))
+    for adapter in (None, foreign):
+        package.evaluate(glm, lambda: [0], prompts, adapter=adapter, max_tokens=1, evaluation_samples=0)
+    assert options and all(each == {"enable_thinking": False} for each in options)
+
+
 def test_held_out_takes_the_prompts_that_training_kept_back_and_greedy_gives_its_figure(glm, prompts):
     def reward(completions, n, **_):
         return [100 * row + len(text) for row, text in zip(n, completions, strict=True)]
@@ -173,9 +243,11 @@ def test_held_out_takes_the_prompts_that_training_kept_back_and_greedy_gives_its
 
 def test_the_largest_changes_are_listed_with_the_worst_loss_among_them():
     def rewards(values):
-        outcomes = [Outcome(Score(value, False, ""), False, 1, 1, f"got {value}") for value in values]
-        return Rewards([Unit(f"row {n}", "", [[one]]) for n, one in enumerate(outcomes)], "prompts")
+        return rewards_of([Score(value, False, "") for value in values])
 
+    noisy, exact = rewards([0.1 + 0.2, 0.1 + 0.2 - 0.3, 1.00001]), rewards([0.3, 0, 1])
+    assert [change["name"] for change in noisy.changed(exact)] == ["row 2"]
+    assert (noisy.difference(exact)["better"], noisy.difference(exact)["worse"]) == (1, 0)
     changed = rewards([0, 2, 3, 4, 5, 6, 7, -1]).changed(rewards([0] * 8))
     assert [change["name"] for change in changed] == ["row 6", "row 5", "row 4", "row 3", "row 7"]
     assert (changed[0]["base_text"], changed[0]["text"]) == ("got 0", "got 7")

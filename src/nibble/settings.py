@@ -26,6 +26,16 @@ OTHERS_NAMES = {
     **{"gradient_checkpointing": "model.recompute", "num_train_epochs": "epochs"},
     **{"activation_checkpointing": "model.recompute", "max_tool_calling_iterations": "max_turns"},
     **{"scale_rewards": "scale_advantages", "importance_sampling_level": "ratio"},
+    **{"peft_config": "lora"},
+}
+# Names that RL has no one setting for.
+RL_ADVICE = {
+    "loss_type": (
+        "dapo is the default, grpo is token_level_loss=false, dr_grpo is fixed_length_loss=true, "
+        "and cispo is surrogate=cispo"
+    ),
+    "samples": "evaluation_samples is how many are evaluated, and group_size how many share a prompt",
+    "reward_funcs": "nibble calls that 'reward'",
 }
 
 
@@ -42,6 +52,8 @@ class Settings(BaseModel):
 
     @classmethod
     def _advice(cls, key: str) -> str:
+        if key in RL_ADVICE and "group_size" in cls.model_fields:
+            return RL_ADVICE[key]
         if ours := OTHERS_NAMES.get(key):
             for name in (ours, ours.rpartition(".")[2]):
                 if name.partition(".")[0] in cls.model_fields:

@@ -98,7 +98,7 @@ def work(rank, base, folder, job):
         micro_batch_tokens=budget, clip_low=0.9, clip_high=9, **bounded
     )
     turns = [Turn((), e.prompt, Rollout(e.completion, [-6.0] * len(e.completion)), "") for e in examples]
-    episodes = [Trajectory(turns[:3], scores[0], False), Trajectory(turns[3:], scores[1], False)]
+    episodes = [Trajectory(turns[:3], scores[0]), Trajectory(turns[3:], scores[1])]
     figures = Policy(model, optimizer, settings).update(3, [Group(Prompt("", ()), episodes)])
     assert 0 < figures["step_scale"] < 1 and 0 < figures["step_kl"] <= 0.02
     results["step_scale on every rank"] = model.ranks.total(torch.tensor(figures["step_scale"])) / int(size)

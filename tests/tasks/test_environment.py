@@ -1,6 +1,8 @@
 """Environments and tools, played by a sampler that says what it is told to, under a real template."""
 
 import asyncio
+import functools
+import inspect
 import threading
 from types import SimpleNamespace
 
@@ -14,7 +16,9 @@ from nibble.errors import Refusal
 from nibble.experiment.settings import RlCommandSettings
 from nibble.sampling import Rollout
 from nibble.tasks.user import process
+from nibble.train.rl.diagnosis import Detector, limits_that_cut_all
 from nibble.train.rl.groups import Player
+from nibble.train.rl.trajectory import Group
 
 ALONE = SimpleNamespace(
     ranks=SimpleNamespace(from_first=lambda work: work()), architecture=SimpleNamespace(max_positions=9999)
@@ -29,12 +33,11 @@ class Reciter:
         answers, turns = [], [iter(self.turns) for _ in range(episodes)]
         while (questions := asker.exchange(answers)) is not None:
             self.read += [self.template.tokenizer.decode(question.tokens) for question in questions]
-            answers = [(question.episode, self._say(next(turns[question.episode]))) for question in questions]
+            answers = [(each.episode, self._say(next(turns[each.episode]), each)) for each in questions]
 
-    def _say(self, text):
-        return Rollout(
-            tokens := [*self.template.encode(text), self.template.end_of_turn], [0.0] * len(tokens)
-        )
+    def _say(self, text, question):
+        tokens = [*self.template.encode(text), self.template.end_of_turn][: question.sampling.max_tokens]
+        return Rollout(tokens, [0.0] * len(tokens))
 
 
 @pytest.fixture(scope="module")
@@ -208,20 +211,27 @@ def test_a_file_has_tools_beside_its_environment_and_they_share_its_state(play, 
 )
 def test_an_environment_that_hangs_or_dies_is_named_and_ended(play, saved, monkeypatch, result, cause):
     monkeypatch.setattr(process, "GRACE_SECONDS", 1 if "exit" in result else 0.1)
-    with pytest.raises(
-        Refusal, match=rf"{cause}, with the row .*line 1 and seed \d+, at turn 1, on the action 'go'"
-    ):
+    place = r"with the row .*line 1 and seed \d+, at turn 1, on the action 'go'"
+    with pytest.raises(Refusal, match=f"{cause}, {place}{'$' if 'exit' in result else '; .*reward_seconds'}"):
         play(f"{saved(result)}:Game", ["go"], settings={"reward_seconds": 0.5})
 
 
-def game(step=None, reset=("Go.", {})):
-    return type("Game", (), {"reset": lambda self, **_: reset, "step": lambda self, action: step})
+def game(step=None, reset=("Go.", {}), **others):
+    return type("Game", (), {"reset": lambda self, **_: reset, "step": lambda self, action: step, **others})
 
 
 @pytest.mark.parametrize(
     ("environment", "cause"),
     [
-        (game(reset="Go."), r"from reset, not \(observation, info\), with seed \d+, at turn 0"),
+        (game(reset="Go."), r"from reset, not \(observation, info\), with seed \d+, at turn 0, in reset"),
+        (game(__init__=lambda self: 1 / 0), "ZeroDivisionError.*at turn 0, in __init__$"),
+        (
+            game(("a", 1, True, False, {"solved": "false"})),
+            r"'false' from step as info\['solved'\], not True",
+        ),
+        (game(("a", 1, True, False, {"is_success": 0.5})), r"0.5 from step as info\['is_success'\]"),
+        (game(keeps_history="false"), "has 'false' as keeps_history"),
+        (type("Game", (), {"reset": print, "act": lambda self, a: a}), "has no step method, so .* described"),
         (game(reset=(np.zeros(2), {})), "from reset as the observation, not text"),
         (game(("a", 1, True, {})), r"not \(observation, reward, terminated, truncated, info\).*turn 1"),
         (game(("a", float("nan"), True, False, {})), "returned nan from step as the reward"),
@@ -245,8 +255,109 @@ def test_the_wrong_shape_is_named(play, environment, cause):
 
 def test_numpys_values_are_taken(play):
     step = (None, np.float32(0.5), np.bool_(False), np.bool_(True), {"x": np.int64(3), "note": "text"})
-    trajectory, _ = play(game(step), ["go"], row=None)
+    trajectory, _ = play(game((*step[:4], step[4] | {"is_success": np.float32(1)})), ["go"], row=None)
+    assert trajectory.score.solved is True
     assert (trajectory.score.reward, trajectory.score.figures["info/x"]) == (0.5, 3)
+
+
+ON, LONG = ("On.", 0, False, False, {}), "go " * 200
+
+
+@pytest.mark.parametrize(
+    ("step", "text", "settings", "limit", "advice"),
+    [
+        (ON, "go", {"max_turns": 2}, "max_turns", "at max_turns, so"),
+        (ON, LONG, {"max_length": 200}, "max_length", "at max_length, so"),
+        (("", 0, True, False, {}), LONG, {"max_length": 200}, "max_length", "Raise max_length"),
+        (("", 0, False, True, {}), "go", {}, "environment", "by the environment, so"),
+        (("", 0, True, True, {}), "go", {}, None, None),
+        (("", 0, True, False, {}), LONG, {"max_tokens": 2}, None, None),
+        (None, LONG, {"max_tokens": 2}, "max_tokens", "at max_tokens, so"),
+    ],
+)
+def test_the_limit_that_cut_an_episode_is_recorded_and_advised_on(play, step, text, settings, limit, advice):
+    task = {"reward": game(step)} if step else {"reward": correct, "tools": [add]}
+    trajectory, _ = play(turns=[text] * 2, settings=settings, **task)
+    said = Detector().observe("learning", limits_that_cut_all([Group(None, [trajectory])]))
+    assert (trajectory.cut_by, trajectory.cut) == (limit, limit is not None)
+    assert advice in said if limit else said is None
+
+
+def test_columns_are_found_in_any_letter_case(play):
+    class Gymnasiums:
+        def reset(self, *, seed, options):
+            found = options["goal"], options.get("GOAL"), "goal" in options, options.get("absent"), options
+            return str(found), {}
+
+        def step(self, action):
+            return "", 0, True, False, {}
+
+    class Trls:
+        def reset(self, goal):
+            return f"Reach {goal}."
+
+        def get_reward(self):
+            return 0
+
+    assert "(5, 5, True, None, {'Goal': 5})" in play(Gymnasiums, ["go"], '{"Goal": 5}')[1]
+    row = '{"Goal": 5, "Environment": "trl", "note": "unasked for"}'
+    assert "Reach 5." in play(None, ["go"], row, environment_factory={"trl": Trls})[1]
+    with pytest.raises(Refusal, match="needs 'goal' in reset, but the row has aim"):
+        play(Trls, [], '{"aim": 5}')
+
+
+class Paying:
+    keeps_history = False
+
+    def __init__(self, pay=1):
+        self.pay = pay
+
+    def reset(self, *, seed=None, options=None):
+        return "Go.", {}
+
+    def step(self, action):
+        return "On.", self.pay, action == "stop", False, {}
+
+
+@pytest.mark.parametrize(
+    ("factory", "reward"),
+    [(Paying, 2), (functools.partial(Paying, pay=3), 6), (lambda: Paying(4), 8), ({"a": Paying}, 2)],
+)
+def test_a_factory_may_make_gymnasiums_kind(play, factory, reward):
+    trajectory, _ = play(None, ["go", "stop"], '{"environment": "a"}', environment_factory=factory)
+    assert [trajectory.score.reward, len(trajectory.turns)] == [reward, 2]
+
+
+def test_gymnasiums_own_wrapper_limits_an_episode(play):
+    gymnasium = pytest.importorskip("gymnasium")
+    inner = type("Inner", (Paying, gymnasium.Env), {})
+    trajectory, read = play(
+        None, ["go"] * 9, None, environment_factory=lambda: gymnasium.wrappers.TimeLimit(inner(), 3)
+    )
+    assert (trajectory.score.reward, trajectory.cut_by, "Go." in read) == (3, "environment", False)
+
+
+def test_trls_kind_may_have_a_tool_named_step(play):
+    class Walk(Counter):
+        def step(self) -> int:
+            """Walks."""
+            return self.increment(5)
+
+    trajectory, _ = play(None, [call("step", "{}"), "Done."], environment_factory=Walk)
+    assert (trajectory.score.reward, trajectory.score.figures["tool_calls"]) == (1, 1)
+
+
+def test_a_file_may_name_a_partial_of_its_class_but_not_an_instance(play, tmp_path):
+    source = "import functools\n" + inspect.getsource(Paying)
+    (file := tmp_path / "pay.py").write_text(source + "Rich = functools.partial(Paying, 7)\none = Paying()")
+    assert play(f"{file}:Rich", ["stop"], None)[0].score.reward == 7
+    with pytest.raises(Refusal, match=r"^cannot load one .* an instance of Paying.*give its class"):
+        play(f"{file}:one", [], None)
+
+
+def test_a_reward_that_takes_messages_for_text_is_told_so(play):
+    with pytest.raises(Refusal, match=r"AttributeError.*each completion is a list of messages"):
+        play(lambda completions: [len(each.strip()) for each in completions], ["5"], tools=[add])
 
 
 def test_what_cannot_work_is_refused_at_once(play):

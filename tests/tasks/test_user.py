@@ -166,7 +166,8 @@ def test_a_failure_names_the_sample_and_the_line(saved, monkeypatch, fault, line
     task = UserTask(saved(source), [TEXT], timeout_seconds=0.3 if cause == LATE else 60)
     with pytest.raises(Refusal, match=re.escape(f"ma récompense.py, line {line}) {cause}")) as refusal:
         rewards(task)
-    assert str(refusal.value).endswith("'2+2?' (sums.jsonl, line 7) and the completion 'bad'")
+    advice = "; the setting reward_seconds is that limit" if cause == LATE else ""
+    assert str(refusal.value).endswith(f"'2+2?' (sums.jsonl, line 7) and the completion 'bad'{advice}")
     assert rewards(task, ["4"]) == [0]
 
 

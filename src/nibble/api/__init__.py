@@ -65,9 +65,9 @@ def sft(
 
 def rl(
     base: Place,
-    reward: Rewards,
-    data: Data | None,
-    out: Place,
+    reward: Rewards = None,
+    data: Data | None = None,
+    out: Place | None = None,
     *,
     eval_data: Data | None = None,
     adapter: Place | None = None,
@@ -80,9 +80,12 @@ def rl(
 ) -> Path:
     """Trains a LoRA by RL, and returns the adapter's folder.
 
-    `reward` is a function, an environment's class, `FILE.py:NAME`, a list of those, or `mario`.
+    `reward` is a function, an environment's class, `FILE.py:NAME`, a list of those, `mario` or
+    `sighted-mario`. An environment may need neither `reward` nor `data`, but every run needs `out`.
     """
     parsed = RlCommandSettings.parse(settings)
+    if out is None:
+        raise Refusal("give out=, the folder to write; the third argument is the data")
     if not isinstance(sampler, str | None):
         raise Refusal(f"sampler must be a URL or sglang, not {sampler!r:.60}")
     rows = {"data": None if data is None else open_source(data), "eval_data": open_evaluation(eval_data)}

@@ -28,6 +28,10 @@ class ChatSettings(Cuts, TemplateSettings):
     """How the model is held."""
 
 
+class Outgrown(Refusal):
+    """The conversation leaves the model no position for an answer."""
+
+
 class Conversation:
     def __init__(self, base: str, adapter: Path | None, system: str | None, settings: ChatSettings) -> None:
         from nibble.checkpoint import locate
@@ -57,9 +61,9 @@ class Conversation:
         question = {"role": "user", "content": text}
         prompt = self._template.prompt([*self._opening, *self._turns, question])
         if (room := int(min(self._positions - len(prompt), self._sampling.max_tokens))) < 1:
-            raise Refusal(
-                f"the conversation has {len(prompt):,} tokens, and the model has {self._positions:,} "
-                "positions; /undo takes back a turn, and /reset all of them"
+            raise Outgrown(
+                f"the conversation has {len(prompt):,} tokens, "
+                f"and the model has {self._positions:,} positions"
             )
         sampling, written = replace(self._sampling, max_tokens=room), 0
 

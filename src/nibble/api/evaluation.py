@@ -11,7 +11,7 @@ from nibble.api.trials import Trial
 from nibble.checkpoint import locate
 from nibble.data.template import Template
 from nibble.model.adapter_slot import AdapterSlot
-from nibble.report.comparison import Figures, Measured, beside_base
+from nibble.report.comparison import Figures, Measured, beside_base, judged_alike
 from nibble.system.progress import notice
 
 
@@ -24,7 +24,7 @@ def compare(
     folder, trials, forms = locate(base, weights=False), dict[str, Trial](), dict[Path | None, str]()
     asked: Sequence[Path | None] = adapters
     for adapter in asked or [None]:
-        template = open_template(folder, adapter, settings)
+        template = open_template(folder, adapter, settings, as_in_training=True)
         forms[adapter] = form = json.dumps(template.arguments, sort_keys=True)
         trials[form] = trials.get(form) or open_trial(template)
     slot = AdapterSlot(base, adapters, settings.model, settings.lora)
@@ -33,10 +33,11 @@ def compare(
         slot.insert(adapter)
         return trials[form].measure(slot.model, str(adapter or "base"))
 
-    bases = {form: measure(None, form) for form in trials}
+    turns = [*((None, form) for form in trials), *((adapter, forms[adapter]) for adapter in adapters)]
+    everyone = judged_alike([measure(*turn) for turn in turns])
+    bases, measured = dict(zip(trials, everyone, strict=False)), everyone[len(trials) :]
     if not adapters:
         return [{"model": base, "adapter": None, **bases[forms[None]].figures()}]
-    measured = [measure(adapter, forms[adapter]) for adapter in adapters]
     return [
         {"model": base, "adapter": str(adapter), **beside_base(one, bases[forms[adapter]], measured[0])}
         for adapter, one in zip(adapters, measured, strict=True)

@@ -36,12 +36,18 @@ def read_conversations(prompts: Any) -> list[list[Mapping[str, Any]]]:
     return conversations
 
 
-def open_template(folder: Path, adapter: Path | None, settings: TemplateSettings) -> "Template":
-    """As the adapter was trained, apart from the settings that were given."""
+def open_template(
+    folder: Path, adapter: Path | None, settings: TemplateSettings, as_in_training: bool = False
+) -> "Template":
+    """As the adapter was trained, apart from the settings that were given.
+
+    With no adapter of nibble's, the options are the template's own, or those that a run would train with.
+    """
     from nibble.checkpoint.adapter import trained_template
     from nibble.data.template import Template, read_template
 
-    arguments, given = (adapter and trained_template(adapter)) or {"options": {}}, settings.model_fields_set
+    untrained: dict[str, Any] = {"options": dict(settings.template_options) if as_in_training else {}}
+    arguments, given = (adapter and trained_template(adapter)) or untrained, settings.model_fields_set
     if "template_options" in given:
         arguments["options"] |= settings.template_options
     if "chat_template" in given:

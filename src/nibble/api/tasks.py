@@ -1,5 +1,6 @@
 """From what a user names as rewards, environment and tools to one task."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -30,6 +31,8 @@ def open_task(
     environment_factory: Factory = None,
 ) -> Task | EpisodicTask:
     rewards = _listed(reward)
+    if not data and any(map(_looks_like_data, rewards)):
+        raise Refusal(f"{reward!r:.60} stands where a task belongs; give chats or prompts as data= or --data")
     if not isinstance(tools, list | tuple | None):
         raise Refusal(f"tools must be a list of functions, not {tools!r:.60}")
     if eval_data and not data:
@@ -66,7 +69,8 @@ def open_task(
         )
     if not data:
         raise Refusal(
-            "a reward function needs prompts: give --data FILE, or an environment's class as the task"
+            "a reward function needs prompts: give --data FILE, or an environment's class as the task; "
+            "a function that makes an environment is given as environment_factory"
         )
     return UserTask(sources, read_both(read_prompts, data, eval_data), settings.reward_seconds, solved_reward)
 
@@ -77,6 +81,13 @@ def describe(reward: Rewards, environment_factory: Factory = None) -> str:
     return " ".join(
         each if isinstance(each, str) else getattr(each, "__qualname__", name_of(each)) for each in named
     )
+
+
+def _looks_like_data(given: Any) -> bool:
+    if not isinstance(given, str | os.PathLike):
+        return isinstance(given, Mapping) or hasattr(given, "column_names")
+    name = os.fsdecode(given)
+    return ":" not in name and not name.endswith(".py") and ("." in name or "/" in name)
 
 
 def _listed(given: Any) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from nibble.api.eval_settings import EvalSettings
 from nibble.data import Chat
@@ -38,8 +38,7 @@ class TaskTrial:
 
     def measure(self, model: LanguageModel, title: str) -> Rewards:
         task, settings, size = self._task, self._settings, self._settings.group_size
-        memory: dict[str, Any] = {}
-        task.remember_in(memory)
+        task.remember_in({})
         task.begin_step(settings.steps, settings.steps, 1.0)  # A reward on a schedule is as it ends.
         sampler = EmbeddedSampler(model, settings.scratch_gb, settings.engine)
         player = Player(sampler, self._template, task, settings, model)
@@ -53,15 +52,12 @@ class TaskTrial:
                 groups = player.play(prompts[start : start + stride], size, seed)
                 units += map(_unit, groups)
                 advance(len(groups))
-        # Only its author knows what solves a task whose reward passes 1.
-        is_said = "solved_reward" in settings.model_fields_set or "says_solved" in memory
-        knows_solved = model.ranks.from_first(lambda: is_said or "passed_one" not in memory)
         if len(self._prompts) == 1:
             by_seed = [Unit(f"{u.name}, start {n}", u.question, u.groups) for n, u in enumerate(units, 1)]
-            return Rewards(by_seed, "seeds", knows_solved)
+            return Rewards(by_seed, "seeds")
         shares = [units[start : start + repeats] for start in range(0, len(units), repeats)]
         by_prompt = [Unit(us[0].name, us[0].question, [u.groups[0] for u in us]) for us in shares]
-        return Rewards(by_prompt, "prompts", knows_solved)
+        return Rewards(by_prompt, "prompts")
 
 
 class ChatTrial:
@@ -96,7 +92,7 @@ def _unit(group: Group) -> Unit:
 
 def _outcome(trajectory: Trajectory) -> Outcome:
     turns, tokens = len(trajectory.turns), len(trajectory.tokens)
-    return Outcome(trajectory.score, trajectory.cut, turns, tokens, trajectory.text)
+    return Outcome(trajectory.score, trajectory.cut_by, turns, tokens, trajectory.text)
 
 
 def _question(messages: Messages) -> str:

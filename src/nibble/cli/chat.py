@@ -30,7 +30,7 @@ def chat(
     overrides: Overrides = None,
 ) -> None:
     """Talk to a model, with or without an adapter. Each line of the input is a turn."""
-    from nibble.api.chat import ChatSettings, Conversation
+    from nibble.api.chat import ChatSettings, Conversation, Outgrown
     from nibble.system.progress import notice
 
     flags = {"temperature": temperature, "max_tokens": max_tokens, "top_k": top_k, "top_p": top_p}
@@ -52,7 +52,8 @@ def chat(
         except (Refusal, KeyboardInterrupt) as error:
             if not is_typed:
                 raise
-            notice(f"nibble: {error}" if isinstance(error, Refusal) else "\nThat turn is taken back.")
+            advice = "; /undo takes back a turn, and /reset all of them" * isinstance(error, Outgrown)
+            notice(f"nibble: {error}{advice}" if isinstance(error, Refusal) else "\nThat turn is taken back.")
 
 
 def _write(text: str) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from nibble.cli.training import DATA, Config, Gpus, Model, Overrides, Seed, Tools, start_ranks
+from nibble.cli.training import DATA, TASK, Config, Gpus, Model, Overrides, Seed, Tools, start_ranks
 
 commands = typer.Typer()
 
@@ -17,7 +17,7 @@ def evaluate(
     adapter: Annotated[list[Path] | None, typer.Option(help="An adapter folder; may be repeated.")] = None,
     task: Annotated[
         list[str] | None,
-        typer.Option(metavar="FILE.py:NAME[=WEIGHT]|mario", help="As in `nibble rl`; may be repeated."),
+        typer.Option(metavar=TASK, help="As in `nibble rl`; may be repeated."),
     ] = None,
     data: Annotated[
         str | None, typer.Option(metavar=DATA, help="The task's rows, or with no task, chats.")

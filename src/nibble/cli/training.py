@@ -21,11 +21,12 @@ Config = Annotated[Path | None, typer.Option(help="A YAML file of settings.")]
 Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Start over instead of resuming.")]
 Gpus = Annotated[int, typer.Option(min=1, help="Start this many ranks.")]
+TASK = "FILE.py:NAME[=WEIGHT]|mario|sighted-mario"
 Tasks = Annotated[
     list[str],
     typer.Option(
-        metavar="FILE.py:NAME[=WEIGHT]|mario",
-        help="A reward function, an environment's class or the game. Several are summed.",
+        metavar=TASK,
+        help="A reward function, an environment's class, or the game, blind or sighted. Several are summed.",
     ),
 ]
 Tools = Annotated[
@@ -158,7 +159,8 @@ def rl(
     if is_first_rank():
         if (before := evaluation["before"]) and (after := evaluation["after"]):
             name = "Held-out reward" if after["held_out"] else "Mean reward"
-            print(f"{name}: {before['reward_mean']:.4g} before, {after['reward_mean']:.4g} after")
+            means = f"{before['reward_mean']:.4g} before, {after['reward_mean']:.4g} after"
+            print(f"{name}: {means}, over {after['samples']:,} sample{'s' * (after['samples'] != 1)} each")
         print(f"Wrote {out / 'adapter'}")
 
 

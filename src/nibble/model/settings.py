@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from nibble.settings import Settings
 
@@ -24,6 +24,16 @@ class LoraSettings(Settings):
     factor on the hidden side, which GLM-5.2 needs in order to fit. `none` leaves them alone."""
     dtype: Literal["bf16", "fp32"] = "bf16"
     """What the factors are rounded to, at each use and when saved."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_pefts_config(cls, value: Any) -> Any:
+        if hasattr(value, "peft_type"):
+            raise ValueError(
+                "takes a dict, not PEFT's config; give its r, lora_alpha and target_modules as "
+                "lora={'rank': ..., 'alpha': ..., 'targets': [...]}"
+            )
+        return value
 
     @field_validator("targets", mode="before")
     @classmethod

@@ -1,12 +1,14 @@
 """What `nibble eval` makes of the episodes or losses of a base and its adapters: one object for each."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Literal, Protocol
 
 from nibble.report.estimates import Estimate, mean_of, pass_at, share_of
-from nibble.tasks import Score
+from nibble.tasks import Grounds, Score
+from nibble.tasks.environment import Limit, shares_cut_by
 
 MOST_CHANGED = 5
 
@@ -18,7 +20,7 @@ class Outcome:
     """Of one episode."""
 
     score: Score
-    cut: bool
+    cut_by: Limit | None
     turns: int
     tokens: int
     text: str
@@ -40,8 +42,10 @@ class Unit:
     def reward(self) -> float:
         return fmean(outcome.score.reward for outcome in self.outcomes)
 
-    def pass_at(self, k: int) -> float:
-        return fmean(pass_at(k, len(group), sum(o.score.solved for o in group)) for group in self.groups)
+    def pass_at(self, k: int, grounds: Grounds) -> float:
+        """An episode that was called solved on other grounds does not count."""
+        solved = [sum(o.score.solved and o.score.grounds == grounds for o in group) for group in self.groups]
+        return fmean(pass_at(k, len(group), count) for group, count in zip(self.groups, solved, strict=True))
 
 
 class Measured(Protocol):
@@ -58,14 +62,15 @@ class Measured(Protocol):
 class Rewards:
     units: Sequence[Unit]
     unit: Literal["prompts", "seeds"]
-    knows_solved: bool = True
+    grounds: Grounds = "guessed"
+    """On which its episodes count as solved. A guess gives no pass@k."""
 
     def figures(self) -> Figures:
         outcomes = [outcome for unit in self.units for outcome in unit.outcomes]
         logged = [outcome.score.figures for outcome in outcomes]
-        # A task's own rate of solving may have changed its mind half way. `knows_solved` has the last word.
+        # A task's own rate of solving may have changed its mind half way. `grounds` has the last word.
         names = dict.fromkeys(name for figures in logged for name in figures if name != "solved_rate")
-        passes = {k: share_of([unit.pass_at(k) for unit in self.units]) for k in self._ks}
+        passes = {k: share_of([unit.pass_at(k, self.grounds) for unit in self.units]) for k in self._ks}
         return {
             **_reward(mean_of([unit.reward for unit in self.units])),
             "samples": len(outcomes),
@@ -73,7 +78,8 @@ class Rewards:
             "units": len(self.units),
             "solved_rate": passes[1].mean if passes else None,
             "pass_at": {str(k): estimate._asdict() for k, estimate in passes.items()},
-            "truncated": fmean(outcome.cut for outcome in outcomes),
+            "truncated": fmean(outcome.cut_by is not None for outcome in outcomes),
+            "cut_by": shares_cut_by([outcome.cut_by for outcome in outcomes]),
             "turns": fmean(outcome.turns for outcome in outcomes),
             "completion_tokens": fmean(outcome.tokens for outcome in outcomes),
             "figures": {name: fmean(one[name] for one in logged if name in one) for name in names},
@@ -82,15 +88,16 @@ class Rewards:
 
     def difference(self, other: "Rewards") -> Figures:
         pairs = list(zip(self.units, other.units, strict=True))
-        gains = [mine.reward - theirs.reward for mine, theirs in pairs]
-        ks = self._ks if other.knows_solved else []
-        passes = {k: mean_of([a.pass_at(k) - b.pass_at(k) for a, b in pairs]) for k in ks}
+        gains, grounds = self._gains(other), self.grounds
+        passes = {
+            k: mean_of([a.pass_at(k, grounds) - b.pass_at(k, grounds) for a, b in pairs]) for k in self._ks
+        }
         pass_at = {str(k): estimate._asdict() for k, estimate in passes.items()}
         return {**_reward(mean_of(gains)), "pass_at": pass_at, **_tally(gains)}
 
     def changed(self, other: "Rewards") -> list[Figures]:
         """Each with the two episodes, of one seed and one luck, that differ most in its direction."""
-        gains, found = [a.reward - b.reward for a, b in zip(self.units, other.units, strict=True)], []
+        gains, found = self._gains(other), []
         for place in _most_changed(gains):
             mine, theirs = self.units[place], other.units[place]
             pairs = zip(mine.outcomes, theirs.outcomes, strict=True)
@@ -100,10 +107,14 @@ class Rewards:
             found.append({"name": mine.name, "prompt": mine.question, **values})
         return found
 
+    def _gains(self, other: "Rewards") -> list[float]:
+        return [_less(a.reward, b.reward) for a, b in zip(self.units, other.units, strict=True)]
+
     @property
     def _ks(self) -> list[int]:
         tries = len(self.units[0].groups[0])
-        return sorted({tries, *(2**n for n in range(tries.bit_length()))}) if self.knows_solved else []
+        ks = {tries, *(2**n for n in range(tries.bit_length()))}
+        return [] if self.grounds == "guessed" else sorted(ks)
 
 
 @dataclass(frozen=True)
@@ -135,7 +146,15 @@ class Losses:
         ]
 
     def _rises(self, other: "Losses") -> list[float]:
-        return [mine - theirs for mine, theirs in zip(self.losses, other.losses, strict=True)]
+        return [_less(mine, theirs) for mine, theirs in zip(self.losses, other.losses, strict=True)]
+
+
+def judged_alike(models: Sequence[Measured]) -> Sequence[Measured]:
+    """All models' episodes together tell what counts as solved, since a base may never show a success."""
+    played = [model for model in models if isinstance(model, Rewards)]
+    found = {outcome.score.grounds for model in played for unit in model.units for outcome in unit.outcomes}
+    grounds: Grounds = "said" if "said" in found else "guessed" if "guessed" in found else "implied"
+    return [replace(model, grounds=grounds) if isinstance(model, Rewards) else model for model in models]
 
 
 def beside_base(measured: Measured, base: Measured, first: Measured) -> Figures:
@@ -147,6 +166,11 @@ def beside_base(measured: Measured, base: Measured, first: Measured) -> Figures:
         "difference_from_first": None if first is measured else measured.difference(first),
         "changed": measured.changed(base),
     }
+
+
+def _less(mine: float, theirs: float) -> float:
+    """Two sums of the same rewards can differ in their last bits, which may be those of fp32."""
+    return 0.0 if math.isclose(mine, theirs, rel_tol=1e-7, abs_tol=1e-12) else mine - theirs
 
 
 def _most_changed(gains: Sequence[float]) -> list[int]:

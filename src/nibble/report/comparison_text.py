@@ -9,6 +9,10 @@ from nibble.report.measures import number
 from nibble.system.terminal import aligned, inert
 
 LONGEST_QUOTE = 90  # Characters.
+NO_PASS_AT_K = (
+    "There is no pass@k, since these rewards do not tell what a success is. Give the least reward of one as "
+    '--set solved_reward=X, or have an environment put "solved" in its info.'
+)
 
 
 def describe(results: Sequence[Figures]) -> str:
@@ -26,7 +30,7 @@ def describe(results: Sequence[Figures]) -> str:
     ]
     parts += [_table(pairs)] if pairs else []
     if any(figures.get("pass_at") == {} for _, figures in models):
-        parts.append("Some rewards pass 1. For pass@k, say which is a success: --set solved_reward=X.")
+        parts.append(NO_PASS_AT_K)
     return "\n\n".join(parts + [_changes(result) for result in results if result.get("changed")])
 
 
@@ -49,7 +53,8 @@ def _cells(figures: Figures, sign: str = "") -> dict[str, str]:
     if "better" in figures:
         return cells | {"better": str(figures["better"]), "worse": str(figures["worse"])}
     if "truncated" in figures:
-        cells |= {"tokens": number(figures["completion_tokens"]), "cut off": f"{figures['truncated']:.0%}"}
+        cut = ", ".join(f"{share:.0%} by {limit}" for limit, share in figures["cut_by"].items())
+        cells |= {"tokens": number(figures["completion_tokens"]), "cut off": cut or "0%"}
         shown = {
             name: value for name, value in figures["figures"].items() if name != "unscored_rate" or value
         }

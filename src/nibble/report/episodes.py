@@ -23,6 +23,7 @@ class ShownEpisode(Record):
     rewards: dict[str, float] = Field(default_factory=dict)
     solved: bool = False
     cut: bool = False
+    cut_by: str | None = None
     messages: list[Message]
 
 

@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from nibble.data.prompts import Prompt
 
 __all__ = ["Problems", "Prompt", "Score", "Task"]
+
+Grounds = Literal["said", "implied", "guessed"]
+"""For calling an episode solved or not: the task said so, its rewards imply it, or they only suggest it."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,7 @@ class Score:
     """What the text amounts to. Two completions with one plan do the same thing."""
     figures: Mapping[str, float] = field(default_factory=dict)
     """Averaged over a step's rollouts and logged under these names."""
+    grounds: Grounds = field(default="said", compare=False)
 
 
 class Problems(Protocol):

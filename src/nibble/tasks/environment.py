@@ -2,12 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, get_args, runtime_checkable
 
 from nibble.data.prompts import Prompt
 from nibble.tasks import Problems, Score
 
 Messages = Sequence[Mapping[str, Any]]
+Limit = Literal["max_tokens", "max_turns", "max_length", "environment"]
+"""What cut an episode off. `max_length` stands for the model's own limit too."""
+
+
+def shares_cut_by(limits: Sequence[Limit | None]) -> dict[str, float]:
+    """Given each episode's limit, the share that each one cut, if it cut any."""
+    return {limit: limits.count(limit) / len(limits) for limit in get_args(Limit) if limit in limits}
 
 
 class Env(Protocol):
@@ -51,6 +58,8 @@ class Feedback:
     figures: Mapping[str, float] = field(default_factory=dict)
     is_answer: bool = False
     """The episode ends because the model called no tool."""
+    is_cut: bool = False
+    """The environment ends it at a limit of its own, and not because it is finished."""
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ def episodes(turns, continues):
         return Turn((), context, Rollout(tokens(2 + (episode + number) % 4)), "", 0, continues and number > 0)
 
     return [
-        Trajectory([turn(episode, n) for n in range(1 + episode % turns)], Score(reward, False, ""), False)
+        Trajectory([turn(episode, n) for n in range(1 + episode % turns)], Score(reward, False, ""))
         for episode, reward in enumerate(np.ravel(REWARDS))
     ]
 

@@ -125,7 +125,7 @@ class Endless(Scripted):
 def test_an_episode_that_outgrows_a_limit_is_cut(player, limit):
     for trajectory in play(player(Endless, **limit))[0].trajectories:
         [example] = trajectory.examples()
-        assert trajectory.cut and trajectory.score.reward == len(trajectory.turns) > 1
+        assert trajectory.cut_by in limit and trajectory.score.reward == len(trajectory.turns) > 1
         assert len(trajectory.turns) <= limit.get("max_turns", 99)
         assert len(example.prompt) + len(example.completion) <= limit.get("max_length", 4096)
     assert not any(trajectory.cut for trajectory in play(player(Scripted))[0].trajectories)
@@ -165,6 +165,24 @@ def test_reward_rises(packed_glm, tmp_path, log_of):
     first, *_, last = log_of(tmp_path)
     assert first["reward_mean"] < 0.6 and last["reward_mean"] > 0.8
     assert (last["turns"], last["truncated"], last["info/turn"]) == (2, 0, 2)
+
+
+def test_a_run_names_the_limit_that_cut_its_episodes_and_counts_its_samples(nibble, glm, tmp_path, log_of):
+    (tmp_path / "game.py").write_text(
+        "class Game:\n    def reset(self, **_): return 'go', {}\n"
+        "    def step(self, action): return '', 2, False, True, {}"
+    )
+    settings = QUICK | {"steps": 1, "evaluation_samples": 3, "dynamic_sampling": False}
+    arguments = [f"--set={key}={value}" for key, value in settings.items()]
+    said = nibble(
+        "rl", f"--model={glm}", f"--task={tmp_path}/game.py:Game", f"--out={tmp_path}/rl", *arguments
+    )
+    assert "cut off by the environment" in said and "2 before, 2 after, over 3 samples each" in said
+    [line] = log_of(tmp_path / "rl")
+    assert (line["truncated"], line["cut_by"]) == (1, {"environment": 1})
+    headings, cells = nibble("report", tmp_path / "rl").splitlines()[:2]
+    assert headings.endswith("samples in each") and cells.split()[-1] == "3"
+    assert "cut off by environment" in (tmp_path / "rl/report.html").read_text()
 
 
 ENVIRONMENT = """

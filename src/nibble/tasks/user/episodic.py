@@ -9,7 +9,7 @@ from nibble.errors import Refusal
 from nibble.tasks import Prompt, Score
 from nibble.tasks.environment import Action, Ending, EpisodicTask, Played, Reply, Request, Start, Stop
 from nibble.tasks.user.fingerprint import fingerprint
-from nibble.tasks.user.function import Failure, name_of, overdue
+from nibble.tasks.user.function import LIMIT, Failure, name_of, overdue
 from nibble.tasks.user.host import Host
 from nibble.tasks.user.play import Cast
 from nibble.tasks.user.process import UserProcess
@@ -102,15 +102,22 @@ class EnvironmentTask(Judged, EpisodicTask):
         parts: list[Part] = [(self.name, self._weight, own)] if self._gives_reward else []
         judged = []
         for episode, score in zip(played, self._score(prompt, completions, parts), strict=True):
-            figures, solved = {**score.figures, **episode.ending.figures}, score.solved
+            figures, solved, grounds = (
+                {**score.figures, **episode.ending.figures},
+                score.solved,
+                score.grounds,
+            )
+            if self.solved_reward is None and any(feedback.reward for feedback in episode.feedback[:-1]):
+                grounds = "guessed"  # A sum over turns, which could have been larger.
             for feedback in episode.feedback:  # A later turn's info replaces an earlier one's.
                 figures |= feedback.figures
                 if feedback.solved is not None:
-                    solved, self._memory["says_solved"] = feedback.solved, True
+                    solved, grounds, self._memory["says_solved"] = feedback.solved, "said", True
             if self._memory.get("says_solved") and all(f.solved is None for f in episode.feedback):
                 solved = False
             earlier = [self._weight * feedback.reward for feedback in episode.feedback[:-1]]
-            score = replace(score, solved=solved, figures=figures | {"solved_rate": float(solved)})
+            figures["solved_rate"] = float(solved)
+            score = replace(score, solved=solved, figures=figures, grounds=grounds)
             judged.append((score, [*earlier, score.reward - sum(earlier)]))
         return judged
 
@@ -122,13 +129,16 @@ class EnvironmentTask(Judged, EpisodicTask):
         course = self._courses[episode]
         row = f"the row {course.start.prompt.name} and " if self._has_rows else ""
         when = f"turn {course.turn}, on the action {quote(course.action)}"
-        if course.is_over or not course.turn:
-            when = f"the end, after turn {course.turn}" if course.is_over else "turn 0, in reset"
+        if course.is_over:
+            when = f"the end, after turn {course.turn}"
+        elif not course.turn:  # Code that hangs or dies does not say how far it came.
+            method = {"making": "__init__", "episode": "reset"}.get(failure.kind, "__init__ or reset")
+            when = f"turn 0, in {method}"
         among = "" if is_certain else f"in one of {len(self._asked)} episodes, of which the first was "
         self.close()
         return Refusal(
             f"{self._title} ({failure.place}) {failure.cause}, "
-            f"{among}with {row}seed {course.start.seed}, at {when}"
+            f"{among}with {row}seed {course.start.seed}, at {when}{LIMIT * (failure.kind == 'overdue')}"
         )
 
 

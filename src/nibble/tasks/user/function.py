@@ -14,6 +14,8 @@ from typing import Any
 
 from nibble.tasks.user.deadline import Overdue, call_within
 
+LIMIT = "; the setting reward_seconds is that limit"
+
 
 @dataclass(frozen=True)
 class Values:

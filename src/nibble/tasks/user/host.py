@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 from nibble.tasks.environment import Ending, Reply, Request, Start
 from nibble.tasks.user.function import Failure, bare, code_of, describe, frames_of, user_line
 from nibble.tasks.user.play import Cast, Play
-from nibble.tasks.user.tools import Misfit, Toolbox, methods_of
+from nibble.tasks.user.tools import Misfit, finish
 
 Deliver = Callable[[int, Reply | Failure], None]
 
@@ -31,16 +31,22 @@ class Host:
 
     def check(self) -> tuple[bool, bool] | Failure:
         """Whether there are tools, and whether the environment gives a reward."""
+        cast = self._cast
+        # Gymnasium's class can be judged as it is. What a factory makes, or TRL's class, must be seen.
+        is_plain = not cast.is_factory and hasattr(bare(cast.environment), "step")
         try:
-            if self._cast.steps and not hasattr(bare(self._cast.environment), "reset"):
+            if is_plain and not hasattr(bare(cast.environment), "reset"):
                 raise Misfit("has a step method, but no reset")
-            made = [] if self._cast.steps else [make() for make in self._makers]
+            made = [] if is_plain else [make() for make in self._makers]
             if lacking := [instance for instance in made if not callable(getattr(instance, "reset", None))]:
                 raise Misfit(f"made a {type(lacking[0]).__name__}, which has no reset method")
-            boxes = [Toolbox([*self._cast.tools, *methods]) for methods in map(methods_of, made or [None])]
+            boxes = list(map(cast.toolbox, made or [None]))
+            for instance in made:
+                if cast.steps(instance) and hasattr(instance, "close"):
+                    finish(instance.close())
         except Exception as error:
             return self._failure(error)
-        rewards = self._cast.steps or any(hasattr(instance, "get_reward") for instance in made)
+        rewards = is_plain or any(cast.steps(each) or hasattr(each, "get_reward") for each in made)
         return any(box.schemas for box in boxes), rewards
 
     def send(self, episode: int, request: Request) -> None:
@@ -80,13 +86,13 @@ class Host:
             try:
                 reply = play.answer(request)
             except BaseException as error:
-                reply = self._failure(error)
+                reply = self._failure(error, "episode" if play.is_made else "making")
             if is_last := isinstance(reply, Ending | Failure):
                 del self._playing[episode]
             self._deliver(episode, reply)
             if is_last:
                 return
 
-    def _failure(self, error: BaseException) -> Failure:
+    def _failure(self, error: BaseException, kind: str = "making") -> Failure:
         cause = str(error) if isinstance(error, Misfit) else f"raised {describe(error)}"
-        return Failure("episode", cause, user_line(frames_of(error), self._file) or self._place)
+        return Failure(kind, cause, user_line(frames_of(error), self._file) or self._place)

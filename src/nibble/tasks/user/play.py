@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from nibble.tasks.environment import Action, Ending, Feedback, Messages, Opening, Reply, Request, Start
-from nibble.tasks.user.function import bare, is_finite_number, parameters_of
+from nibble.tasks.user.columns import Columns, spelling
+from nibble.tasks.user.function import is_finite_number, parameters_of
 from nibble.tasks.user.tools import Misfit, Toolbox, finish, methods_of
 
 SUCCESS = ("solved", "is_success")
@@ -22,17 +23,33 @@ class Cast:
     """Makes one. A mapping of such is chosen from by a row's `environment`."""
     tools: Sequence[Any] = ()
     is_factory: bool = False
-    """As TRL's `environment_factory`, even if what it makes has a `step`."""
+    """It was given as TRL's `environment_factory`."""
 
-    @property
-    def steps(self) -> bool:
-        return not self.is_factory and hasattr(bare(self.environment), "step")
+    def steps(self, instance: Any) -> bool:
+        """Whether it is Gymnasium's kind. One of TRL's may well have a tool that is named `step`."""
+        if not (self.is_factory and hasattr(instance, "step")):
+            return hasattr(instance, "step")
+        resets = [getattr(each, "reset", None) for each in (instance, _unwrapped(instance))]
+        return any({"seed", "options"} <= set(parameters_of(reset).named) for reset in resets if reset)
+
+    def toolbox(self, instance: Any) -> Toolbox:
+        tools = Toolbox(self.tools)
+        if instance is None or self.steps(instance):
+            return tools
+        try:
+            return Toolbox([*self.tools, *methods_of(instance)])
+        except Misfit as misfit:
+            lack = (
+                "no reset(seed, options) beside its step" if hasattr(instance, "step") else "no step method"
+            )
+            raise Misfit(f"has {lack}, so its public methods are tools, as in TRL; and it {misfit}") from None
 
 
 class Play:
     def __init__(self, cast: Cast) -> None:
-        self._cast, self._steps = cast, cast.steps
+        self._cast, self._steps = cast, False
         self._instance: Any = None
+        self.is_made = False
 
     def answer(self, request: Request) -> Reply:
         if isinstance(request, Start):
@@ -40,21 +57,25 @@ class Play:
         return self._act(request) if isinstance(request, Action) else self._end()
 
     def _start(self, start: Start) -> Opening:
-        make, row = self._cast.environment, copy.deepcopy(dict(start.prompt.columns))
+        make, row = self._cast.environment, Columns(copy.deepcopy(dict(start.prompt.columns)))
         if isinstance(make, Mapping):
             if (name := row.pop("environment", None)) not in make:
                 raise Misfit(f"has {', '.join(map(repr, make))}, but the row's environment is {name!r:.40}")
             make = make[name]
         self._instance = instance = make and make()
-        own = methods_of(instance) if make and not self._steps else []
-        self._tools, messages = Toolbox([*self._cast.tools, *own]), start.prompt.messages
+        self.is_made, self._steps = True, self._cast.steps(instance)
+        self._tools, messages = self._cast.toolbox(instance), start.prompt.messages
         if self._steps:
             result = finish(instance.reset(seed=start.seed, options=row or None))
             messages = _messages("reset", _unpack("reset", result, "observation", "info")[0])
         elif make:
-            seed = {"seed": start.seed} if "seed" in parameters_of(instance.reset).named else {}
-            messages = _extended(messages, finish(instance.reset(**seed | row)))
-        return Opening(messages, self._tools.schemas or None, bool(getattr(instance, "keeps_history", True)))
+            messages = _extended(messages, finish(instance.reset(**_keywords(instance, row, start.seed))))
+        keeps_history = getattr(
+            instance, "keeps_history", getattr(_unwrapped(instance), "keeps_history", True)
+        )
+        if not _is_flag(keeps_history):
+            raise Misfit(f"has {keeps_history!r:.60} as keeps_history, not True or False")
+        return Opening(messages, self._tools.schemas or None, bool(keeps_history))
 
     def _act(self, action: Action) -> Feedback:
         if action.calls or action.problem:
@@ -73,9 +94,14 @@ class Play:
             for name, value in info.items()
             if name not in SUCCESS and isinstance(value, numbers.Real | np.bool_) and is_finite_number(value)
         }
-        solved = next((bool(info[name]) for name in SUCCESS if name in info), None)
+        said = {name: info[name] for name in SUCCESS if name in info}
+        for name, flag in said.items():
+            if not _is_flag(flag):
+                raise Misfit(f"returned {flag!r:.60} from step as info[{name!r}], not True or False")
+        solved, (terminated, truncated) = next(map(bool, said.values()), None), ends
         messages = () if any(ends) else _messages("step", observation)
-        return Feedback(messages, _reward("step", reward), any(ends), solved, figures)
+        is_cut = bool(truncated and not terminated)  # A time limit also flags an episode that ends just then.
+        return Feedback(messages, _reward("step", reward), any(ends), solved, figures, is_cut=is_cut)
 
     def _end(self) -> Ending:
         instance, tools, reward = self._instance, self._tools, None
@@ -85,6 +111,32 @@ class Play:
             reward = _reward("get_reward", finish(instance.get_reward()))
         figures = {"tool_calls": tools.calls, "tool_failures": tools.failures} if tools.schemas else {}
         return Ending(reward, figures, instance)
+
+
+def _unwrapped(instance: Any) -> Any:
+    """Gymnasium's wrappers do not pass attributes on."""
+    return getattr(instance, "unwrapped", instance)
+
+
+def _keywords(instance: Any, row: Columns, seed: int) -> dict[str, Any]:
+    """For TRL's `reset`, which gets columns as a reward function does."""
+    parameters = parameters_of(instance.reset)
+    keywords = dict(row) if parameters.takes_any else {}
+    for name in parameters.named:
+        if column := spelling(name, row.keys()):
+            keywords[name] = row[column]
+        elif name == "seed":
+            keywords[name] = seed
+        elif name in parameters.required:
+            lack = "" if name != "options" else "; Gymnasium's form needs a step method"
+            raise Misfit(f"needs {name!r} in reset, but the row has {', '.join(row) or 'no columns'}{lack}")
+    return keywords
+
+
+def _is_flag(value: Any) -> bool:
+    """Simulators report success as 1.0, or as a tensor."""
+    plain = value.tolist() if hasattr(value, "tolist") else value
+    return isinstance(plain, numbers.Real) and plain in (0, 1)
 
 
 def _unpack(method: str, result: Any, *names: str) -> Sequence[Any]:

@@ -33,8 +33,8 @@ _DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+)')
 class UserProcess:
     """It answers calls of a reward function, or from `host` on, plays episodes."""
 
-    def __init__(self, file: Path, name: str, what: str = "reward") -> None:
-        self.file, self.name, self._what = file, name, what
+    def __init__(self, file: Path, name: str) -> None:
+        self.file, self.name = file, name
         self._start()
 
     def call(self, arguments: Mapping[str, Any], count: int, seconds: float) -> Values | Failure:
@@ -92,7 +92,7 @@ class UserProcess:
         reply = self._ask(None, LOADING_SECONDS)
         if isinstance(reply, Failure):
             self.close()
-            raise Refusal(f"cannot load the {self._what} {self.name} ({reply.place}): the file {reply.cause}")
+            raise Refusal(f"cannot load {self.name} ({reply.place}): the file {reply.cause}")
         self.parameters, self.place, self.is_environment = reply
 
     def _ask(self, request: Any, seconds: float) -> Any:

@@ -9,12 +9,14 @@ from nibble.errors import Refusal
 from nibble.system.progress import notice
 from nibble.tasks import Prompt
 from nibble.tasks.environment import Messages
-from nibble.tasks.user.function import Failure, RewardFunction, Values, is_finite_number
+from nibble.tasks.user.columns import spelling
+from nibble.tasks.user.function import LIMIT, Failure, RewardFunction, Values, is_finite_number
 from nibble.tasks.user.process import UserProcess
 from nibble.tasks.user.source import UserCode
 
 _SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _WITHHELD_COLUMNS = ("prompt", "completion")
+_NOT_TEXT = "; here each completion is a list of messages, and its last text is completion[-1]['content']"
 
 
 @dataclass
@@ -80,9 +82,8 @@ class Reward:
         offered = [*supplied, *(name for name in self._columns if name not in _WITHHELD_COLUMNS)]
         sources = {name: name for name in offered} if parameters.takes_any else {}
         for name in parameters.named:
-            alike = [name] if name in offered else [o for o in offered if o.strip().lower() == name.lower()]
-            if len(alike) == 1:
-                sources[name] = alike[0]
+            if source := spelling(name, offered):
+                sources[name] = source
             elif name in parameters.required:
                 apart = "; to share a process, both must come from Python" if name == "environments" else ""
                 raise Refusal(
@@ -96,7 +97,7 @@ class Reward:
     ) -> Values | Failure:
         count, asked = len(completions), prompt.columns.get("prompt")
         values: dict[str, Any] = {name: [prompt.columns.get(name)] * count for name in self._columns}
-        if isinstance(asked, str) and completions[0].messages is None:
+        if _is_text(prompt, completions[0]):
             values |= {"prompts": [asked] * count, "completions": [each.text for each in completions]}
         else:
             values["prompts"] = [
@@ -124,11 +125,19 @@ class Reward:
         which, completion = "the completion", completions[sample or 0]
         if sample is None:
             which = f"{len(completions)} completions, of which none fails so alone; the first is"
+        advice = LIMIT if failure.kind == "overdue" else ""
+        if failure.cause.startswith(("raised TypeError", "raised AttributeError")):
+            advice = "" if _is_text(prompt, completion) else _NOT_TEXT
         return Refusal(
             f"the reward {self.name} ({failure.place}) {failure.cause}, on the prompt "
             f"{quote((completion.opening or prompt.messages)[-1]['content'])} ({prompt.name}) and {which} "
-            f"{quote(completion.text)}"
+            f"{quote(completion.text)}{advice}"
         )
+
+
+def _is_text(prompt: Prompt, completion: Completion) -> bool:
+    """Whether a reward gets them as texts, and not as messages."""
+    return isinstance(prompt.columns.get("prompt"), str) and completion.messages is None
 
 
 class Uncopied(list[Any]):

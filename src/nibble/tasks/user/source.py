@@ -31,12 +31,12 @@ class UserCode:
             raise Refusal(f"{what} must be a function, a class or FILE.py:NAME, not {given!r:.60}{advice}")
         if not isinstance(given, str):
             return cls(name_of(given), given, fingerprint(given), 1.0 if weight is None else weight)
-        file, name, written = split(given, what)
+        file, name, written = split(given)
         if written is not None and weight is not None:
             raise Refusal(f"{given} has a weight of its own, and another in reward_weights")
         digest = hashlib.sha256(f"{name}:".encode() + file.read_bytes()).hexdigest()
         weight = next(value for value in (written, weight, 1.0) if value is not None)
-        return cls(name, UserProcess(file, name, what), digest, weight)
+        return cls(name, UserProcess(file, name), digest, weight)
 
     @property
     def is_environment(self) -> bool:
@@ -60,11 +60,11 @@ def joint_digest(sources: Sequence[UserCode]) -> str:
     return hashlib.sha256(repr([(source.digest, source.weight) for source in sources]).encode()).hexdigest()
 
 
-def split(given: str, what: str) -> tuple[Path, str, float | None]:
+def split(given: str) -> tuple[Path, str, float | None]:
     path, _, weighted = given.rpartition(":")
     name, has_weight, written = weighted.partition("=")
     if not path or not name.isidentifier():
-        raise Refusal(f"a {what} is given as FILE.py:NAME, not {given!r}")
+        raise Refusal(f"a function or a class is given as FILE.py:NAME, not {given!r}")
     try:
         weight = float(written) if has_weight else None
     except ValueError:
@@ -73,5 +73,5 @@ def split(given: str, what: str) -> tuple[Path, str, float | None]:
         raise Refusal(f"the weight of {name} must be a number such as 0.5, not {written!r}")
     file = Path(path).expanduser()
     if not file.is_file():
-        raise Refusal(f"there is no {what} file {file}")
+        raise Refusal(f"there is no file {file} to load {name} from")
     return file.resolve(), name, weight

@@ -84,8 +84,10 @@ class Judged(Problems):
             }
             solved = bool(given) and self._is_solved(total, top)
             figures = {"solved_rate": float(solved), "unscored_rate": float(not given)} | logged
+            figures |= given if len(parts) > 1 else {}
+            is_clear = self.solved_reward is not None or _implies_solved(row, weights, completion)
             scores.append(
-                Score(total, solved, completion.text, figures | given if len(parts) > 1 else figures)
+                Score(total, solved, completion.text, figures, "implied" if is_clear else "guessed")
             )
         return scores
 
@@ -117,6 +119,17 @@ class UserTask(Judged, Task):
 
     def is_over(self, prompt: Prompt, text: str) -> bool:
         return False
+
+
+def _implies_solved(values: Sequence[float | None], weights: Sequence[float], completion: Completion) -> bool:
+    """Whether 1 is plainly the top: of one answer's one reward, or of rewards that are right or wrong."""
+    counted = [value for value, weight in zip(values, weights, strict=True) if weight]
+    if max(weights) <= 0:
+        return False
+    if len(counted) == 1 and completion.messages is None:
+        return (counted[0] or 0) <= 1 + _ROUNDING
+    # Beside other rewards, one that cannot judge keeps the sum from its top.
+    return counted == [None] or all(value in (0, 1) for value in counted)
 
 
 def _told_apart(names: Sequence[str]) -> list[str]:

@@ -77,9 +77,11 @@ def _load(file: Path, name: str) -> Any:
         names = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         close = difflib.get_close_matches(name, names, n=1)
         advice = f"did you mean {close[0]!r}?" if close else "it has " + (", ".join(names[:12]) or "none")
-        return Failure("load", f"has no such function; {advice}", str(file))
+        return Failure("load", f"has no such function or class; {advice}", str(file))
     if not callable(function := getattr(module, name)):
-        return Failure("load", f"makes it a {type(function).__name__}, not a function", str(file))
+        advice = "; give its class, since each episode gets its own" if hasattr(function, "reset") else ""
+        cause = f"makes it an instance of {type(function).__name__}, not a function or a class{advice}"
+        return Failure("load", cause, str(file))
     return function
 
 

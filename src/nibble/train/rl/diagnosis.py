@@ -1,11 +1,12 @@
 """Says why groups have gone uniform or never end, or that reward has fallen, and what to change."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from statistics import fmean, variance
 from typing import Literal
 
+from nibble.tasks.environment import Limit
 from nibble.train.rl.trajectory import Group
 
 State = Literal["learning", "solved", "identical", "one-score", "cut-off"]
@@ -24,24 +25,34 @@ ADVICE: dict[State, str] = {
         "best_sample in metrics.jsonl. If it is gibberish, lower entropy_bonus or lr; if it is a near miss, "
         "give partial credit. If this score is the highest there is, set solved_reward to it."
     ),
-    "cut-off": (
-        "Every sample was cut off at max_tokens, so the reward judged no finished answer. Raise max_tokens, "
-        "or see that the model knows its stop token. An episode is also cut at max_turns and at max_length."
-    ),
+}
+REMEDIES: dict[Limit, str] = {
+    "max_tokens": "Raise max_tokens, or see that the model knows its stop token.",
+    "max_turns": "Raise max_turns, or teach the model by SFT how an episode ends.",
+    "max_length": "Raise max_length, if the model's own limit allows, or shorten the turns.",
+    "environment": "The environment returned truncated; where an episode is finished, return terminated.",
 }
 
 
 def diagnose(groups: Sequence[Group]) -> State:
     """Judged on the task's own reward, over all the groups that a step drew."""
     if not all(group.uniform for group in groups):
-        return "cut-off" if all_cut_off(groups) else "learning"
+        return "cut-off" if limits_that_cut_all(groups) else "learning"
     if not (unsolved := [group for group in groups if not group.solved]):
         return "solved"
     return "identical" if all(group.distinct_samples == 1 for group in unsolved) else "one-score"
 
 
-def all_cut_off(groups: Sequence[Group]) -> bool:
-    return all(trajectory.cut for group in groups for trajectory in group.trajectories)
+def limits_that_cut_all(groups: Sequence[Group]) -> list[Limit]:
+    """The commonest first. There are none if any episode ended by itself."""
+    counts = Counter(trajectory.cut_by for group in groups for trajectory in group.trajectories)
+    return [limit for limit, _ in counts.most_common() if limit and None not in counts]
+
+
+def _cut_off_advice(limits: Sequence[Limit]) -> str:
+    where = " or ".join("by the environment" if limit == "environment" else f"at {limit}" for limit in limits)
+    remedies = " ".join(REMEDIES[limit] for limit in limits)
+    return f"Every sample was cut off {where}, so the reward judged no finished answer. {remedies}"
 
 
 class Detector:
@@ -55,11 +66,11 @@ class Detector:
         self._last_said: State | None = None
         self._said_cut_off = False
 
-    def observe(self, state: State, cut_off: bool = False) -> str | None:
+    def observe(self, state: State, limits: Sequence[Limit] = ()) -> str | None:
         said = []
-        if (state == "cut-off" or (cut_off and state != "solved")) and not self._said_cut_off:
+        if limits and state != "solved" and not self._said_cut_off:
             self._said_cut_off = True
-            said.append(ADVICE["cut-off"])
+            said.append(_cut_off_advice(limits))
         self._uniform_steps = 0 if state in ("learning", "cut-off") else self._uniform_steps + 1
         if self._uniform_steps >= STEPS_BEFORE_SPEAKING and state != self._last_said:
             self._last_said = state

@@ -9,7 +9,18 @@ from nibble.errors import Refusal
 from nibble.sampling import Question, Rollout, Sampling
 from nibble.system.seeds import derive_seed
 from nibble.tasks import Score
-from nibble.tasks.environment import Action, Ending, Feedback, Messages, Opening, Played, Reply, Start, Stop
+from nibble.tasks.environment import (
+    Action,
+    Ending,
+    Feedback,
+    Limit,
+    Messages,
+    Opening,
+    Played,
+    Reply,
+    Start,
+    Stop,
+)
 from nibble.train.rl.trajectory import Trajectory, Turn
 
 
@@ -37,7 +48,7 @@ class Episode:
         self._seen: Messages = ()
         self._known = 0
         """How many of the tokens it saw or drew in its earlier turns."""
-        self._is_cut = False
+        self._cut_by: Limit | None = None
 
     def hear(self, reply: Reply) -> Question | Stop | None:
         """What to ask next, of the model or of the environment."""
@@ -72,7 +83,7 @@ class Episode:
 
     def trajectory(self, score: Score, rewards: list[float]) -> Trajectory:
         turns = [replace(turn, reward=reward) for turn, reward in zip(self._turns, rewards, strict=True)]
-        return Trajectory(turns, score, self._is_cut)
+        return Trajectory(turns, score, self._cut_by)
 
     def _open(self, opening: Opening) -> Question:
         self._opening, self._seen = opening, opening.messages
@@ -88,9 +99,7 @@ class Episode:
         rules, opening, last = self._rules, self._opening, self._turns[-1].tokens
         self._feedback.append(feedback)
         if feedback.is_last:
-            # An environment that steps takes a turn as it comes, so its moves need no stop token.
-            is_short = feedback.is_answer or len(last) < rules.sampling.max_tokens
-            self._is_cut = is_short and not rules.sampling.has_stopped(last)
+            self._cut_by = self._limit_of_last_turn(feedback)
             return Stop()
         self._seen = feedback.messages
         if opening.keeps_history or self._seen[0]["role"] == "tool":
@@ -99,8 +108,21 @@ class Episode:
         else:
             standing = [m for m in opening.messages if m["role"] == "system" != self._seen[0]["role"]]
             self._known, self._tokens = 0, rules.template.prompt([*standing, *self._seen], opening.tools)
-        self._is_cut = len(self._turns) >= rules.max_turns or len(self._tokens) >= rules.longest
-        return Stop() if self._is_cut else self._question()
+        if len(self._turns) >= rules.max_turns:
+            self._cut_by = "max_turns"
+        elif len(self._tokens) >= rules.longest:
+            self._cut_by = "max_length"
+        return Stop() if self._cut_by else self._question()
+
+    def _limit_of_last_turn(self, feedback: Feedback) -> Limit | None:
+        sampling, last = self._rules.sampling, self._turns[-1].tokens
+        if not sampling.has_stopped(last):
+            if len(last) < sampling.max_tokens:
+                return "max_length"
+            # An environment that steps takes a turn as it comes, so its moves need no stop token.
+            if feedback.is_answer:
+                return "max_tokens"
+        return "environment" if feedback.is_cut else None
 
     def _question(self) -> Question:
         sampling, room = self._rules.sampling, self._rules.longest - len(self._tokens)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
+from nibble.tasks.environment import shares_cut_by
 from nibble.train.rl.trajectory import Group
 
 
@@ -34,8 +35,12 @@ def variety_figures(groups: Sequence[Group]) -> dict[str, Any]:
     }
 
 
-def episode_figures(groups: Sequence[Group]) -> dict[str, float]:
-    return {"turns": fmean(len(trajectory.turns) for group in groups for trajectory in group.trajectories)}
+def episode_figures(groups: Sequence[Group]) -> dict[str, Any]:
+    trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+    return {
+        "turns": fmean(len(trajectory.turns) for trajectory in trajectories),
+        "cut_by": shares_cut_by([trajectory.cut_by for trajectory in trajectories]),
+    }
 
 
 def prompt_figures(groups: Sequence[Group], rollouts: dict[str, int]) -> dict[str, Any]:

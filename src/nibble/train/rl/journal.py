@@ -8,7 +8,7 @@ from nibble.system import files
 from nibble.system.progress import notice
 from nibble.train.rl import figures, lag
 from nibble.train.rl.best import Best
-from nibble.train.rl.diagnosis import Detector, Fall, all_cut_off, diagnose
+from nibble.train.rl.diagnosis import Detector, Fall, diagnose, limits_that_cut_all
 from nibble.train.rl.evaluation import evaluate
 from nibble.train.rl.groups import Player
 from nibble.train.rl.showing import shown_episodes
@@ -67,7 +67,7 @@ class Journal:
         if self._player.is_episodic:
             found |= figures.episode_figures(drawn)
         found |= self._player.stopwatch.lap()
-        if message := self._detector.observe(state, all_cut_off(drawn)):
+        if message := self._detector.observe(state, limits_that_cut_all(drawn)):
             notice(f"Step {step}: {message}")
         found |= {"rollouts": self.groups * self._settings.group_size, "state": state}
         found["rewards"] = [score.reward for score in first.scores]

@@ -26,7 +26,7 @@ def _described(trajectory: Trajectory) -> dict[str, Any]:
         if name.startswith("reward/")
     }
     outcome = {"reward": float(score.reward), "rewards": parts, "solved": bool(score.solved)}
-    return {**outcome, "cut": trajectory.cut, "messages": messages}
+    return {**outcome, "cut": trajectory.cut, "cut_by": trajectory.cut_by, "messages": messages}
 
 
 def _content(message: Any) -> str:

@@ -11,7 +11,7 @@ import torch
 from nibble.data.template import Example
 from nibble.sampling import Rollout
 from nibble.tasks import Prompt, Score
-from nibble.tasks.environment import Messages
+from nibble.tasks.environment import Limit, Messages
 from nibble.train.rl.objective import is_uniform
 
 
@@ -37,8 +37,12 @@ class Turn:
 class Trajectory:
     turns: Sequence[Turn]
     score: Score
-    cut: bool
-    """Off, at `max_turns`, the context's end or `max_tokens`, before it had ended by itself."""
+    cut_by: Limit | None = None
+
+    @property
+    def cut(self) -> bool:
+        """Off, before it had ended by itself."""
+        return self.cut_by is not None
 
     @property
     def text(self) -> str:
@@ -73,7 +77,11 @@ class Group:
     ) -> Self:
         """Episodes of one turn."""
         trajectories = [
-            Trajectory([Turn(prompt.messages, prompt_tokens, rollout, text, score.reward)], score, is_cut)
+            Trajectory(
+                [Turn(prompt.messages, prompt_tokens, rollout, text, score.reward)],
+                score,
+                "max_tokens" if is_cut else None,
+            )
             for rollout, text, score, is_cut in zip(rollouts, texts, scores, cut, strict=True)
         ]
         return cls(prompt, trajectories)

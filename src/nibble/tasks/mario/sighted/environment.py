@@ -6,6 +6,7 @@ from threading import Lock
 from typing import Any
 
 from nibble.errors import Refusal
+from nibble.system.text import fold
 from nibble.tasks.mario.emulators import open_engine
 from nibble.tasks.mario.engine import BUTTONS, Emulator, Inputs, Outcome, check_level
 from nibble.tasks.mario.plans import Plan
@@ -90,6 +91,7 @@ def _engine(level: str) -> Emulator:
 
 
 def _read_options(options: Mapping[str, Any], seed: int | None) -> tuple[str, Start]:
+    options = {fold(name): value for name, value in options.items()}
     if unknown := sorted(options.keys() - {"level", "unseen"}):
         raise Refusal(f"sighted Mario's rows may have a level and an unseen start, not {unknown[0]!r:.40}")
     level, unseen = options.get("level"), options.get("unseen")
