@@ -97,6 +97,7 @@ def _meaning(kind: type[Settings], name: str) -> str:
     if not (text := next(filter(None, (_docstrings(owner).get(name) for owner in owners)), None)):
         raise SystemExit(f"{kind.__name__}.{name} needs a docstring under it, which says what it does")
     text = re.sub(r"docs/((?:\w+/)?([\w-]+)\.md(?:#[\w-]+)?)", r"[\2](../\1)", text)
+    text = text.replace("../reference/", "")
     for part in _parts(kind.model_fields[name].annotation):
         if get_origin(part) is Literal and not all(f"`{choice}`" in text for choice in get_args(part)):
             text += " One of " + ", ".join(f"`{choice}`" for choice in get_args(part)) + "."

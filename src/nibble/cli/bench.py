@@ -65,7 +65,7 @@ def peers(
     trl: Annotated[
         list[str] | None,
         typer.Option(
-            help="TRL's options, joined by commas; repeat it to try several. See docs/reference/peers.md."
+            help="TRL's options, joined by commas; may be repeated. See docs/reference/benchmarks.md."
         ),
     ] = None,
     dtype: Annotated[
