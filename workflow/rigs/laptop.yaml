@@ -3,6 +3,7 @@ seed: 0
 threads: 1 # The matrices are too small to gain from more, and two jobs then fit two cores.
 pack: all
 memory_tokens: 768
+demos: opening
 
 base:
   steps: 200
@@ -21,33 +22,40 @@ rl:
   max_tokens: 49 # 48 moves and a stop.
   evaluation_samples: 256
   save_seconds: 30
-  max_step_kl: 1 # Without it, some runs reach the flag and then collapse. The study's arms go without.
+  max_step_kl: 1 # Without it, some runs reach the flag and then collapse.
 
 study:
-  # Seeds 5 to 9 were added, all at once, because the first five left precision-rl inconclusive.
-  nvfp4: {seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9], rl: &unguarded {max_step_kl: null}}
-  bf16: {seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9], quantized: false, rl: *unguarded}
+  # Precision and limits. All four stop at 120 steps: later, most seeds only sit at the flag, and look alike.
+  nvfp4:
+    seeds: &twenty [300, 301, 302, 303, 304, 305, 306, 307, 308, 309, 310, 311, 312, 313, 314, 315, 316, 317, 318, 319]
+    rl: &plain {max_step_kl: null, steps: 120}
+  bf16: {seeds: *twenty, quantized: false, rl: &unscored {<<: *plain, evaluation_samples: 0}}
   wide:
-    seeds: [0, 1, 2]
+    seeds: &ten [300, 301, 302, 303, 304, 305, 306, 307, 308, 309]
     base:
       shape: {hidden_size: 384, intermediate_size: 1024, moe_intermediate_size: 192, num_attention_heads: 8}
-    rl: *unguarded
-  prompts:
-    seeds: [0, 1, 2]
-    rl: {<<: *unguarded, groups: 4, mario: {levels: [1-1, 2-1, 3-1, 4-1]}}
+    rl: *unscored
+  prompts: {seeds: *ten, rl: {<<: *unscored, groups: 4, mario: {levels: [1-1, 2-1, 3-1, 4-1]}}}
+
+  # Collapse. The sweep chose the one setting of all four arms.
   dapo:
-    seeds: [0, 1, 2, 3, 4]
-    # The one setting of all four arms. The sweep chose it before any of these seeds ran.
-    rl: &dapo {<<: *unguarded, lr: 0.0015, clip_grad: 0.15, updates: 1, evaluation_samples: 0}
-  dapo-entropy:
-    seeds: [0, 1, 2, 3, 4]
-    rl: {<<: *dapo, entropy_bonus: 0.1}
+    seeds: *twenty
+    rl: &dapo {max_step_kl: null, lr: 0.0015, clip_grad: 0.15, updates: 1, evaluation_samples: 0}
+  dapo-entropy: {seeds: *twenty, rl: {<<: *dapo, entropy_bonus: 0.1}}
   grpo:
-    seeds: [0, 1, 2, 3, 4]
+    seeds: *twenty
     rl: &grpo {<<: *dapo, dynamic_sampling: false, clip_high: 0.2, token_level_loss: false}
-  grpo-entropy:
-    seeds: [0, 1, 2, 3, 4]
-    rl: {<<: *grpo, entropy_bonus: 0.1}
+  grpo-entropy: {seeds: *twenty, rl: &bonus {<<: *grpo, entropy_bonus: 0.1}}
+
+  # Cures, which decide no verdict. With one update to a batch, clip-higher never acts.
+  dapo-twice: {seeds: *ten, rl: {<<: *dapo, updates: 2}}
+  guarded: {seeds: *twenty, rl: &guarded {<<: *bonus, max_step_kl: 1, split_gradients: false}}
+  # On seed 102, the guard kept 52% of an update on average.
+  slower: {seeds: *ten, rl: {<<: *guarded, max_step_kl: null, lr: 0.0008}}
+  guarded-3x: {seeds: *ten, rl: {<<: *guarded, lr: 0.0045}}
+  unguarded-3x: {seeds: *ten, rl: {<<: *guarded, max_step_kl: null, lr: 0.0045}}
+  guarded-10x: {seeds: *ten, rl: {<<: *guarded, lr: 0.015}}
+  unguarded-10x: {seeds: *ten, rl: {<<: *guarded, max_step_kl: null, lr: 0.015}}
 
 default_arms: [grpo-entropy, bf16]
 

@@ -23,6 +23,7 @@ class EngineChoice(StrEnum):
 
 class Kind(StrEnum):
     SFT = "sft"
+    OPENING = "opening"
     PRETRAINING = "pretraining"
     SIGHTED = "sighted"
 
@@ -65,29 +66,34 @@ def play(
 @commands.command()
 def demos(
     out: Annotated[Path, typer.Option(help="The JSON Lines file to write.")],
-    kind: Annotated[Kind, typer.Option(help="The stage that the chats are for.")] = Kind.SFT,
+    kind: Annotated[
+        Kind, typer.Option(help="The stage that they are for. `opening` is for SFT: copies of one plan.")
+    ] = Kind.SFT,
     seed: int = 0,
-    count: Annotated[int | None, typer.Option(help="[default: 64 for sft, otherwise 1600]")] = None,
+    count: Annotated[
+        int | None, typer.Option(help="[default: 64 for sft and opening, otherwise 1600]")
+    ] = None,
     levels: Levels = None,
     prompt: Annotated[str, typer.Option(help="The user's message, as in mario.prompt.")] = PROMPT,
     engine: EngineOption = EngineChoice.FAST,
 ) -> None:
     """Write chats of random Mario plans, none of which reaches x = 1000, or of random sighted turns."""
     from nibble.tasks.mario import MarioTask
-    from nibble.tasks.mario.demos import holds_demos, pretraining_chats, sft_chats
+    from nibble.tasks.mario.demos import holds_demos, opening_chats, pretraining_chats, sft_chats
     from nibble.tasks.mario.sighted.demos import form_chats, holds_form_chats
 
     _check_outputs(out)
     require_replaceable(out, holds_demos(out) or holds_form_chats(out))
     if count is None:
-        count = 64 if kind == Kind.SFT else 1600
+        count = 64 if kind in (Kind.SFT, Kind.OPENING) else 1600
     if kind == Kind.SIGHTED:
         if levels or prompt != PROMPT:
             raise Refusal("sighted chats are made without the game, and take no --level or --prompt")
         chats = form_chats(count, seed)
     else:
         task = MarioTask(levels or ["1-1"], engine.value, prompt)
-        chats = sft_chats(task, seed, count) if kind == Kind.SFT else pretraining_chats(task, count, seed)
+        make = {Kind.SFT: sft_chats, Kind.OPENING: opening_chats, Kind.PRETRAINING: pretraining_chats}[kind]
+        chats = make(task, seed=seed, count=count)
     write_text(out, "".join(json.dumps(chat) + "\n" for chat in chats))
     print(f"Wrote {len(chats)} chats to {out}")
 

@@ -101,6 +101,8 @@ class Rig(Settings):
     """How the base is rounded."""
     calibration: str | None = None
     """A file of text or chats, for calibrated rounding."""
+    demos: Literal["sft", "opening"] = "sft"
+    """The `--kind` of SFT's demonstrations: the best of many random plans, or copies of one `opening`."""
     memory_tokens: PositiveInt = 768
     """The tokens of the micro-batch whose memory is measured."""
     memory_glm52: Pack | None = None
@@ -125,7 +127,7 @@ class Rig(Settings):
     study: dict[Name, Arm] = Field(default_factory=dict)
     """The study's arms by name. Each is the rig's run on some seeds, with some settings changed."""
     default_arms: tuple[Name, ...] = ()
-    """The arms that the default target runs, each at its first seed."""
+    """The arms that the default target runs, once each. One that plans several seeds runs at the rig's."""
     reuse_main_run: bool = False
     """Arms share the rig's own SFT, and its RL, where their settings are the same."""
     sweep: Sweep = Sweep()

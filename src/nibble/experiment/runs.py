@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -38,7 +38,8 @@ class PlannedRun:
     def demo_arguments(self) -> list[str]:
         mario = self.rig.rl.mario
         prompt = [f"--prompt={mario.prompt}"] if "prompt" in mario.model_fields_set else []
-        return [f"--seed={self.seed}", *(f"--level={level}" for level in mario.levels), *prompt]
+        kind = [f"--kind={self.rig.demos}"] if self.rig.demos != "sft" else []
+        return [f"--seed={self.seed}", *(f"--level={level}" for level in mario.levels), *prompt, *kind]
 
     @property
     def memory_arguments(self) -> list[str]:
@@ -74,12 +75,12 @@ class Runs:
             for name, arm in self.rig.study.items()
             if name not in self.left_out
         }
-        self.default_runs = [self.study[name][0] for name in self.rig.default_arms if name in self.study]
+        self.default_runs = [self._default_run(name) for name in self.rig.default_arms if name in self.study]
         self.sweep = [run for point in self.rig.sweep.points for run in self._sweep_runs(point)]
 
     @cached_property
     def variants(self) -> dict[str, PlannedRun]:
-        every = (run for runs in (*self.study.values(), self.sweep) for run in runs)
+        every = (run for runs in (*self.study.values(), self.default_runs, self.sweep) for run in runs)
         return {run.folder: run for run in every if run.folder not in self.twins}
 
     @cached_property
@@ -164,6 +165,13 @@ class Runs:
         first = [self.main] if run is self.main or self.rig.reuse_main_run else []
         owner = next(r for r in (*first, *self.variants.values()) if key(r) == key(run))
         return f"{owner.folder}/sft/adapter"
+
+    def _default_run(self, name: str) -> PlannedRun:
+        """At the rig's seed, where there is a choice, so that it pairs with the rig's own run."""
+        first, *others = self.study[name]
+        if not others:
+            return first
+        return replace(first, folder=f"{self.root}/study/{name}/seed{self.rig.seed}", seed=self.rig.seed)
 
     def _sweep_runs(self, point: Point) -> Iterator[PlannedRun]:
         label = "-".join(f"{key}{value}" for key, value in flatten(point.rl))

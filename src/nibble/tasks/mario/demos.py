@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from random import Random
@@ -18,6 +18,9 @@ Chat = dict[str, list[dict[str, Any]]]
 
 X_LIMIT = 1000
 DRAWN_FOR_EACH_KEPT = 500 / 64
+OPENINGS_DRAWN = 500
+SLIPS = 0.25
+"""The share of an opening's moves that a copy draws at random."""
 MOST_MISSES = 2000
 _NAMES = tuple(MOVES)
 
@@ -52,6 +55,22 @@ def sft_chats(task: MarioTask, seed: int, count: int = 64) -> list[Chat]:
         plans = [(episode.position.outcome.x, episode.moves) for episode in drawn]
         for _, moves in sorted(plans, key=lambda plan: -plan[0])[:share]:
             chats.append(_chat(prompt, content=spell(moves[:-1]), partial=True))
+    random.shuffle(chats)
+    return chats
+
+
+def opening_chats(task: MarioTask, seed: int, count: int = 64) -> list[Chat]:
+    """Careless copies of one opening, the best of 500 random plans that end early, less its last move.
+
+    Unlike random plans, they have something in common that a base cannot know, so held-out loss can fall.
+    """
+    random = Random(f"opening {seed}")
+    chats = []
+    for prompt, share in _shares(task, count):
+        drawn = _random_episodes(task, prompt, random, lambda episode: len(episode.moves) > 1)
+        best = max(islice(drawn, OPENINGS_DRAWN), key=lambda episode: episode.position.outcome.x)
+        copies = _careless_copies(task, prompt, best.moves[:-1], random)
+        chats += [_chat(prompt, content=spell(moves), partial=True) for moves in islice(copies, share)]
     random.shuffle(chats)
     return chats
 
@@ -96,6 +115,22 @@ def _random_episodes(
     raise Refusal(
         f"level {prompt.name} gives no such examples: {MOST_MISSES} random plans in a row were unfit"
     )
+
+
+def _careless_copies(
+    task: MarioTask, prompt: Prompt, opening: Sequence[str], random: Random
+) -> Iterator[Sequence[str]]:
+    """Each stops before a move that would end the game or reach `X_LIMIT`."""
+    episodes = task.episodes(prompt)
+    while True:
+        episode = episodes.start
+        for move in opening:
+            after = episodes.extend(episode, random.choice(_NAMES) if random.random() < SLIPS else move)
+            if after.over or after.position.outcome.x >= X_LIMIT:
+                break
+            episode = after
+        if episode.moves:
+            yield episode.moves
 
 
 def _chat(prompt: Prompt, **answer: Any) -> Chat:
