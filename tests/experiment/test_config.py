@@ -43,3 +43,27 @@ def test_a_rig_hands_its_rounding_to_quantize(tmp_path):
         runs_of(f"calibration={text}")
     with pytest.raises(Refusal, match="comes packed"):
         runs_of("rig=glm52", "model=nvidia/GLM-5.2-NVFP4", "rounding=search")
+
+
+def test_the_default_arms_run_at_their_first_seed_unless_they_share_the_rigs():
+    assert [run.seed for run in runs_of("seed=7").default_runs] == [7, 7]
+    assert [run.seed for run in runs_of("seed=7", "default_arms_share_seed=false").default_runs] == [300, 300]
+
+
+def test_the_studys_seeds_are_none_that_chose_a_setting():
+    runs = runs_of("rig=laptop")
+    planned = {run.seed for arm in runs.study.values() for run in arm}
+    assert len(planned) == 20
+    assert planned.isdisjoint({runs.main.seed, *(run.seed for run in runs.sweep), *range(100, 300)})
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        ("rl.steps=3", "rl has no effect beside pretrained"),
+        ("pretrained.models.granite.rl.steps=3", "orders has no reward"),
+    ],
+)
+def test_the_pretrained_rig_refuses_what_it_would_ignore(entry, cause):
+    with pytest.raises(Refusal, match=cause):
+        runs_of("rig=pretrained", entry)

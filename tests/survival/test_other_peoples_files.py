@@ -34,6 +34,7 @@ COMMANDS = {
     "report out": True,
     "record {rig} out": True,
     "demos --out out/demos.jsonl --count 1": True,
+    "exercise orders sft --out out/rows.jsonl": True,
     "play {plan} --out out/verdict.json --gif out/film.gif": True,
     "mario-files --out out": True,
     "memory {model} --out out/memory.json": True,

@@ -58,6 +58,7 @@ study:
   unguarded-10x: {seeds: *ten, rl: {<<: *guarded, max_step_kl: null, lr: 0.015}}
 
 default_arms: [grpo-entropy, bf16]
+default_arms_share_seed: true
 
 sweep:
   arms: [grpo-entropy, dapo]

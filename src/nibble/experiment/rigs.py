@@ -127,7 +127,9 @@ class Rig(Settings):
     study: dict[Name, Arm] = Field(default_factory=dict)
     """The study's arms by name. Each is the rig's run on some seeds, with some settings changed."""
     default_arms: tuple[Name, ...] = ()
-    """The arms that the default target runs, once each. One that plans several seeds runs at the rig's."""
+    """The arms that the default target runs, each at its first seed."""
+    default_arms_share_seed: bool = False
+    """They run at the rig's seed instead, and so pair with its own run."""
     reuse_main_run: bool = False
     """Arms share the rig's own SFT, and its RL, where their settings are the same."""
     sweep: Sweep = Sweep()

@@ -167,9 +167,8 @@ class Runs:
         return f"{owner.folder}/sft/adapter"
 
     def _default_run(self, name: str) -> PlannedRun:
-        """At the rig's seed, where there is a choice, so that it pairs with the rig's own run."""
-        first, *others = self.study[name]
-        if not others:
+        first = self.study[name][0]
+        if not self.rig.default_arms_share_seed:
             return first
         return replace(first, folder=f"{self.root}/study/{name}/seed{self.rig.seed}", seed=self.rig.seed)
 

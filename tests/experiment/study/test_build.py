@@ -13,6 +13,7 @@ from nibble.cli import app
 from nibble.errors import Refusal
 from nibble.experiment.study import recorded
 from nibble.experiment.study.figures import FIGURES
+from nibble.experiment.study.slim import slim_log
 
 WIN = [500 + 100 * step for step in range(10)] + [3161] * 20
 FALL = WIN[:10] + [170] * 20
@@ -113,25 +114,37 @@ def test_a_figure_goes_when_its_log_does(folder):
     assert figures(folder.path) == set()
 
 
-def test_the_reference_is_rebuilt_to_the_same_bytes_anywhere(folder, gpu_folder, tmp_path):
+def write_every_part(folder):
     folder.rl("rl", WIN)
     folder.rl("study/nvfp4/seed1/rl", FALL, seed=1)
     folder.sft("sft", 1.0)
     folder.memory(0.005, 0.003, name="memory.json", device="cpu", full_size=False)
     folder.rl("sweep/fast/dapo/seed100/rl", FALL)
-    (folder.path / "sweep/fast/dapo/seed101").mkdir()  # Its warning holds a path.
-    folder.arm("grpo-entropy", [FALL] * 2, distinct_samples=1, policy_grad_norm=0.0)
-    for arm in ("dapo", "nvfp4", "bf16", "prompts", "wide"):
+    anatomy = {"distinct_plans": 1, "distinct_rewards": 1, "entropy_grad_norm": 0.1}
+    folder.arm("grpo-entropy", [FALL] * 2, distinct_samples=1, policy_grad_norm=0.0, **anatomy)
+    for arm in ("dapo", "nvfp4", "bf16", "prompts", "wide", "slower"):
         folder.arm(arm, [WIN] * 2)
+    folder.arm("guarded", [WIN, FALL], step_scale=0.5)
     for arm in ("nvfp4", "bf16"):
         folder.sft_arm(arm, [1.0, 1.1])
+
+
+def test_the_reference_is_rebuilt_to_the_same_bytes_anywhere_and_from_slimmed_logs(
+    folder, gpu_folder, tmp_path
+):
+    write_every_part(folder)
+    (folder.path / "sweep/fast/dapo/seed101").mkdir()  # Its warning holds a path.
     gpu_folder.memory(111, 57)
     here, there = tmp_path / "results", shutil.copytree(tmp_path / "results", tmp_path / "elsewhere")
+    for log in there.glob("reference/laptop/s[tw]*/**/metrics.jsonl"):
+        log.write_bytes(slim_log(log, arm=log.parts[-4]))
+        assert b'"loss"' not in log.read_bytes()
 
     report("--reference", here / "reference", "--html")
     with matplotlib.rc_context({"font.size": 30, "axes.facecolor": "black"}):
         report("--reference", there / "reference", "--html")
-    assert contents(here) == contents(there)
+    made = [{p: data for p, data in contents(root).items() if p.suffix != ".jsonl"} for root in (here, there)]
+    assert made[0] == made[1]
     assert figures(folder.path) | figures(gpu_folder.path) == {
         name for name in FIGURES if "published" not in name
     }

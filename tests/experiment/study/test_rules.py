@@ -237,3 +237,19 @@ def test_without_a_study_no_claim_is_run_and_nothing_warns(folder):
     rig = RigFolder(folder.path)
     assert [claim.verdict for claim in judge(rig)] == [NOT_RUN] * 8
     assert rig.warnings == []
+
+
+@pytest.mark.parametrize(
+    ("second", "verdicts"),
+    [([1.0, 1.01], [YES, YES]), ([0.5, 1.5], [UNSURE, UNSURE]), ([2.0, 2.01], [NO, NO])],
+)
+def test_a_precision_claim_is_as_weak_as_the_weakest_of_its_pairs(folder, second, verdicts):
+    for arm, finals in {"m-bf16": [1.0, 1.0], "m-calibrated": [1.0, 1.01], "m-nearest": second}.items():
+        folder.sft_arm(arm, finals)
+    pairs = [{"stage": "sft", "packed": arm, "plain": "m-bf16"} for arm in ("m-calibrated", "m-nearest")]
+    folder.json("study/plan.json", {"arms": folder.plan, "pairs": pairs})
+    found = claim(folder, "precision-sft")
+    assert [found.verdict, found.cases[1].verdict] == verdicts
+    assert (found.cases[0].name, found.cases[0].verdict) == ("m-calibrated", YES)
+    assert claim(folder, "precision-rl").verdict == NOT_RUN
+    assert RigFolder(folder.path).warnings == []

@@ -119,7 +119,7 @@ def test_a_plan_is_not_overwritten_by_its_verdict(walk):
     assert json.loads(walk.read_text()) == WALK
 
 
-@pytest.mark.parametrize("kind", ["sft", "pretraining"])
+@pytest.mark.parametrize("kind", ["sft", "opening", "pretraining"])
 def test_demos_are_json_lines(tmp_path, kind):
     nibble("demos", "--out", tmp_path / "demos.jsonl", "--kind", kind, "--count", 3, "--level", "4-1")
     chats = [json.loads(line)["messages"] for line in (tmp_path / "demos.jsonl").read_text().splitlines()]

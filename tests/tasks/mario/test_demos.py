@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from nibble.tasks.mario import MarioTask
-from nibble.tasks.mario.demos import pretraining_chats, sft_chats
+from nibble.tasks.mario.demos import opening_chats, pretraining_chats, sft_chats
 from nibble.tasks.mario.plans import Plan
 
 
@@ -43,6 +43,16 @@ def test_sft_plans_are_partial_and_pass_the_first_pipes(task, prompt, sft):
         ]
         assert not task.is_over(prompt, text)
         assert task.score(prompt, [text])[0].reward > 500
+
+
+def test_copies_of_an_opening_mostly_agree_move_by_move_and_stay_alive_before_1000(task, prompt):
+    texts = answers(opening_chats(task, seed=0))
+    assert len(set(texts)) > 32
+    assert not any(task.is_over(prompt, text) for text in texts)
+    assert max(score.reward for score in task.score(prompt, texts)) < 1000
+    for place in range(4):  # Five in six, against a third by chance.
+        moves = Counter(text.split()[place] for text in texts if len(text.split()) > place)
+        assert moves.most_common(1)[0][1] / moves.total() > 0.65
 
 
 def test_the_seed_decides_the_examples(task):
