@@ -23,6 +23,10 @@ def adapted(folder, experts="each", lora_dtype="fp32", targets=None, **settings)
         rank=8, alpha=16, experts=experts, dtype=lora_dtype, targets=targets or LoraSettings().targets
     )
     model = load_model(folder, None, ModelSettings(**{"device": "cpu", "dtype": "fp32", **settings}), lora)
+    return with_random_b(model)
+
+
+def with_random_b(model):
     for name, held in model.trainable.items():
         if name.endswith("lora_B"):
             generator = torch.Generator().manual_seed(derive_seed(name))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from made_up_models import CONFIGS, forking, made_up, scores_and_gradients, worst_error
 from tiny_models import adapted, random_tokens, relative_error
 
 from nibble.checkpoint import save_weights
@@ -86,6 +87,13 @@ def test_loss_and_gradients_in_fp32_are_the_cpus(folders, errors, name, experts)
     errors[f"fp32, {name}, {experts}"] = error = compare(found, expected)
     assert error["loss"] < 1e-5
     assert error["worst_factor"] < 1e-4
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_every_familys_scores_and_gradients_in_fp32_are_the_cpus(name):
+    expected = scores_and_gradients(made_up(CONFIGS[name], "all"), forking(60))
+    found = scores_and_gradients(made_up(CONFIGS[name], "all", device=CARD, recomputed_layers=1), forking(60))
+    assert worst_error(found, expected) < 1e-4
 
 
 @pytest.mark.parametrize("experts", ["each", "shared-outer"])

@@ -6,13 +6,24 @@ from pathlib import Path
 import pytest
 
 
-def test_the_portable_kernels_pass_their_tests_in_tritons_interpreter():
+@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_the_portable_kernels_pass_their_tests_in_tritons_interpreter(marks):
     """It takes a process of its own, because Triton reads TRITON_INTERPRET when it is imported."""
     pytest.importorskip("triton")
     here = Path(__file__).parent
     files = [here / "kernels", here / "test_grouped.py", here / "test_layers.py"]
-    files.append(here.parent / "model/test_kernels.py")
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not gpu", *files]
+    files += [here.parent / "model/test_kernels.py", here.parent / "model/fused/test_step.py"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "-m",
+        f"not gpu and {marks}",
+        *files,
+    ]
     environment = {**os.environ, "TRITON_INTERPRET": "1"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr

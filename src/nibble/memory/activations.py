@@ -18,6 +18,8 @@ LOGITS_A_CHUNK = 2**25
 class Activations:
     """It is the `MicroBatch` by which each mixer counts its own."""
 
+    is_fused = False
+
     def __init__(self, setup: Setup) -> None:
         self.setup, self.architecture, self.size = setup, setup.architecture, setup.value_bytes
         self.tokens, self.own_tokens, self.tp = setup.tokens, setup.own_tokens, setup.layout.tp
@@ -35,12 +37,6 @@ class Activations:
         """Walks through the layers to the loss, and returns the moment that needs the most."""
         setup = self.setup
         stream = setup.own_tokens * self.hidden
-        # Megatron gathers the experts' tokens into a buffer that it never frees.
-        lasting = (
-            self.gathered * self.hidden
-            if self.architecture.experts and self.gathered > setup.own_tokens
-            else 0
-        )
         kept, moments, tracked = 0, [], False
         for layer in range(self.architecture.layers):
             prefix, recompute = f"model.layers.{layer}", setup.settings.model.recomputes(layer)
@@ -57,7 +53,15 @@ class Activations:
             tracked = tracked or any(module.startswith(f"{prefix}.") for module in self.factors)
         loss = self._loss()
         most = max([*moments, Cost(kept + stream + loss.kept, loss.passing)], key=sum)
-        return Cost(most.kept, most.passing + lasting)
+        return Cost(most.kept, most.passing + self._lasting())
+
+    def _lasting(self) -> int:
+        """Megatron gathers the experts' tokens into a buffer that it never frees."""
+        return (
+            self.gathered * self.hidden
+            if self.architecture.experts and self.gathered > self.own_tokens
+            else 0
+        )
 
     def choosing(self, heads: int, head_size: int, topk: int) -> Cost:
         if self.tokens <= topk:
@@ -73,12 +77,11 @@ class Activations:
         return [(min(size, tokens - start), min(start + size, tokens)) for start in range(0, tokens, size)]
 
     def _longest_sample(self) -> int:
-        """Of RL's sequences. Elsewhere a micro-batch counts as one."""
         settings = self.setup.settings
         return (
             (self.setup.prompt_tokens or 0) + settings.max_tokens
             if isinstance(settings, RlSettings)
-            else self.setup.tokens
+            else self.setup.sequence_tokens or self.setup.tokens
         )
 
     def attending(self, heads: int, kv_heads: int, key_size: int, value_size: int) -> Cost:

@@ -14,6 +14,7 @@ import torch
 from nibble.errors import Refusal
 from nibble.memory.planner import GB, plan
 from nibble.memory.setup import Setup, read_setup
+from nibble.model.context import KEYS_WORTH_RECOMPUTING
 from nibble.model.settings import ModelSettings, ParallelSettings
 from nibble.train.settings import RlSettings, TrainSettings
 
@@ -96,6 +97,8 @@ def check_fits(
     setup = replace(
         setup, device=choose_device(settings.model), prompt_tokens=prompt_tokens, least_cache=True
     )
+    if setup.device == "cuda":  # The data is not read yet, and these are the sequences that keep the most.
+        setup = replace(setup, sequence_tokens=KEYS_WORTH_RECOMPUTING)
     if adapter:
         setup = _with_lora_of(setup, adapter)
     setup = with_recompute_chosen(setup, room := room_here(setup.device, ranks))

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -59,23 +59,30 @@ class StandIn(RandomWeights):
 
 @contextmanager
 def steered(model: LanguageModel, setup: Setup) -> Iterator[dict[str, int]]:
-    """Decides the load by choosing each token's experts. Yields the most that the experts then see."""
-    seen = {"rows": 0, "busiest_expert": 0}
+    """Decides the load by choosing each token's experts. What it yields ends with the most that they saw."""
+    seen, ends = {"rows": 0, "busiest_expert": 0}, []
+    with ExitStack() as exits:
+        chosen_SK = _choices(setup.padded()).to(model.ranks.device) if model.routers else None
+        for router in model.routers.values():
+            router.replayed = chosen_SK
+        exits.enter_context(mock.patch.object(model, "routers", {}))  # Or each forward pass would clear them.
+        if model.is_fused:
+            from nibble.model.fused import mixture
 
-    def count(_: Any, arguments: tuple[Tensor, ...]) -> None:
-        seen["rows"] = max(seen["rows"], int(arguments[1].sum()))
-        seen["busiest_expert"] = max(seen["busiest_expert"], int(arguments[1].max()))
+            def sort(*arguments: Any, sort: Any = mixture.sort) -> Any:
+                ends.append((order := sort(*arguments)).ends_E)
+                return order
 
-    layers = [module for module in model.modules() if isinstance(module, MoELayer)]
-    chosen_SK = _choices(setup).to(model.ranks.device) if layers else None
-    hooks = [layer.experts.register_forward_pre_hook(count) for layer in layers]
-    for router in model.routers.values():
-        hooks.append(router.register_forward_pre_hook(lambda own, _: setattr(own, "replayed", chosen_SK)))
-    try:
+            exits.enter_context(mock.patch.object(mixture, "sort", sort))
+        for layer in (module for module in model.modules() if isinstance(module, MoELayer)):
+            exits.enter_context(
+                layer.experts.register_forward_pre_hook(lambda _, x: ends.append(x[1].cumsum(0)))
+            )
         yield seen
-    finally:
-        for hook in hooks:
-            hook.remove()
+    if ends:  # Read only now, so that no step waits for the card.
+        ends_NE = torch.stack(ends).cpu()
+        busiest = ends_NE.diff(prepend=ends_NE.new_zeros(len(ends_NE), 1)).max()
+        seen.update(rows=int(ends_NE.max()), busiest_expert=int(busiest))
 
 
 def _choices(setup: Setup) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import astuple, dataclass
 
 from nibble.errors import Refusal
 from nibble.memory.activations import Activations
+from nibble.memory.fused import FusedActivations
 from nibble.memory.setup import Setup
 from nibble.model.architecture import EMBEDDING
 from nibble.nvfp4 import BLOCK
@@ -38,7 +39,10 @@ class MemoryPlan:
 
 def plan(setup: Setup) -> MemoryPlan:
     setup.check()
-    settings, activations = setup.settings, Activations(setup)
+    settings, activations = (
+        setup.settings,
+        (FusedActivations if setup.is_fused else Activations)(setup.padded()),
+    )
     adapter = 4 * sum(math.prod(shape) for pair in activations.factors.values() for shape in pair)
     kept, buffers = activations.peak()
     buffers += CUBLAS_WORKSPACES if setup.device == "cuda" else 0

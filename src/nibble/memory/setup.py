@@ -5,11 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
+import torch
+
 from nibble.checkpoint import Checkpoint, locate, packs
 from nibble.checkpoint.folder import CONFIG, read_json
 from nibble.checkpoint.layouts import LAYOUTS, read_declaration
 from nibble.checkpoint.spelling import Spelling
 from nibble.errors import Refusal
+from nibble.model import fused
 from nibble.model.architecture import Architecture, Weight, expert_name
 from nibble.model.families import cut, read_architecture, text_model
 from nibble.model.settings import ParallelSettings
@@ -32,7 +35,7 @@ class Setup:
     """The entries of `architecture.weights` that are in NVFP4."""
     settings: TrainSettings
     tokens: int
-    """In a micro-batch. In SFT they count as one sequence."""
+    """In a micro-batch."""
     device: Literal["cpu", "cuda"] = "cuda"
     load: Load = "balanced"
     stored_bytes: int = 2
@@ -41,6 +44,8 @@ class Setup:
     """Of each of RL's prompts. None if a server samples."""
     least_cache: bool = False
     """Counts a cache for one sample, which is enough to run, and not for all of a step's."""
+    sequence_tokens: int | None = None
+    """Of each of SFT's sequences. Unset, a micro-batch is one. Eager attention keeps more for short ones."""
 
     @property
     def layout(self) -> ParallelSettings:
@@ -50,6 +55,17 @@ class Setup:
     def ranks(self) -> int:
         """The fewest that hold the model. More of them are copies, and need as much each."""
         return math.lcm(self.layout.tp, self.layout.ep * self.layout.etp)
+
+    @property
+    def is_fused(self) -> bool:
+        model, lora = self.settings.model, self.settings.lora
+        if self.device == "cuda":  # The plan may be made where there is no card.
+            return fused.is_asked_for(model, lora)
+        return fused.runs(model, lora, torch.device("cpu"))
+
+    def padded(self) -> Self:
+        """With the tokens that the layers will see."""
+        return replace(self, tokens=fused.padded_length(self.tokens, self.device)) if self.is_fused else self
 
     @property
     def value_bytes(self) -> int:

@@ -33,6 +33,8 @@ class Context(Recurrent, Protocol):
     positions: Tensor
     longest: int
     """The most keys that any query will have to choose from."""
+    is_fused: bool
+    """Whether the layers take the kernels of `nibble.model.fused`."""
 
     def select(self, layer: int, q_THI: Tensor, k_TI: Tensor, say_TH: Tensor, topk: int) -> None:
         """Chooses and remembers each query's keys."""
@@ -112,6 +114,8 @@ def _attend(q_QHK: Tensor, k_KHK: Tensor, v_KHV: Tensor, visible_QK: Tensor, sca
 
 class TreeContext:
     """Each token sees its ancestors. Queries go a chunk at a time, so memory is linear in their number."""
+
+    is_fused = False
 
     def __init__(self, tree: TokenTree, device: torch.device) -> None:
         # cuDNN's attention compiles a kernel for each pair of lengths, and here hardly any pair comes twice.

@@ -10,8 +10,9 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from nibble.checkpoint.spelling import Spelling
+from nibble.model import fused
 from nibble.model.architecture import EMBEDDING, Architecture
-from nibble.model.context import Cached, Context
+from nibble.model.context import Cached, Context, TreeContext
 from nibble.model.layers.attention import frequencies, rotations
 from nibble.model.layers.router import Router
 from nibble.model.layers.trunk import build_trunk, megatron_config
@@ -20,6 +21,7 @@ from nibble.model.megatron import tensor_parallel
 from nibble.model.projection import DenseLayer, Projection
 from nibble.model.settings import LoraSettings, ModelSettings
 from nibble.model.source import Source
+from nibble.model.tree import TokenTree
 from nibble.model.truncation import WHOLE, Truncation, is_kept
 from nibble.nvfp4.layers import PackedLayer
 
@@ -50,7 +52,7 @@ class LanguageModel(nn.Module):
         super().__init__()
         loader = Loader(source, architecture, settings, lora, seed)
         self.architecture, self.lora, self.ranks, self.held = architecture, lora, loader.ranks, loader.held
-        self.dtype, self.replica = loader.dtype, loader.replica
+        self.dtype, self.replica, self.settings = loader.dtype, loader.replica, settings
         self._frequencies = frequencies(architecture.attention.rotary, self.ranks.device)
         config = megatron_config(loader)
         self.embedding = tensor_parallel.VocabParallelEmbedding(
@@ -78,6 +80,18 @@ class LanguageModel(nn.Module):
     def trainable(self) -> dict[str, Held]:
         return {name: held for name, held in self.held.items() if held.parameter.requires_grad}
 
+    @property
+    def is_fused(self) -> bool:
+        return fused.runs(self.settings, self.lora, self.ranks.device)
+
+    def context(self, tree: TokenTree) -> TreeContext:
+        """For `forward`, which takes the fused kernels if it is given their context."""
+        if not self.is_fused:
+            return TreeContext(tree, self.ranks.device)
+        from nibble.model.fused.context import FusedContext
+
+        return FusedContext(tree, self.ranks.device, self.architecture)
+
     def forward(
         self, tokens_T: Tensor, context: Context, padded: int = 0, routes_TLK: Tensor | None = None
     ) -> Tensor:
@@ -86,6 +100,8 @@ class LanguageModel(nn.Module):
         `routes_TLK` fixes the experts of each token in each layer. Its entries for dense layers are ignored.
         """
         count, attention = len(tokens_T), self.architecture.attention
+        if context.is_fused:
+            padded = fused.padded_length(max(count, padded), self.ranks.device.type)
         length = -(-max(count, padded) // self.ranks.tp) * self.ranks.tp
         x_S1D = self.embedding(functional.pad(tokens_T, (0, length - count)).unsqueeze(0)).flatten(0, 1)[
             :, None
@@ -100,6 +116,12 @@ class LanguageModel(nn.Module):
         for layer, router in self.routers.items():
             router.replayed = None if routes_TLK is None else routes_TLK[:, layer].long()
         turns = rotations(context.positions, self._frequencies, attention.rotary.amplitude)
+        if context.is_fused:
+            from nibble.model.fused.trunk import walk
+
+            scale = self.architecture.residual_scale
+            x_SD = walk(self.trunk, x_S1D.squeeze(1), context, turns, scale, self.settings)
+            return self.ranks.gather_tokens(x_SD, count)
         x_S1D = self.trunk(x_S1D, attention_mask=context, rotary_pos_emb=turns)
         return self.ranks.gather_tokens(x_S1D.squeeze(1), count)
 
@@ -154,6 +176,13 @@ class LanguageModel(nn.Module):
     ) -> Scores:
         """It never holds all the logits."""
         candidates = truncation.candidates(self.architecture.vocabulary)
+        if self.is_fused and not candidates:
+            from nibble.model.fused.scores import Score
+
+            temperature /= self.architecture.logit_scale
+            logprobs_N, entropy_N = Score.apply(hidden_ND, targets_N, temperature, self.head, self.ranks)
+            zeros_N = torch.zeros_like(logprobs_N)
+            return Scores(logprobs_N, entropy_N if entropy else zeros_N, zeros_N)
 
         def score_chunk(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             logprobs_NV = (self.logits(hidden) / temperature).log_softmax(-1)

@@ -66,6 +66,12 @@ class ModelSettings(Settings):
     recomputed_layers: NonNegativeInt | None = None
     """How many of the first layers are recomputed, where `recompute` is unset. If this is unset too, a run
     takes it from the memory plan."""
+    fused: bool = False
+    """On a card, train with FlexAttention and fused kernels. They have never run on one. See
+    docs/reference/kernels.md#the-fused-training-step."""
+    deterministic: bool = False
+    """On a card, train with torch's deterministic algorithms, so that a run repeats and resumes bit for bit.
+    On a CPU it does so anyway."""
     parallel: ParallelSettings = ParallelSettings()
     """How the model is divided among ranks. Ranks left over are data-parallel."""
 

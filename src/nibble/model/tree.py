@@ -1,6 +1,8 @@
 """Sequences as a prefix tree: what several of them share is computed once, and nothing is padded."""
 
+import copy
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
@@ -35,3 +37,11 @@ class TokenTree:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def padded(self, length: int) -> Self:
+        """With one more sequence, of zeros, which shares nothing and has no path."""
+        tree, added = copy.copy(self), np.arange(length - len(self))
+        tree.tokens, tree.depths = np.append(self.tokens, 0 * added), np.append(self.depths, added)
+        tree.ends = np.append(self.ends, np.full_like(added, length))
+        tree.parents = np.append(self.parents, np.where(added, len(self) + added - 1, -1))
+        return tree

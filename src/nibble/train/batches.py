@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from nibble.data.template import Example
-from nibble.model.context import TreeContext
 from nibble.model.language_model import LanguageModel, Scores
 from nibble.model.tree import TokenTree
 from nibble.model.truncation import WHOLE, Truncation
@@ -37,7 +36,7 @@ class MicroBatch:
         """The log-probability of each trained token, and the entropy where it was drawn."""
         device = self.model.ranks.device
         tokens_T = torch.from_numpy(self.tree.tokens).to(device)
-        hidden_TD = self.model(tokens_T, TreeContext(self.tree, device), self.padded, self.routes)
+        hidden_TD = self.model(tokens_T, self.model.context(self.tree), self.padded, self.routes)
         scores = self.model.score(
             hidden_TD.index_select(0, self.nodes), self.targets, temperature, entropy, truncation
         )

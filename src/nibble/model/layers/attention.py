@@ -4,6 +4,7 @@ These modules make queries, keys and values. Which keys a query meets is up to a
 a tree of tokens, and up to a `Cached` in `decode`, over pages.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,6 +47,17 @@ def rotate(x_THR: Tensor, turns: Tensor, interleaved: bool = True) -> Tensor:
     return torch.view_as_real(pairs * turns).flatten(-2).to(x_THR.dtype)
 
 
+def norm_and_rotate(
+    x_THK: Tensor, turns: Tensor, interleaved: bool, norm: nn.Module | None = None, start: int = 0
+) -> Tensor:
+    """The dimensions before `start` do not turn. The fused step passes a kernel in its place, as `turn`."""
+    x_THK = norm(x_THK) if norm else x_THK
+    if not start:
+        return rotate(x_THK, turns, interleaved)
+    plain, rotary = x_THK.split_with_sizes((start, x_THK.shape[-1] - start), -1)
+    return torch.cat((plain, rotate(rotary, turns, interleaved)), -1)
+
+
 def rotate_rows(
     x_BHR: Tensor, turns: Tensor, interleaved: bool = True, norm: RmsNorm | None = None
 ) -> Tensor:
@@ -79,15 +91,19 @@ class GroupedQueryAttention(nn.Module):
             self.k_norm: Any = norm(loader, f"{prefix}.k_norm", epsilon)
 
     def forward(
-        self, x_S1D: Tensor, attention_mask: Context, rotary_pos_emb: Tensor, **_: Any
+        self,
+        x_S1D: Tensor,
+        attention_mask: Context,
+        rotary_pos_emb: Tensor,
+        turn: Callable[..., Tensor] = norm_and_rotate,
+        **_: Any,
     ) -> tuple[Tensor, None]:
         shape, context, turns = self.shape, attention_mask, rotary_pos_emb
         x_TD = self.ranks.gather_tokens(x_S1D.squeeze(1), len(turns))
         q, gates = self._queries(self.q_proj(x_TD))
         k, v = self._heads("k", self.k_proj(x_TD)), self._heads("v", self.v_proj(x_TD))
-        if shape.norms:
-            q, k = self.q_norm(q), self.k_norm(k)
-        q, k = (rotate(x, turns, shape.rotary.interleaved) for x in (q, k))
+        q = turn(q, turns, shape.rotary.interleaved, self.q_norm if shape.norms else None)
+        k = turn(k, turns, shape.rotary.interleaved, self.k_norm if shape.norms else None)
         out_THV = context.attend(self.layer, q, k, v, shape.scale, None, shape.window)
         out_TD = self.o_proj(_gated(out_THV, gates).flatten(1))
         return self._biased("o", self.ranks.scatter_tokens(out_TD, len(x_S1D))).unsqueeze(1), None
@@ -194,7 +210,12 @@ class LatentAttention(nn.Module):
         )
 
     def forward(
-        self, x_S1D: Tensor, attention_mask: Context, rotary_pos_emb: Tensor, **_: Any
+        self,
+        x_S1D: Tensor,
+        attention_mask: Context,
+        rotary_pos_emb: Tensor,
+        turn: Callable[..., Tensor] = norm_and_rotate,
+        **_: Any,
     ) -> tuple[Tensor, None]:
         shape, context, turns = self.shape, attention_mask, rotary_pos_emb
         x_SD, count, interleaved = x_S1D.squeeze(1), len(turns), shape.rotary.interleaved
@@ -205,13 +226,12 @@ class LatentAttention(nn.Module):
         kv_latent, k_rotary = kv_TC.split_with_sizes((shape.kv_rank, shape.rotary_size), -1)
 
         q_THK = self.q_b_proj(q_latent_TQ).view(count, -1, shape.key_size)
-        q_plain, q_rotary = q_THK.split_with_sizes((shape.plain_size, shape.rotary_size), -1)
-        q_THK = torch.cat((q_plain, rotate(q_rotary, turns, interleaved)), -1)
+        q_THK = turn(q_THK, turns, interleaved, start=shape.plain_size)
         heads = q_THK.shape[1]
         kv_THX = self.kv_b_proj(self.kv_a_layernorm(kv_latent)).view(count, heads, -1)
         k_plain, v_THV = kv_THX.split_with_sizes((shape.plain_size, shape.value_size), -1)
         k_THK = torch.cat(
-            (k_plain, rotate(k_rotary.unsqueeze(1), turns, interleaved).expand(-1, heads, -1)), -1
+            (k_plain, turn(k_rotary.unsqueeze(1), turns, interleaved).expand(-1, heads, -1)), -1
         )
 
         # Up to topk keys, sparse attention is dense attention.

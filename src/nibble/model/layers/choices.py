@@ -21,24 +21,31 @@ def best_experts(ratings_BE: Tensor, shape: Experts) -> Tensor:
     return ratings_BE.topk(shape.topk).indices
 
 
+def router_logits(x_BD: Tensor, weight_ED: Tensor) -> Tensor:
+    if x_BD.is_cuda and x_BD.dtype != torch.float32:
+        return torch.mm(x_BD, weight_ED.T, out_dtype=torch.float32)
+    return functional.linear(x_BD.float(), weight_ED.float())
+
+
+def mixing_weights(scores_BE: Tensor, chosen_BK: Tensor, shape: Experts) -> Tensor:
+    mixing_BK = scores_BE.gather(1, chosen_BK)
+    if shape.normalized:
+        mixing_BK = mixing_BK / (mixing_BK.sum(-1, keepdim=True) + 1e-20)
+    return mixing_BK * shape.scaling
+
+
 def choose(
     x_BD: Tensor, weight_ED: Tensor, bias_E: Tensor | None, live_B: Tensor, shape: Experts
 ) -> tuple[Tensor, Tensor]:
     """Each row's experts and their mixing weights. A row that is not live chooses -1, and reads none."""
-    if x_BD.is_cuda and x_BD.dtype != torch.float32:
-        logits_BE = torch.mm(x_BD, weight_ED.T, out_dtype=torch.float32)
-    else:
-        logits_BE = functional.linear(x_BD.float(), weight_ED.float())
+    logits_BE = router_logits(x_BD, weight_ED)
     if runs_triton(x_BD.device) and shape.groups == 1:
         from nibble.model.kernels import routing
 
         return routing.choose(logits_BE, bias_E, live_B, shape)
     scores_BE = logits_BE.softmax(-1) if bias_E is None else logits_BE.sigmoid()
     chosen_BK = best_experts(logits_BE if bias_E is None else scores_BE + bias_E, shape)
-    mixing_BK = scores_BE.gather(1, chosen_BK)
-    if shape.normalized:
-        mixing_BK = mixing_BK / (mixing_BK.sum(-1, keepdim=True) + 1e-20)
-    return chosen_BK.where(live_B.unsqueeze(1), -1).int(), mixing_BK * shape.scaling
+    return chosen_BK.where(live_B.unsqueeze(1), -1).int(), mixing_weights(scores_BE, chosen_BK, shape)
 
 
 def sort(chosen_BK: Tensor, held: range) -> tuple[Tensor, Tensor]:

@@ -39,6 +39,7 @@ class MicroBatch(Protocol):
     """Between layers, tensor ranks divide the tokens."""
     tp: int
     device: str
+    is_fused: bool
     size: int
     """The bytes of a value."""
     hidden: int

@@ -83,7 +83,8 @@ class LatentAttention(Mixer):
     def memory(self, layer: int, prefix: str, batch: MicroBatch) -> Cost:
         tokens, heads = batch.tokens, self.heads // batch.tp
         q, v = (tokens * heads * width * batch.size for width in (self.key_size, self.value_size))
-        kv = v + v * self.plain_size // self.value_size  # The values are a view, and hold on to all of it.
+        # Unless they are copied for FlexAttention, the values are a view, and hold on to all of it.
+        kv = v if batch.is_fused else v + v * self.plain_size // self.value_size
         kept = (batch.own_tokens * (self.q_rank or 0) + tokens * self.kv_rank) * batch.size + 2 * q + kv
         for module in ("q_a_proj", "kv_a_proj_with_mqa"):
             kept += batch.lora(f"{prefix}.{module}", batch.own_tokens, with_input=True)

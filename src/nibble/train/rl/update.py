@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from nibble.model.determinism import repeatable
 from nibble.model.language_model import LanguageModel
 from nibble.train.optimizer import Optimizer
 from nibble.train.rl import objective
@@ -35,6 +36,10 @@ class Policy:
 
     def update(self, step: int, groups: Sequence[Group]) -> dict[str, float]:
         """Takes `updates` optimizer steps. The figures are those of the first, which is on-policy."""
+        with repeatable(self.model.settings):
+            return self._update(step, groups)
+
+    def _update(self, step: int, groups: Sequence[Group]) -> dict[str, float]:
         settings, experience = self.settings, Experience(self.model, groups, self.settings)
         if settings.kl_coefficient:
             with self.as_it_was(self.reference):

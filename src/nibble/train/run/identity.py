@@ -26,6 +26,8 @@ MAY_CHANGE = (
     "model.recompute",
     "model.recomputed_layers",
     "model.device",
+    "model.fused",
+    "model.deterministic",
     "trackers",
     "reward_seconds",
     "accept_new_reward",

@@ -12,6 +12,7 @@ from nibble.data import Chat
 from nibble.data.template import Example, Template
 from nibble.data.tokenizing import tokenize
 from nibble.errors import Refusal
+from nibble.model.determinism import repeatable
 from nibble.model.families import read_architecture
 from nibble.model.language_model import LanguageModel
 from nibble.model.load import load_model
@@ -84,9 +85,10 @@ def sft_step(
 def mean_loss(model: LanguageModel, examples: Sequence[Example], budget: int) -> float:
     """Over all trained tokens. Where gradients are enabled, it accumulates them too."""
     tokens, total = sum(example.trained for example in examples), torch.zeros((), device=model.ranks.device)
-    for batch in micro_batches(model, examples, budget):
-        loss = -batch.score(entropy=False)[0].sum() / tokens
-        if torch.is_grad_enabled():
-            loss.backward()
-        total += loss.detach()
+    with repeatable(model.settings):
+        for batch in micro_batches(model, examples, budget):
+            loss = -batch.score(entropy=False)[0].sum() / tokens
+            if torch.is_grad_enabled():
+                loss.backward()
+            total += loss.detach()
     return float(model.ranks.total(total)) / model.ranks.tp

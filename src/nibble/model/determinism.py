@@ -1,0 +1,26 @@
+"""Training that gives the same bits every time on a card, where many of torch's sums have no fixed order."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from nibble.model.settings import ModelSettings
+
+
+@contextmanager
+def repeatable(settings: ModelSettings) -> Iterator[None]:
+    """Not for sampling, since some deterministic algorithms wait for the card, and no graph can hold that."""
+    if not settings.deterministic or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    options: Any = torch.utils.deterministic
+    # Otherwise every new tensor is first filled with NaN.
+    filled, options.fill_uninitialized_memory = options.fill_uninitialized_memory, False
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+        options.fill_uninitialized_memory = filled

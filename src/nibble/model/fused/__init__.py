@@ -1,0 +1,36 @@
+"""Training with few launches and no wait for the card. It walks the modules of `layers/`, its oracle.
+
+Only this file may be imported where there is no Triton.
+"""
+
+import torch
+
+from nibble.model.settings import LoraSettings, ModelSettings
+from nibble.nvfp4.cards import runs_triton
+
+BLOCK = {"cpu": 8, "cuda": 128}
+"""The side of the squares by which attention skips work. The CPU is for Triton's interpreter."""
+HEAD_SIZES = range(16, 257)
+"""Those for which FlexAttention has a kernel."""
+MOST_RANK = 128
+"""Beyond it, a tile of the LoRA's factors outgrows a multiprocessor."""
+LOGITS_A_CHUNK = 2**28
+INDEX_SCORES_A_CHUNK = 2**23
+
+
+def is_asked_for(settings: ModelSettings, lora: LoraSettings | None) -> bool:
+    return settings.fused and settings.backend in ("auto", "triton") and not (lora and lora.rank > MOST_RANK)
+
+
+def runs(settings: ModelSettings, lora: LoraSettings | None, device: torch.device) -> bool:
+    return is_asked_for(settings, lora) and runs_triton(device)
+
+
+def padded_length(tokens: int, device: str) -> int:
+    """In whole blocks. The compiler would make another kernel for a lone one."""
+    return max(-(-tokens // BLOCK[device]), 2) * BLOCK[device]
+
+
+def flex_suits(key_size: int, value_size: int, tokens: int, topk: int | None) -> bool:
+    """A choice of keys is a bit for each pair of tokens, for as long as a list of `topk` would be larger."""
+    return key_size in HEAD_SIZES and value_size in HEAD_SIZES and (topk is None or tokens <= 32 * topk)

@@ -1,0 +1,39 @@
+"""Which blocks of keys each block of queries must visit, from the tree alone, with no mask of all pairs."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nibble.model.tree import TokenTree
+
+
+class Blocks(NamedTuple):
+    """[blocks of queries, blocks of keys]."""
+
+    partial: np.ndarray
+    """Where the mask decides, pair by pair."""
+    full: np.ndarray
+    """Where every query sees every key."""
+
+    def lists(self) -> list[np.ndarray]:
+        """As a `BlockMask` takes them: each row's count and columns, and then each column's."""
+        return [
+            numbers.astype(np.int32, order="C")[None, None]
+            for visits in (self.partial, self.full, self.partial.T, self.full.T)
+            for numbers in (visits.sum(1), np.argsort(~visits, axis=1, kind="stable"))
+        ]
+
+
+def blocks_of(tree: TokenTree, size: int, window: int | None = None, topk: int | None = None) -> Blocks:
+    """`size` divides the tree's length. With `topk`, a query that has more ancestors sees only some."""
+    ends_NS, depths_NS = tree.ends.reshape(-1, size), tree.depths.reshape(-1, size)
+    starts_N = np.arange(0, len(tree), size)
+    first_N1, deepest_N1 = starts_N[:, None], depths_NS.max(1, keepdims=True)
+    some = (starts_N <= first_N1) & (first_N1 < ends_NS.max(1))
+    full = (starts_N < first_N1) & (first_N1 + size <= ends_NS.min(1))
+    if window:
+        some &= depths_NS.max(1) > depths_NS.min(1, keepdims=True) - window
+        full &= depths_NS.min(1) > deepest_N1 - window
+    if topk:
+        full &= deepest_N1 < topk
+    return Blocks(some & ~full, full)

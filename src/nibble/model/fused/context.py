@@ -1,0 +1,72 @@
+"""Training's context, with one kernel for all of a layer's queries."""
+
+import torch
+from torch import Tensor
+
+from nibble.model.architecture import Architecture
+from nibble.model.context import TreeContext
+from nibble.model.fused import BLOCK, INDEX_SCORES_A_CHUNK, flex, flex_suits, padded_length
+from nibble.model.fused.blocks import blocks_of
+from nibble.model.fused.kernels.index import index_scores
+from nibble.model.tree import TokenTree
+
+
+class FusedContext(TreeContext):
+    """Its tree is padded to whole blocks. What FlexAttention does not suit goes a chunk at a time."""
+
+    is_fused = True
+
+    def __init__(self, tree: TokenTree, device: torch.device, architecture: Architecture) -> None:
+        super().__init__(tree.padded(padded_length(len(tree), device.type)), device)
+        self.longest = int(tree.depths.max()) + 1
+        shape, self._block = architecture.attention, BLOCK[device.type]
+        self._topk = shape.indexer.topk if shape.indexer and self.longest > shape.indexer.topk else None
+        self._suits = flex_suits(shape.key_size, shape.value_size, len(self._tree), self._topk)
+        self._ends_T, self._depths_T = self._ends.int(), self.positions.int()
+        self._bits: dict[int | None, Tensor] = {}
+        self._lists: dict[tuple[int | None, int | None], list[Tensor]] = {}
+
+    def select(self, layer: int, q_THI: Tensor, k_TI: Tensor, say_TH: Tensor, topk: int) -> None:
+        if not self._suits:
+            super().select(layer, q_THI, k_TI, say_TH, topk)
+        elif layer not in self._bits:  # A recomputed layer keeps its choice.
+            count = len(k_TI)
+            self._bits[layer] = bits_TB = k_TI.new_zeros(count, count // 8, dtype=torch.uint8)
+            size = max(INDEX_SCORES_A_CHUNK // count // self._block, 1) * self._block
+            for start in range(0, count, size):
+                stop = min(start + size, count)
+                scores_QK = index_scores(q_THI, k_TI, say_TH, self._ends_T, start, stop)
+                bits_TB[start:stop, : stop // 8] = _as_bits(is_among_best(scores_QK, min(topk, stop)))
+
+    def attend(
+        self,
+        layer: int,
+        q_THK: Tensor,
+        k_THK: Tensor,
+        v_THV: Tensor,
+        scale: float,
+        selected_by: int | None,
+        window: int | None = None,
+    ) -> Tensor:
+        if not self._suits:
+            return super().attend(layer, q_THK, k_THK, v_THV, scale, selected_by, window)
+        bits_TB = self._bits.get(selected_by)
+        window = window if window and window < self.longest else None
+        if (kind := (window, None if bits_TB is None else self._topk)) not in self._lists:
+            lists = blocks_of(self._tree, self._block, *kind).lists()
+            self._lists[kind] = [torch.from_numpy(numbers).to(q_THK.device) for numbers in lists]
+        mask = flex.Mask(self._lists[kind], self._ends_T, self._depths_T, window, bits_TB)
+        return flex.attend(q_THK, k_THK, v_THV, mask, scale)
+
+
+def is_among_best(scores_QK: Tensor, topk: int) -> Tensor:
+    """The keys of `best_keys`, with no sort: ties go to the earlier key. A hidden key's score is -inf."""
+    lowest_Q1 = scores_QK.topk(topk, sorted=False).values.amin(1, keepdim=True)
+    above_QK, tied_QK = scores_QK > lowest_Q1, scores_QK == lowest_Q1
+    places_left_Q1 = (topk - above_QK.sum(1, keepdim=True, dtype=torch.int32)) * (lowest_Q1 > -torch.inf)
+    return above_QK | (tied_QK & (tied_QK.cumsum(1, dtype=torch.int32) <= places_left_Q1))
+
+
+def _as_bits(flags_QK: Tensor) -> Tensor:
+    shifts = torch.arange(8, dtype=torch.uint8, device=flags_QK.device)
+    return (flags_QK.view(torch.uint8).unflatten(1, (-1, 8)) << shifts).sum(2, dtype=torch.uint8)

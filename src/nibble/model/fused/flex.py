@@ -1,0 +1,77 @@
+"""torch's FlexAttention, compiled once for all lengths. All that bends torch's compiler is here."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch._dynamo
+import torch._functorch.config
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from nibble.model.fused import BLOCK
+
+KERNEL_OPTIONS: Any = {"BACKEND": "TRITON", "IS_DIVISIBLE": True}
+"""It takes tiles too, such as `fwd_BLOCK_M` and `bwd_num_stages`."""
+MOST_GRAPHS = 256
+"""A model needs two for each kind of mask, and a process may load many. torch's own limit is 8."""
+
+# Otherwise backward may overwrite what forward saved, and `split_gradients` could not go through it twice.
+# Backward reads this setting too, so it cannot be limited to the call.
+torch._functorch.config.donated_buffer = False
+
+
+class Mask(NamedTuple):
+    lists: Sequence[Tensor]
+    """See `Blocks.lists`."""
+    ends_T: Tensor
+    depths_T: Tensor
+    window: int | None = None
+    chosen_TB: Tensor | None = None
+    """A bit for each key, eight to a byte. Only visible keys have theirs set."""
+
+
+def attend(q_THK: Tensor, k_TGK: Tensor, v_TGV: Tensor, mask: Mask, scale: float) -> Tensor:
+    """T is a whole number of blocks, two or more."""
+    # The compiler would take a slice's stride and offset for variables, and load one value at a time.
+    q_THK, k_TGK, v_TGV = q_THK.contiguous(), k_TGK.contiguous(), v_TGV.contiguous()
+    for tensor in (q_THK, k_TGK, v_TGV, mask.ends_T, mask.depths_T):
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    for tensor in mask.lists:
+        torch._dynamo.maybe_mark_dynamic(tensor, list(range(2, tensor.ndim)))
+    if mask.chosen_TB is not None:
+        torch._dynamo.maybe_mark_dynamic(mask.chosen_TB, [0, 1])
+    # A layer below the first LoRA then takes the graph that evaluation takes.
+    tracked = torch.is_grad_enabled() and any(x.requires_grad for x in (q_THK, k_TGK, v_TGV))
+    with torch.set_grad_enabled(tracked), torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS):
+        return _compiled(q_THK, k_TGK, v_TGV, *mask, scale, BLOCK[q_THK.device.type])
+
+
+def _attend(
+    q_THK: Tensor,
+    k_TGK: Tensor,
+    v_TGV: Tensor,
+    lists: Any,
+    ends_T: Tensor,
+    depths_T: Tensor,
+    window: int | None,
+    chosen_TB: Tensor | None,
+    scale: float,
+    block: int,
+) -> Tensor:
+    def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        if chosen_TB is not None:
+            return (chosen_TB[query, key >> 3].int() >> (key & 7)) & 1 == 1
+        is_ancestor = (key <= query) & (query < ends_T[key])
+        return is_ancestor & (depths_T[key] > depths_T[query] - window) if window else is_ancestor
+
+    length = q_THK.shape[0]
+    torch._check(length == block * lists[0].shape[2])  # So the compiler knows that every row is aligned.
+    mask = BlockMask((length, length), *lists, (block, block), sees)  # type: ignore[call-arg]
+    q, k, v = (x.unsqueeze(0).transpose(1, 2) for x in (q_THK, k_TGK, v_TGV))
+    out: Any = flex_attention(q, k, v, None, mask, scale, enable_gqa=True, kernel_options=KERNEL_OPTIONS)
+    return out.transpose(1, 2).squeeze(0)
+
+
+# Only the marked axes vary. Without `fullgraph`, a failure to compile would quietly hold all pairs' scores.
+_compiled = torch.compile(_attend, dynamic=False, fullgraph=True)

@@ -1,0 +1,182 @@
+"""All that lies between an MLP's frozen products, in one pass each way.
+
+That is the second half of gate's and up's LoRAs, the activation, the mixing weight, and the first half of
+down's LoRA. `factors` are gate's B, up's B and down's A. A row's weight is that of its choice.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nibble.model.fused.kernels import tiles
+from nibble.model.fused.kernels.lora import Pair, narrow_like
+from nibble.model.fused.kernels.permutation import Permutation
+from nibble.model.fused.kernels.tiles import Rank
+
+BACKWARD_COLUMNS = 32  # With more, its registers spill.
+
+
+def activate(
+    gate_PF: Tensor,
+    up_PF: Tensor,
+    narrow: Pair,
+    factors: Sequence[Tensor | None],
+    mixing: Tensor | None,
+    order: Permutation,
+    rank: Rank,
+) -> tuple[Tensor, Tensor | None]:
+    """Down's input, and its scaled product with down's A. Gate and up get their LoRAs added in place."""
+    inner_PF, shrunk_PR = torch.empty_like(gate_PF), narrow_like(gate_PF, len(gate_PF), factors[2], rank)
+    arguments = (up_PF, *narrow, *factors, mixing, order.choices_P, inner_PF, shrunk_PR, _stride(factors))
+    tiles.launch(_activate, gate_PF, len(gate_PF), order.ends_E, order.topk, rank, *arguments)
+    return inner_PF, shrunk_PR
+
+
+def through_activation(
+    gate_PF: Tensor,
+    up_PF: Tensor,
+    grad_PF: Tensor,
+    narrow_grad_PR: Tensor | None,
+    factors: Sequence[Tensor | None],
+    mixing: Tensor | None,
+    order: Permutation,
+    rank: Rank,
+) -> tuple[Tensor | None, Sequence[Tensor], Pair, Tensor | None]:
+    """Down's input, if it has a LoRA, and the gradients of gate and up, their narrow rows and `mixing`."""
+    inner_PF = None if factors[2] is None else torch.empty_like(gate_PF)
+    grads = torch.empty_like(gate_PF), torch.empty_like(up_PF)
+    narrow = [narrow_like(gate_PF, len(gate_PF), factor, rank) for factor in factors[:2]]
+    mixing_grad = None if mixing is None else torch.zeros_like(mixing)
+    inputs = (up_PF, grad_PF, narrow_grad_PR, *factors, mixing, order.choices_P)
+    outputs = (inner_PF, *grads, *narrow, mixing_grad)
+    sizes = (len(gate_PF), order.ends_E, order.topk, rank)
+    tiles.launch(
+        _through_activation, gate_PF, *sizes, *inputs, *outputs, _stride(factors), columns=BACKWARD_COLUMNS
+    )
+    return inner_PF, grads, narrow, mixing_grad
+
+
+def _stride(factors: Sequence[Tensor | None]) -> int:
+    return max(map(tiles.stride, factors))
+
+
+@triton.jit
+def _choice(choices: tl.tensor, row: tl.tensor, end: tl.tensor) -> tl.tensor:
+    if choices is not None:
+        row = tl.load(choices + row, row < end, 0).to(tl.int64)
+    return row
+
+
+@triton.jit(do_not_specialize=["count"])
+def _activate(
+    gate: tl.tensor,
+    up: tl.tensor,
+    gate_narrow: tl.tensor,
+    up_narrow: tl.tensor,
+    gate_b: tl.tensor,
+    up_b: tl.tensor,
+    down_a: tl.tensor,
+    mixing: tl.tensor,
+    choices: tl.tensor,
+    inner: tl.tensor,
+    down_narrow: tl.tensor,
+    STRIDE: tl.constexpr,
+    ends: tl.tensor,
+    count: tl.tensor,
+    scale: tl.tensor,
+    T: tl.constexpr,
+) -> None:
+    expert, start, end = tiles.locate(ends, count, T)
+    if start < end:
+        row, offset = (start + tl.arange(0, T.rows)).to(tl.int64)[:, None], expert * STRIDE
+        gate_shrunk = tiles.load_narrow(gate_narrow, row, end, T)
+        up_shrunk = tiles.load_narrow(up_narrow, row, end, T)
+        weight, shrunk = 1.0, tiles.no_narrow(T)
+        if mixing is not None:
+            weight = tl.load(mixing + _choice(choices, row, end), row < end, 0.0).to(tl.float32)
+        for along in range(0, T.width, T.columns):
+            column = along + tl.arange(0, T.columns)
+            place, inside = row * T.width + column, (row < end) & (column < T.width)
+            gates = _completed(gate + place, inside, gate_shrunk, gate_b, offset, column, T)
+            ups = _completed(up + place, inside, up_shrunk, up_b, offset, column, T)
+            values = (gates * tl.sigmoid(gates) * ups * weight).to(inner.dtype.element_ty)
+            tl.store(inner + place, values, inside)
+            shrunk = tiles.shrink(shrunk, values, down_a, offset, column, True, T)
+        tiles.store_narrow(down_narrow, shrunk * scale, row, end, T)
+
+
+@triton.jit
+def _completed(
+    products: tl.tensor,
+    inside: tl.tensor,
+    narrow: tl.tensor,
+    b: tl.tensor,
+    offset: tl.tensor,
+    column: tl.tensor,
+    T: tl.constexpr,
+) -> tl.tensor:
+    """The frozen products with the LoRA's added, rounded as backward will find them."""
+    values = tl.load(products, inside, 0.0)
+    if b is not None:
+        values = tiles.expand(values.to(tl.float32), narrow, b, offset, column, False, T).to(values.dtype)
+        tl.store(products, values, inside)
+    return values.to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _through_activation(
+    gate: tl.tensor,
+    up: tl.tensor,
+    grad: tl.tensor,
+    down_narrow_grad: tl.tensor,
+    gate_b: tl.tensor,
+    up_b: tl.tensor,
+    down_a: tl.tensor,
+    mixing: tl.tensor,
+    choices: tl.tensor,
+    inner: tl.tensor,
+    gate_grad: tl.tensor,
+    up_grad: tl.tensor,
+    gate_narrow_grad: tl.tensor,
+    up_narrow_grad: tl.tensor,
+    mixing_grad: tl.tensor,
+    STRIDE: tl.constexpr,
+    ends: tl.tensor,
+    count: tl.tensor,
+    scale: tl.tensor,
+    T: tl.constexpr,
+) -> None:
+    expert, start, end = tiles.locate(ends, count, T)
+    if start < end:
+        row, offset = (start + tl.arange(0, T.rows)).to(tl.int64)[:, None], expert * STRIDE
+        narrow, choice = tiles.load_narrow(down_narrow_grad, row, end, T), _choice(choices, row, end)
+        weight, weight_grad = 1.0, tl.zeros(row.shape, tl.float32)
+        if mixing is not None:
+            weight = tl.load(mixing + choice, row < end, 0.0).to(tl.float32)
+        gate_shrunk, up_shrunk = tiles.no_narrow(T), tiles.no_narrow(T)
+        for along in range(0, T.width, T.columns):
+            column = along + tl.arange(0, T.columns)
+            place, inside = row * T.width + column, (row < end) & (column < T.width)
+            grads = tl.load(grad + place, inside, 0.0).to(tl.float32)
+            grads = tiles.expand(grads, narrow, down_a, offset, column, True, T)
+            gates = tl.load(gate + place, inside, 0.0).to(tl.float32)
+            ups = tl.load(up + place, inside, 0.0).to(tl.float32)
+            openings = tl.sigmoid(gates)
+            values = gates * openings * ups
+            if inner is not None:
+                tl.store(inner + place, values * weight, inside)
+            weight_grad += tl.sum(grads * values, 1, keep_dims=True)
+            grads *= weight * openings
+            gate_grads = (grads * ups * (1 + gates * (1 - openings))).to(gate.dtype.element_ty)
+            up_grads = (grads * gates).to(gate.dtype.element_ty)
+            tl.store(gate_grad + place, gate_grads, inside)
+            tl.store(up_grad + place, up_grads, inside)
+            gate_shrunk = tiles.shrink(gate_shrunk, gate_grads, gate_b, offset, column, False, T)
+            up_shrunk = tiles.shrink(up_shrunk, up_grads, up_b, offset, column, False, T)
+        tiles.store_narrow(gate_narrow_grad, gate_shrunk * scale, row, end, T)
+        tiles.store_narrow(up_narrow_grad, up_shrunk * scale, row, end, T)
+        if mixing is not None:
+            tl.store(mixing_grad + choice, weight_grad, row < end)

@@ -1,0 +1,70 @@
+"""One pass over a chunk of logits for the loss, and one that turns them into their gradient."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+COLUMNS = 4096
+
+
+def summarize(logits_NV: Tensor, targets_N: Tensor, temperature: float, summary_N3: Tensor) -> None:
+    """Writes the log of each row's sum, its mean logit, and its target's, or 0 for a target outside it."""
+    _summarize[(len(logits_NV),)](
+        logits_NV, targets_N, summary_N3, 1 / temperature, logits_NV.shape[1], COLUMNS, num_warps=8
+    )
+
+
+def to_gradient(logits_NV: Tensor, targets_N: Tensor, temperature: float, figures_N4: Tensor) -> None:
+    """In place. The figures are the log of the sum, the entropy, and the gradients of both scores."""
+    count, width = logits_NV.shape
+    _to_gradient[(count, triton.cdiv(width, COLUMNS))](
+        logits_NV, targets_N, figures_N4, 1 / temperature, width, COLUMNS, num_warps=8
+    )
+
+
+@triton.jit(do_not_specialize_on_alignment=["targets", "summary"])
+def _summarize(
+    logits: tl.tensor,
+    targets: tl.tensor,
+    summary: tl.tensor,
+    sharpness: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    logits += row * WIDTH
+    peak = tl.load(logits).to(tl.float32) * sharpness
+    mass, moment = tl.zeros_like(peak), tl.zeros_like(peak)
+    for first in range(0, WIDTH, COLUMNS):
+        column = first + tl.arange(0, COLUMNS)
+        values = tl.load(logits + column, column < WIDTH, 0.0).to(tl.float32) * sharpness
+        higher = tl.maximum(peak, tl.max(tl.where(column < WIDTH, values, peak)))
+        shares, fading = (
+            tl.exp(tl.where(column < WIDTH, values - higher, -float("inf"))),
+            tl.exp(peak - higher),
+        )
+        mass, moment = mass * fading + tl.sum(shares), moment * fading + tl.sum(shares * values)
+        peak = higher
+    target = tl.load(targets + row)
+    chosen = tl.load(logits + target, (target >= 0) & (target < WIDTH), 0.0).to(tl.float32)
+    tl.store(summary + 3 * row, peak + tl.log(mass))
+    tl.store(summary + 3 * row + 1, moment / mass)
+    tl.store(summary + 3 * row + 2, chosen * sharpness)
+
+
+@triton.jit(do_not_specialize_on_alignment=["targets"])
+def _to_gradient(
+    logits: tl.tensor,
+    targets: tl.tensor,
+    figures: tl.tensor,
+    sharpness: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    logits, figures = logits + row * WIDTH + column, figures + 4 * row
+    logprobs = tl.load(logits, column < WIDTH, 0.0).to(tl.float32) * sharpness - tl.load(figures)
+    entropy, logprob_grad, entropy_grad = tl.load(figures + 1), tl.load(figures + 2), tl.load(figures + 3)
+    grads = tl.where(column == tl.load(targets + row), logprob_grad, 0.0)
+    grads -= tl.exp(logprobs) * (logprob_grad + entropy_grad * (logprobs + entropy))
+    tl.store(logits, grads * sharpness, column < WIDTH)

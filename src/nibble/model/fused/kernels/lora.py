@@ -1,0 +1,189 @@
+"""A LoRA's products on the hidden side of an MLP, and the gradients of all its factors.
+
+Forward shrinks by A and expands by B. Backward shrinks by B and expands by A, with the same kernels.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nibble.model.fused.kernels import tiles
+from nibble.model.fused.kernels.permutation import Permutation
+from nibble.model.fused.kernels.tiles import Rank
+from nibble.nvfp4.kernels.portable import dot
+
+Pair = Sequence[Tensor | None]
+"""For gate and up, or for down and nothing. None stands for a projection that has no LoRA."""
+
+SLICES = 16  # So many programs share the rows of a factor that all of them take.
+GRADIENT_ROWS, GRADIENT_COLUMNS = 64, 128
+
+
+def narrow_like(x: Tensor, count: int, factor: Tensor | None, rank: Rank) -> Tensor | None:
+    return None if factor is None else x.new_empty(count, rank.size)
+
+
+def spread(x_ND: Tensor, order: Permutation, factors: Pair, are_a: bool, rank: Rank) -> tuple[Tensor, Pair]:
+    """Each row's token, and its scaled products with the factors."""
+    x_PD = None if order.choices_P is None else x_ND.new_empty(len(order.choices_P), x_ND.shape[1])
+    count = len(x_ND if x_PD is None else x_PD)
+    narrow = [narrow_like(x_ND, count, factor, rank) for factor in factors]
+    if any(result is not None for result in (x_PD, *narrow)):
+        arguments = (order.choices_P, x_PD, *factors, *narrow, max(map(tiles.stride, factors)), are_a)
+        tiles.launch(_spread, x_ND, count, order.ends_E, order.topk, rank, *arguments)
+    return x_ND if x_PD is None else x_PD, narrow
+
+
+@triton.jit(do_not_specialize=["count"])
+def _spread(
+    x: tl.tensor,
+    choices: tl.tensor,
+    copy: tl.tensor,
+    first_factor: tl.tensor,
+    second_factor: tl.tensor,
+    first_narrow: tl.tensor,
+    second_narrow: tl.tensor,
+    STRIDE: tl.constexpr,
+    ARE_A: tl.constexpr,
+    ends: tl.tensor,
+    count: tl.tensor,
+    scale: tl.tensor,
+    T: tl.constexpr,
+) -> None:
+    expert, start, end = tiles.locate(ends, count, T)
+    if start < end:
+        row = (start + tl.arange(0, T.rows)).to(tl.int64)[:, None]
+        token = row
+        if choices is not None:
+            token = (tl.load(choices + row, row < end, 0) // T.topk).to(tl.int64)
+        first, second = tiles.no_narrow(T), tiles.no_narrow(T)
+        for along in range(0, T.width, T.columns):
+            column = along + tl.arange(0, T.columns)
+            inside = (row < end) & (column < T.width)
+            values = tl.load(x + token * T.width + column, inside, 0.0)
+            if copy is not None:
+                tl.store(copy + row * T.width + column, values, inside)
+            first = tiles.shrink(first, values, first_factor, expert * STRIDE, column, ARE_A, T)
+            second = tiles.shrink(second, values, second_factor, expert * STRIDE, column, ARE_A, T)
+        tiles.store_narrow(first_narrow, first * scale, row, end, T)
+        tiles.store_narrow(second_narrow, second * scale, row, end, T)
+
+
+def add_expanded(
+    y_PD: Tensor, order: Permutation, narrow: Pair, factors: Pair, are_a: bool, rank: Rank
+) -> Tensor:
+    """In place."""
+    if any(factor is not None for factor in factors):
+        arguments = (*factors, *narrow, max(map(tiles.stride, factors)), are_a)
+        tiles.launch(_add_expanded, y_PD, len(y_PD), order.ends_E, order.topk, rank, *arguments)
+    return y_PD
+
+
+@triton.jit(do_not_specialize=["count"])
+def _add_expanded(
+    y: tl.tensor,
+    first_factor: tl.tensor,
+    second_factor: tl.tensor,
+    first_narrow: tl.tensor,
+    second_narrow: tl.tensor,
+    STRIDE: tl.constexpr,
+    ARE_A: tl.constexpr,
+    ends: tl.tensor,
+    count: tl.tensor,
+    scale: tl.tensor,
+    T: tl.constexpr,
+) -> None:
+    expert, start, end = tiles.locate(ends, count, T)
+    if start < end:
+        row = (start + tl.arange(0, T.rows)).to(tl.int64)[:, None]
+        first, second = (
+            tiles.load_narrow(first_narrow, row, end, T),
+            tiles.load_narrow(second_narrow, row, end, T),
+        )
+        for along in range(0, T.width, T.columns):
+            column = along + tl.arange(0, T.columns)
+            place, inside = row * T.width + column, (row < end) & (column < T.width)
+            total = tl.load(y + place, inside, 0.0).to(tl.float32)
+            total = tiles.expand(total, first, first_factor, expert * STRIDE, column, ARE_A, T)
+            total = tiles.expand(total, second, second_factor, expert * STRIDE, column, ARE_A, T)
+            tl.store(y + place, total, inside)
+
+
+def factor_gradient(
+    factor: Tensor | None,
+    is_a: bool,
+    wide: Tensor | None,
+    narrow_PR: Tensor | None,
+    order: Permutation,
+    gathers: bool = False,
+) -> Tensor | None:
+    """In fp32. If it `gathers`, `wide` has the tokens and not the rows."""
+    if factor is None or wide is None or narrow_PR is None:
+        return None
+    (count, rank), width, is_shared = narrow_PR.shape, wide.shape[1], not tiles.stride(factor)
+    parts = factor.new_empty(SLICES, *factor.shape) if is_shared else torch.empty_like(factor)
+    sizes = (0 if order.ends_E is None else len(order.ends_E), order.topk, width, rank, Rank(rank).padded)
+    _factor_gradient[(triton.cdiv(width, GRADIENT_COLUMNS), len(parts))](
+        wide,
+        narrow_PR,
+        parts,
+        order.choices_P if gathers else None,
+        order.ends_E,
+        count,
+        is_a,
+        is_shared,
+        *sizes,
+        GRADIENT_ROWS if wide.dtype != torch.float32 else 16,
+        GRADIENT_COLUMNS,
+        num_warps=4 if rank <= 64 else 8,
+    )
+    return parts.sum(0) if is_shared else parts
+
+
+@triton.jit(do_not_specialize=["count"])
+def _factor_gradient(
+    wide: tl.tensor,
+    narrow: tl.tensor,
+    parts: tl.tensor,
+    choices: tl.tensor,
+    ends: tl.tensor,
+    count: tl.tensor,
+    IS_A: tl.constexpr,
+    IS_SHARED: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOPK: tl.constexpr,
+    WIDTH: tl.constexpr,
+    RANK: tl.constexpr,
+    PADDED_RANK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A part is an expert's rows, or for a shared factor a slice of all rows."""
+    part, column, rank = (
+        tl.program_id(1),
+        tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS),
+        tl.arange(0, PADDED_RANK),
+    )
+    if IS_SHARED:
+        if ends is not None:
+            count = tl.load(ends + EXPERTS - 1)
+        share = tl.cdiv(count, tl.num_programs(1))
+        start, end = part * share, tl.minimum(part * share + share, count)
+    else:
+        start, end = tl.load(ends + part - 1, part > 0, 0), tl.load(ends + part)
+    total = tl.zeros((COLUMNS, PADDED_RANK), tl.float32)
+    while start < end:
+        row = (start + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+        source = row
+        if choices is not None:
+            source = (tl.load(choices + row, row < end, 0) // TOPK).to(tl.int64)
+        values = tl.load(wide + source * WIDTH + column, (row < end) & (column < WIDTH), 0.0)
+        total = dot(values.T, tl.load(narrow + row * RANK + rank, (row < end) & (rank < RANK), 0.0), total)
+        start += ROWS
+    place = rank * WIDTH + column[:, None] if IS_A else column[:, None] * RANK + rank
+    tl.store(
+        parts + part.to(tl.int64) * (WIDTH * RANK) + place, total, (column < WIDTH)[:, None] & (rank < RANK)
+    )

@@ -1,0 +1,104 @@
+"""Adding a block's output to the residual stream and norming the sum, in one pass each way."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+VALUES_A_PROGRAM = 4096
+
+
+class AddAndNorm(torch.autograd.Function):
+    """Gives `x + scale * added` and its RMS norm. With nothing to add, x passes through."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x_SD: Tensor, added_SD: Tensor | None, scale: float, gains_D: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        x_SD, normed_SD = x_SD.contiguous(), x_SD.new_empty(x_SD.shape)
+        total_SD = x_SD if added_SD is None else torch.empty_like(x_SD)
+        added_SD = None if added_SD is None else added_SD.contiguous()
+        _launch(_add_and_norm, x_SD, added_SD, gains_D, total_SD, normed_SD, scale, eps)
+        ctx.save_for_backward(total_SD, gains_D)
+        ctx.scale, ctx.eps = scale, eps
+        return total_SD, normed_SD
+
+    @staticmethod
+    def backward(ctx: Any, total_grad: Tensor, normed_grad: Tensor) -> tuple[Tensor | None, ...]:
+        total_SD, gains_D = ctx.saved_tensors
+        grad, added_grad = torch.empty_like(total_SD), None
+        _launch(
+            _through_add_and_norm,
+            total_SD,
+            gains_D,
+            total_grad.contiguous(),
+            normed_grad.contiguous(),
+            grad,
+            ctx.eps,
+        )
+        if ctx.needs_input_grad[1]:
+            added_grad = grad if ctx.scale == 1 else grad * ctx.scale
+        return grad, added_grad, None, None, None
+
+
+def _launch(kernel: Any, x_SD: Tensor, *arguments: Any) -> None:
+    count, width = x_SD.shape
+    padded = triton.next_power_of_2(width)
+    rows = max(VALUES_A_PROGRAM // padded, 1)
+    kernel[(triton.cdiv(count, rows),)](x_SD, *arguments, count, width, padded, rows, num_warps=8)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _add_and_norm(
+    x: tl.tensor,
+    added: tl.tensor,
+    gains: tl.tensor,
+    total: tl.tensor,
+    normed: tl.tensor,
+    scale: tl.tensor,
+    eps: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)
+    place, inside = row * WIDTH + column, (row < count) & (column < WIDTH)
+    values = tl.load(x + place, inside, 0.0).to(tl.float32)
+    if added is not None:
+        values += scale * tl.load(added + place, inside, 0.0).to(tl.float32)
+        values = values.to(total.dtype.element_ty).to(tl.float32)
+        tl.store(total + place, values, inside)
+    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps)
+    tl.store(normed + place, values * tl.load(gains + column, column < WIDTH, 0.0).to(tl.float32), inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _through_add_and_norm(
+    total: tl.tensor,
+    gains: tl.tensor,
+    total_grad: tl.tensor,
+    normed_grad: tl.tensor,
+    grad: tl.tensor,
+    eps: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)
+    place, inside = row * WIDTH + column, (row < count) & (column < WIDTH)
+    grads = tl.load(normed_grad + place, inside, 0.0).to(tl.float32)
+    grads *= tl.load(gains + column, column < WIDTH, 0.0).to(tl.float32)
+    grads = through_norm(grads, tl.load(total + place, inside, 0.0).to(tl.float32), eps, WIDTH)
+    tl.store(grad + place, grads + tl.load(total_grad + place, inside, 0.0).to(tl.float32), inside)
+
+
+@triton.jit
+def through_norm(grads: tl.tensor, values: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """From the gradient of rows that were divided by their root mean square to that of the rows."""
+    factor = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps)
+    values *= factor
+    return factor * (grads - values * (tl.sum(grads * values, 1, keep_dims=True) / WIDTH))

@@ -1,0 +1,37 @@
+"""Lets the fused step run on a CPU under Triton's interpreter, where FlexAttention has no backward."""
+
+import torch
+
+
+def is_visited(counts, columns):
+    counts, columns = counts[0, 0], columns[0, 0].long()
+    listed = torch.arange(len(counts)) < counts[:, None]
+    return torch.zeros_like(listed).scatter(1, columns, listed)
+
+
+def pairs_met(mask):
+    """As FlexAttention's kernels read a `BlockMask`: listed blocks only, and full ones with no mask."""
+    partial = is_visited(mask.kv_num_blocks, mask.kv_indices)
+    full = is_visited(mask.full_kv_num_blocks, mask.full_kv_indices)
+    assert is_visited(mask.q_num_blocks, mask.q_indices).T.equal(partial)
+    assert is_visited(mask.full_q_num_blocks, mask.full_q_indices).T.equal(full)
+    assert not (partial & full).any()
+    numbers = torch.arange(mask.seq_lengths[0], dtype=torch.int32)
+    blocks = numbers // mask.BLOCK_SIZE[0]
+    seen = mask.mask_mod(None, None, numbers[:, None], numbers[None])
+    return full[blocks][:, blocks] | (partial[blocks][:, blocks] & seen)
+
+
+def attend(q, k, v, score_mod, mask, scale, enable_gqa, kernel_options):
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    return (q @ k.mT * scale).where(pairs_met(mask), -torch.inf).softmax(-1) @ v
+
+
+def stand_in(patch):
+    """Also leaves the frozen products to torch, since the interpreter is slow and they have tests."""
+    from nibble.model.fused import flex
+    from nibble.nvfp4 import grouped
+
+    patch.setattr(flex, "_compiled", flex._attend)
+    patch.setattr(flex, "flex_attention", attend)
+    patch.setattr(grouped, "runs_triton", lambda _: False)

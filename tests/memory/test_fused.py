@@ -1,0 +1,77 @@
+"""The fused step's plan against the CPU's allocator. Every tensor is made, and no kernel is run."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from tiny_families import FAMILIES, SIZES
+
+from nibble.data.template import Example
+from nibble.memory.allocator import metered
+from nibble.memory.lone_rank import StandIn, absent_peers
+from nibble.memory.planner import plan
+from nibble.memory.setup import read_setup
+from nibble.model import fused
+from nibble.model.language_model import LanguageModel
+from nibble.train.settings import SftSettings
+from nibble.train.sft.loop import mean_loss
+
+pytest.importorskip("triton")
+
+from nibble.model.fused import flex, frozen
+
+EIGHT_RANKS = ("model.parallel={tp: 4, ep: 4, etp: 2}", "lora.experts=shared-outer")
+
+
+class Attention(torch.autograd.Function):
+    """It keeps what the compiled one keeps."""
+
+    @staticmethod
+    def forward(ctx, q, k, v, *_):
+        ctx.save_for_backward(q, k, v, out := q.new_empty(*q.shape[:2], v.shape[2]), torch.empty(q.shape[:2]))
+        return out
+
+    @staticmethod
+    def backward(ctx, _):
+        return *map(torch.empty_like, ctx.saved_tensors[:3]), *[None] * 7
+
+
+@pytest.fixture(autouse=True)
+def no_kernels(monkeypatch):
+    monkeypatch.setattr(fused, "runs_triton", lambda _: True)
+    monkeypatch.setattr("triton.JITFunction.run", lambda *_, **__: None)
+    monkeypatch.setattr(flex, "_compiled", Attention.apply)
+    monkeypatch.setattr(
+        frozen, "multiply_groups", lambda x, w, _, transpose: x.new_empty(len(x), w.shape[2 - transpose])
+    )
+
+
+@pytest.fixture
+def qwen(tmp_path):
+    config = SIZES | FAMILIES["qwen3_moe"] | {"mlp_only_layers": [], "num_hidden_layers": 4, "head_dim": 32}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return str(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model", "overrides"),
+    [
+        ("qwen", ()),
+        ("qwen", ("model.recompute=true",)),
+        ("small", ()),
+        ("small", (*EIGHT_RANKS, "model.recompute=true")),
+    ],
+)
+def test_the_plan_of_a_micro_batch_is_within_10_percent_of_the_allocator(request, model, overrides):
+    settings = SftSettings.load(None, ["lora.rank=8", "model={device: cpu, fused: true}", *overrides])
+    setup = replace(read_setup(request.getfixturevalue(model), settings, 509), device="cpu", stored_bytes=4)
+    with absent_peers(setup.ranks):
+        built = LanguageModel(StandIn(setup), setup.architecture, settings.model, settings.lora)
+        for held in built.trainable.values():
+            held.parameter.grad = torch.zeros_like(held.parameter)
+        examples = [Example([n], [7] * setup.tokens) for n in range(built.ranks.dp)]
+        with metered("cpu") as meter, meter.stretch() as reading:
+            mean_loss(built, examples, 1)
+    planned = plan(setup)
+    assert planned.activations + planned.buffers == pytest.approx(reading.peak, rel=0.1)
