@@ -87,6 +87,18 @@ def test_one_rank_of_a_layout_is_timed_with_its_peers_absent(nibble, shape, monk
     assert "sampling 8 rows" in printed and "SFT of 2 x 16" in printed and "transformers" not in printed
 
 
+def test_variants_start_from_one_adapter_and_a_small_card_recomputes_or_does_not_fit(nibble, shape):
+    out, variants = shape / "steps.json", ("model.deterministic=true micro_batch_tokens=16", "card_gb=2.0001")
+    arguments = ("bench", "steps", "--shape", shape, "--part=training", "--no-peers", "--out", out)
+    printed = nibble(*arguments, "--set=model.dtype=fp32", *(f"--variant={words}" for words in variants))
+    [plain], [cut, small] = (json.loads(out.read_text())[table] for table in ("training", "variants"))
+    assert cut["first_grad_norm"] == pytest.approx(plain["first_grad_norm"], rel=1e-4)
+    assert (cut["recomputed_layers"], small["recomputed_layers"]) == (0, 2)
+    assert "with card_gb=2.0001: does not fit" in printed
+    assert "x aten::" in nibble(*arguments, "--profile")
+    assert [row.get("set") for row in json.loads(out.read_text())["training"]] == [None, ["model.dtype=fp32"]]
+
+
 @pytest.mark.slow
 def test_rl_runs_on_a_checkpoint_of_random_weights(nibble, shape, monkeypatch):
     monkeypatch.setattr(rl, "SETTINGS", rl.SETTINGS | {"groups": 2, "max_tokens": 8})
@@ -94,7 +106,14 @@ def test_rl_runs_on_a_checkpoint_of_random_weights(nibble, shape, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cause"), [(("--part", "all"), "--part takes"), (("--rows", 12), "multiples of 8")]
+    ("arguments", "cause"),
+    [
+        (("--part", "all"), "--part takes"),
+        (("--rows", 12), "multiples of 8"),
+        (("--shape=qwen3-30b", "--layers=1", "--variant=lora.rank=4"), "--variant takes"),
+        (("--shape=qwen3-30b", "--layers=1", "--variant=card_gb=x"), "needs a number"),
+        (("--part=rl", "--profile"), "need --part training"),
+    ],
 )
 def test_bad_input_is_refused_with_its_cause(nibble, arguments, cause):
     with pytest.raises(Refusal, match=cause):

@@ -35,6 +35,17 @@ def steps(
     ] = None,
     layers: Annotated[int | None, typer.Option(min=1, help="Keep only the first layers.")] = None,
     peers: Annotated[bool, typer.Option(help="Time transformers too.")] = True,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="A training setting; may be repeated."),
+    ] = None,
+    variant: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Also time SFT with these settings, as in 'model.fused=true card_gb=40'; may be repeated."
+        ),
+    ] = None,
+    profile: Annotated[bool, typer.Option(help="Say where the time of each step of SFT goes.")] = False,
     out: Annotated[
         Path | None,
         typer.Option(dir_okay=False, help="Write the figures to this JSON file, or add them to it."),
@@ -48,7 +59,14 @@ def steps(
 
     earlier = json.loads(out.read_bytes()) if out and holds_record(out, TABLES) else {}
     for record in measure(
-        shape or ["qwen3-30b", "qwen3.5-35b", "glm52"], part or PARTS[:2], rows or (), layers, peers
+        shape or ["qwen3-30b", "qwen3.5-35b", "glm52"],
+        part or PARTS[:2],
+        rows or (),
+        layers,
+        peers,
+        overrides or (),
+        variant or (),
+        profile,
     ):
         if out:
             write_record(out, added_to(earlier, record))

@@ -8,34 +8,48 @@ import torch
 
 from nibble.bench.steps import sampling, training, with_transformers
 from nibble.bench.steps.rl import time_rl
+from nibble.bench.steps.variants import Variant
 from nibble.bench.steps.workload import RECIPES, Shape, copy_rate, open_shape
 from nibble.errors import Refusal
 from nibble.system.progress import notice
 from nibble.system.provenance import provenance
 
 TABLES = ("sampling", "uneven", "agreement", "training", "rl")
+LATER_TABLES = ("variants",)
+"""Earlier records lack these."""
 
 Found = dict[str, list[dict[str, Any]]]
 
 
 def measure(
-    shapes: Sequence[str], parts: Sequence[str], rows: Sequence[int], layers: int | None, peers: bool
+    shapes: Sequence[str],
+    parts: Sequence[str],
+    rows: Sequence[int],
+    layers: int | None,
+    peers: bool,
+    overrides: Sequence[str] = (),
+    variants: Sequence[str] = (),
+    profiled: bool = False,
 ) -> Iterator[dict[str, Any]]:
     """The record, each time that it has grown. A whole run takes minutes, and a later part may not fit."""
     if set(parts) == {"rl"} and set(shapes) <= RECIPES.keys():
         raise Refusal(f"{shapes[0]} is one rank of a model, and `nibble rl` needs a whole one")
-    opened = [open_shape(name, layers, rows) for name in shapes]
+    if (variants or profiled) and "training" not in parts:
+        raise Refusal("--variant and --profile are of the training step, so they need --part training")
+    opened = [open_shape(name, layers, rows, overrides) for name in shapes]
+    varied = [[Variant.parse(words, shape) for words in variants] for shape in opened]
     rate = copy_rate(opened[0].setup.device)
     origin = provenance()
     record = {"format_version": 1, "card": origin["hardware"].get("gpu"), **origin}
     record |= {"copy_gb_per_second": round(rate / 1e9)}
-    record |= {part: [] for part in TABLES}
-    for shape in opened:
-        for found in _measure_shape(shape, parts, rate, peers):
+    record |= {part: [] for part in TABLES + LATER_TABLES}
+    for shape, others in zip(opened, varied, strict=True):
+        for found in _measure_shape(shape, parts, rate, peers, others, profiled):
             heading = {
                 "shape": shape.name,
                 "layers": shape.setup.architecture.layers,
                 "commit": origin["commit"],
+                **({"set": list(overrides)} if overrides else {}),
             }
             for part, entries in found.items():
                 record[part] += [heading | entry for entry in entries]
@@ -44,20 +58,28 @@ def measure(
 
 
 def added_to(earlier: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
-    """Keeps what an earlier record from the same kind of card has for other shapes and parts."""
+    """Keeps what an earlier record from the same kind of card has for other shapes, settings and parts."""
     if "card" not in earlier or earlier["card"] != record["card"]:
         return record
     tables = {}
-    for table in TABLES:
-        shapes = {entry["shape"] for entry in record[table]}
+    for table in TABLES + LATER_TABLES:
+        timed = [_subject(entry) for entry in record[table]]
         kept = [
-            {"commit": earlier["commit"]} | entry for entry in earlier[table] if entry["shape"] not in shapes
+            {"commit": earlier["commit"]} | entry
+            for entry in earlier.get(table, ())
+            if _subject(entry) not in timed
         ]
         tables[table] = record[table] + kept
     return record | tables
 
 
-def _measure_shape(shape: Shape, parts: Sequence[str], rate: float, peers: bool) -> Iterator[Found]:
+def _subject(entry: dict[str, Any]) -> tuple[Any, ...]:
+    return entry["shape"], entry.get("set"), entry.get("variant")
+
+
+def _measure_shape(
+    shape: Shape, parts: Sequence[str], rate: float, peers: bool, variants: Sequence[Variant], profiled: bool
+) -> Iterator[Found]:
     is_whole = shape.setup.ranks == 1  # Neither transformers nor `nibble rl` can run one rank of a model.
     found: Found = {"sampling": [], "training": []}
     if set(parts) & found.keys():
@@ -65,8 +87,11 @@ def _measure_shape(shape: Shape, parts: Sequence[str], rate: float, peers: bool)
         with shape.model() as model:
             if "training" in parts:  # First, so that its peak has nothing of the sampler's.
                 notice(f"{shape.name}: training")
-                found["training"] = [training.measure(model, shape)]
+                found["training"] = [training.measure(model, shape, profiled) | {"peers": {}}]
                 _free()
+            for variant in variants:
+                notice(f"{shape.name}: training with {variant.words}")
+                yield {"variants": [training.measure_variant(model, variant, profiled)]}
             if "sampling" in parts:
                 notice(f"{shape.name}: sampling")
                 found |= sampling.measure(model, shape, rate)

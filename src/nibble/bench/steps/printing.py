@@ -28,6 +28,10 @@ def table(record: dict[str, Any]) -> str:
     for row in record["training"]:
         beside = "".join(f"; {name} {_speed(peer)}" for name, peer in row["peers"].items())
         found.append(f"{row['shape']}, SFT of {row['sequences']} x {row['length']:,}: {_speed(row)}{beside}")
+        found += _details(row)
+    for row in record["variants"]:
+        found.append(f"{row['shape']}, with {row['variant']}: {_speed(row)}")
+        found += _details(row)
     found += [
         f"{row['shape']}, RL step {step['step']}: sampling {step['sampling_seconds']:.1f} s, reward "
         f"{step['reward_seconds']:.1f} s, update {step['update_seconds']:.1f} s"
@@ -38,8 +42,25 @@ def table(record: dict[str, Any]) -> str:
     return "\n".join(found)
 
 
+def _details(row: dict[str, Any]) -> list[str]:
+    found = [f"  planned {row['planned_peak_gb']} GB, with {row['recomputed_layers']} layers recomputed"]
+    if "first_loss" in row:
+        found[0] += (
+            f"; the first step took {row['first_step_seconds']} s, with a loss of {row['first_loss']:.5f} "
+            f"and a gradient of {row['first_grad_norm']:.5g}"
+        )
+    if profile := row.get("profile"):
+        found.append(f"  {profile['launches']:,} launches kept the card busy for {profile['busy_seconds']} s")
+        found += [
+            f"  {side} {line['ms']:7.1f} ms {line['calls']:6} x {line['name']}"
+            for side in ("card", "host")
+            for line in profile[side]
+        ]
+    return found
+
+
 def _speed(row: dict[str, Any] | None) -> str:
-    if row is None:
+    if row is None or "tokens_per_second" not in row:
         return "does not fit"
     return f"{row['tokens_per_second']:,} tokens a second" + (
         f" in {row['peak_gb']} GB" if row["peak_gb"] else ""

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from nibble.memory.planner import GB, plan
 from nibble.memory.setup import SHAPES, Pack, Setup, read_setup
 from nibble.model.families import cut
 from nibble.model.language_model import LanguageModel
+from nibble.settings import merge, parse_override
 from nibble.train.settings import SftSettings
 
 GROUP = 8
@@ -79,14 +81,15 @@ class Shape:
             yield model
 
 
-def open_shape(name: str, layers: int | None, rows: Sequence[int]) -> Shape:
+def open_shape(name: str, layers: int | None, rows: Sequence[int], overrides: Sequence[str] = ()) -> Shape:
     """`name` is a shape that comes with nibble, or any model, of which only config.json is read."""
     if any(count < GROUP or count % GROUP for count in rows):
         raise Refusal(f"--rows must be multiples of {GROUP}, the samples to a prompt")
     recipe = RECIPES.get(name, ONE_CARD)
+    recipe = replace(recipe, settings=reduce(merge, map(parse_override, overrides), recipe.settings))
     settings = SftSettings.parse(recipe.settings)
     setup = read_setup(name, settings, settings.micro_batch_tokens, layers)
-    setup = replace(setup, device=choose_device(settings.model)).repacked(
+    setup = replace(setup, device=choose_device(settings.model), sequence_tokens=recipe.length).repacked(
         recipe.pack if setup.architecture.experts else "all"
     )
     if (weights := plan(setup).weights) > (room := room_here(setup.device)):

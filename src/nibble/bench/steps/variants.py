@@ -1,0 +1,74 @@
+"""Other ways to take the same step of SFT. All are timed on one model, which takes long to build."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+
+from nibble.bench.steps.workload import Shape
+from nibble.errors import Refusal
+from nibble.memory.fit import CARD_RESERVE, with_recompute_chosen
+from nibble.memory.planner import GB
+from nibble.model.language_model import LanguageModel
+from nibble.model.layers.trunk import RecomputedLayer
+from nibble.model.megatron import TransformerLayer
+from nibble.model.settings import ModelSettings
+from nibble.settings import merge, parse_override
+from nibble.train.settings import SftSettings
+
+CARD = "card_gb"
+KEYS = (
+    "model.fused",
+    "model.deterministic",
+    "model.recompute",
+    "model.recomputed_layers",
+    "micro_batch_tokens",
+    CARD,
+)
+
+
+@dataclass(frozen=True)
+class Variant:
+    words: str
+    shape: Shape
+    room: float | None
+    """The bytes that it may take, if it stands for a smaller card."""
+
+    @classmethod
+    def parse(cls, words: str, shape: Shape) -> Self:
+        values = shape.recipe.settings
+        for word in words.split():
+            if word.partition("=")[0] not in KEYS:
+                raise Refusal(f"--variant takes {', '.join(KEYS)}, not {word!r}; --set takes any setting")
+            values = merge(values, parse_override(word))
+        card, room = values.get(CARD), None
+        settings = SftSettings.parse({key: value for key, value in values.items() if key != CARD})
+        setup = replace(shape.setup, settings=settings, tokens=settings.micro_batch_tokens)
+        if CARD in values:
+            if not isinstance(card, int | float) or card * GB <= CARD_RESERVE:
+                raise Refusal(f"{CARD} needs a number above {CARD_RESERVE / GB:g}, not {card!r}")
+            setup = with_recompute_chosen(setup, room := card * GB - CARD_RESERVE)
+        return cls(words, replace(shape, setup=setup), room)
+
+    @contextmanager
+    def applied(self, model: LanguageModel) -> Iterator[None]:
+        before, limits = model.settings, self.room and self.shape.setup.device == "cuda"
+        _switch(model, self.shape.setup.settings.model)
+        torch.cuda.empty_cache()
+        if self.room and limits:
+            whole = torch.cuda.get_device_properties().total_memory
+            torch.cuda.set_per_process_memory_fraction(min(self.room / whole, 1.0))
+        try:
+            yield
+        finally:
+            _switch(model, before)
+            if limits:
+                torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def _switch(model: LanguageModel, settings: ModelSettings) -> None:
+    model.settings = settings
+    for number, layer in enumerate(model.trunk.layers):
+        layer.__class__ = RecomputedLayer if settings.recomputes(number) else TransformerLayer
