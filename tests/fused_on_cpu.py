@@ -1,5 +1,6 @@
 """Lets the fused step run on a CPU under Triton's interpreter, where FlexAttention has no backward."""
 
+import numpy as np
 import torch
 
 
@@ -27,11 +28,20 @@ def attend(q, k, v, score_mod, mask, scale, enable_gqa, kernel_options):
     return (q @ k.mT * scale).where(pairs_met(mask), -torch.inf).softmax(-1) @ v
 
 
+def convert_to_nearest(values, given, wanted, rounding):
+    """As a card converts. The interpreter cuts off the digits that bf16 lacks."""
+    if wanted.is_bf16():
+        return torch.tensor(np.array(values, np.float32)).bfloat16().view(torch.uint16).numpy()
+    assert given.is_bf16() and wanted.is_fp32()
+    return np.array(values).view(np.uint16).astype(np.uint32) << 16
+
+
 def stand_in(patch):
     """Also leaves the frozen products to torch, since the interpreter is slow and they have tests."""
     from nibble.model.fused import flex
     from nibble.nvfp4 import grouped
 
+    patch.setattr("triton.runtime.interpreter._convert_float", convert_to_nearest)
     patch.setattr(flex, "_compiled", flex._attend)
     patch.setattr(flex, "flex_attention", attend)
     patch.setattr(grouped, "runs_triton", lambda _: False)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from made_up_models import CONFIGS, forking, made_up, scores_and_gradients, worst_error
+from tiny_models import relative_error
 from torch.nn.attention import flex_attention as library
 
 from nibble.train.batches import micro_batches
@@ -54,7 +55,7 @@ def test_grouped_queries_and_experts_with_a_lora_each(device):
 
 
 def test_sparse_attention_and_experts_that_share_factors_with_a_layer_recomputed(device):
-    config = CONFIGS["glm_moe_dsa"] | {"index_n_heads": 16}
+    config = CONFIGS["glm_moe_dsa"] | {"index_n_heads": 16, "index_topk": 8 if device == "cpu" else 32}
     assert error_of(device, config, "all", {"experts": "shared-outer"}, recomputed_layers=1) < 1e-4
 
 
@@ -91,6 +92,19 @@ def test_rows_and_columns_that_take_several_tiles_and_chunks(device, monkeypatch
     monkeypatch.setattr(scores, "LOGITS_A_CHUNK", 320 * 7)
     config = CONFIGS["glm_moe_dsa"] | {"moe_intermediate_size": 40, "index_topk": 12}
     assert error_of(device, config, examples=forking(36)) < 1e-4
+
+
+@slow
+def test_factors_are_rounded_to_bf16_as_in_the_eager_step(device):
+    """Only the scores are compared, since the eager step rounds the factors' gradients too."""
+    config, examples = CONFIGS["qwen3_moe"], forking(12)
+    exact, rounded, fused = (
+        scores_and_gradients(made_up(config, None, {"dtype": dtype, "targets": MLP}, **settings), examples)[
+            "logprobs"
+        ]
+        for dtype, settings in (("fp32", {}), ("bf16", {}), ("bf16", {"device": device, "fused": True}))
+    )
+    assert relative_error(fused, rounded) < relative_error(exact, rounded) / 20
 
 
 @slow
