@@ -92,8 +92,10 @@ def demos(
         chats = form_chats(count, seed)
     else:
         task = MarioTask(levels or ["1-1"], engine.value, prompt)
-        make = {Kind.SFT: sft_chats, Kind.OPENING: opening_chats, Kind.PRETRAINING: pretraining_chats}[kind]
-        chats = make(task, seed=seed, count=count)
+        if kind == Kind.PRETRAINING:
+            chats = pretraining_chats(task, count, seed)
+        else:
+            chats = (sft_chats if kind == Kind.SFT else opening_chats)(task, seed, count)
     write_text(out, "".join(json.dumps(chat) + "\n" for chat in chats))
     print(f"Wrote {len(chats)} chats to {out}")
 
