@@ -63,7 +63,7 @@ def compare_merges(
         return sum(correct([text for [text] in answers], [str(max(t)) for t in unseen])) / len(unseen)
 
     before, after = score(base, warm), score(base, adapter)
-    figures: dict[str, Any] = {"prompts": len(unseen), "after_sft": before, "after_rl": after}
+    figures: dict[str, Any] = {"samples": len(unseen), "after_sft": before, "after_rl": after}
     print(f"Right on {len(unseen)} new prompts: {before:.1%} after SFT, {after:.1%} after RL.")
     ways: dict[str, Any] = {
         "nearest": {"rounding": "nearest"},
@@ -127,7 +127,13 @@ def main() -> None:
     quick = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
     common: dict[str, Any] = {"seed": options.seed, "model": {"dtype": "bf16" if quick else "auto"}}
     warm = nibble.sft(base, demonstrations, folder / "sft", steps=10, **common)
-    settings = {"groups": 8, "group_size": 8, "max_draws": 2, "max_tokens": MAX_TOKENS, "held_out": 0.1}
+    settings: dict[str, Any] = {
+        "groups": 8,
+        "group_size": 8,
+        "max_draws": 2,
+        "max_tokens": MAX_TOKENS,
+        "held_out": 0.1,
+    }
     adapter = nibble.rl(
         base, correct, prompts, folder / "rl", adapter=warm, steps=options.steps, **common, **settings
     )

@@ -3,6 +3,8 @@ import shutil
 
 import pytest
 
+from nibble.memory.setup import SHAPES
+
 pytestmark = pytest.mark.slow
 
 
@@ -24,14 +26,31 @@ def test_modelopts_gptq_and_calibration_both_beat_nearest(tiny, glm, nibble, tmp
     assert 0 < kl["calibrated"] < kl["nearest"] and 0 < kl["modelopt"] < kl["nearest"]
 
 
-def test_a_shapes_layers_are_timed_and_the_total_is_called_a_projection(glm, nibble, tmp_path):
-    config = json.loads((glm / "config.json").read_text())
-    del config["mlp_layer_types"]
+@pytest.mark.parametrize(
+    ("name", "small"),
+    [
+        ("qwen3-30b", {"num_experts": 16, "head_dim": 16, "num_key_value_heads": 2}),
+        (
+            "glm52",
+            {
+                "n_routed_experts": 16,
+                "q_lora_rank": 32,
+                "kv_lora_rank": 32,
+                "index_n_heads": 2,
+                "mlp_layer_types": 3 * ["dense"] + 75 * ["sparse"],  # As transformers saves it.
+            },
+        ),
+    ],
+)
+def test_a_shapes_expert_layers_are_timed_and_the_total_is_called_a_projection(nibble, tmp_path, name, small):
+    narrow = {"vocab_size": 256, "hidden_size": 64, "moe_intermediate_size": 32, "num_attention_heads": 4}
+    config = json.loads((SHAPES / name / "config.json").read_text()) | narrow | small
     (tmp_path / "config.json").write_text(json.dumps(config))
     said = nibble(
         "bench", "calibration", "--shape", tmp_path, "--tokens=1024", "--out", tmp_path / "record.json"
     )
     [shape] = json.loads((tmp_path / "record.json").read_text())["shapes"]
+    assert [run["experts"] for run in shape["runs"]] == [16, 32]
     one, two = (run["seconds"] for run in shape["runs"])
-    assert shape["projected_seconds"] == pytest.approx(one + 2 * (two - one))
+    assert shape["projected_seconds"] == pytest.approx(one + (config["num_hidden_layers"] - 1) * (two - one))
     assert "Projected, not measured" in said

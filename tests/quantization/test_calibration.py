@@ -216,7 +216,7 @@ def test_text_chats_and_prompts_are_each_read_as_what_they_are(glm, prose, tmp_p
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.txt", b"", "has no text"),
+        ("a.txt", b"", "has no text, and calibration needs at least 1,024 tokens"),
         ("a.jsonl", b"", "has no text"),
         ("a.txt", b" \n\n", "has no text"),
         ("a.jsonl", b"\n", "has no rows"),

@@ -57,7 +57,7 @@ class Layerwise:
         self.model = LanguageModel(View(source, hollow), architecture, settings)
         self.layers: Sequence[nn.Module] = list(self.model.trunk.layers)
         self._batches: list[_Batch] = []
-        entries = {self.model.held[entry].parameter: entry for entry in self._matrices}
+        entries: dict[object, str] = {self.model.held[entry].parameter: entry for entry in self._matrices}
         self.projections = {
             entries[module.base.weight]: module
             for module in self.model.modules()

@@ -82,7 +82,7 @@ def file_text(
     if count < FEWEST_TOKENS:
         held = f"only {count:,} tokens, repeats aside" if count else "no text"
         raise Refusal(
-            f"{file} has {held}, and calibration needs at least {FEWEST_TOKENS:,}; "
+            f"{file} has {held}, and calibration needs at least {FEWEST_TOKENS:,} tokens; "
             "add text, or give no file and the model writes its own"
         )
     return hold_out(list(map(list, windows)), str(file))

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import sys
 import tempfile
 import time
@@ -24,7 +25,7 @@ from nibble.model.random_weights import STANDARD_DEVIATION, RandomWeights
 from nibble.quantization import text
 from nibble.quantization.calibration import Calibrator
 from nibble.quantization.grid import search
-from nibble.quantization.settings import RoundingSettings
+from nibble.quantization.settings import FEWEST_TOKENS, RoundingSettings
 from nibble.system.files import write_json
 from nibble.system.provenance import provenance
 
@@ -75,12 +76,13 @@ def _shape(name: str, layers: int, tokens: int | None) -> dict[str, Any]:
     config = read_json((SHAPES / name if (SHAPES / name).is_dir() else locate(name, weights=False)) / CONFIG)
     if 2 * layers > (depth := read_architecture(config).layers):
         raise Refusal(f"{name} has {depth} layers, fewer than twice {layers}")
-    runs = []
+    runs: list[dict[str, Any]] = []
     for count in (layers, 2 * layers):
         with tempfile.TemporaryDirectory() as scratch:
-            # Dense layers at the start would be all that a cut holds.
-            write_json(Path(scratch, "source", CONFIG), cut(config, count) | {"first_k_dense_replace": 0})
+            write_json(Path(scratch, "source", CONFIG), _typical_layers(config, count))
             timed("-m", __name__, "make", scratch)
+            if not runs:  # Or the shorter run alone would compile the kernels, and a layer seem too cheap.
+                timed("-m", __name__, "round", scratch, json.dumps(FEWEST_TOKENS))
             peak = timed("-m", __name__, "round", scratch, json.dumps(tokens))["peak_gb"]
             runs.append({"layers": count, "peak_gb": peak, **read_json(Path(scratch, "figures.json"))})
     each = (runs[1]["seconds"] - runs[0]["seconds"]) / layers
@@ -91,6 +93,12 @@ def _shape(name: str, layers: int, tokens: int | None) -> dict[str, Any]:
         "all_layers": depth,
         "projected_seconds": runs[0]["seconds"] + each * (depth - layers),
     }
+
+
+def _typical_layers(config: dict[str, Any], count: int) -> dict[str, Any]:
+    """Dense layers at the start would be all that a cut holds."""
+    config = cut(config, count) | {"first_k_dense_replace": 0}
+    return config | ({"mlp_layer_types": ["sparse"] * count} if config.get("mlp_layer_types") else {})
 
 
 def _make(folder: Path) -> None:
@@ -116,11 +124,16 @@ def _round(scratch: Path, tokens: int | None) -> None:
     plan.rounding, plan.pack_band = "calibrated", search
     plan.rounder = RandomTokens(plan, read_architecture(plan.source.config), settings)
     start, cpu_start = time.perf_counter(), time.process_time()
-    figures = {"tokens": plan.write(scratch / "target", "quantize")["calibration"]["tokens"]}
+    report = plan.write(scratch / "target", "quantize")
+    figures = {
+        "tokens": report["calibration"]["tokens"],
+        "experts": report.get("experts", {}).get("count", 0),
+    }
     figures |= {"seconds": time.perf_counter() - start, "cpu_seconds": time.process_time() - cpu_start}
     if torch.cuda.is_initialized():
         figures["card_peak_gb"] = torch.cuda.max_memory_allocated() / 1e9
     write_json(scratch / "figures.json", figures)
+    shutil.rmtree(scratch / "target")
 
 
 if __name__ == "__main__":
