@@ -172,19 +172,21 @@ def test_granite_whose_experts_exist_only_as_stacks_makes_the_round_trip(tmp_pat
 @pytest.fixture
 def interrupted(glm_copy, tmp_path, monkeypatch):
     """Stops a quantization at its tenth weight, and then lists the weights that later runs pack."""
-    packed, real = [], rewrite.quantize
+    packed, real = [], rewrite.Rewrite.shared_amax
 
-    def quantize(weight, amax):
-        packed.append(weight)
+    def shared_amax(plan, name):
+        packed.append(name)
         if len(packed) == 10:
             raise KeyboardInterrupt
-        return real(weight, amax)
+        return real(plan, name)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(rewrite, "quantize", quantize)
+        patch.setattr(rewrite.Rewrite, "shared_amax", shared_amax)
         quantize_checkpoint(glm_copy, tmp_path / "out", pack="all")
     later = []
-    monkeypatch.setattr(rewrite, "quantize", lambda weight, amax: later.append(weight) or real(weight, amax))
+    monkeypatch.setattr(
+        rewrite.Rewrite, "shared_amax", lambda plan, name: later.append(name) or real(plan, name)
+    )
     return later
 
 

@@ -1,5 +1,6 @@
 import re
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from nibble.checkpoint import Checkpoint
 from nibble.checkpoint.adapter import Adapter, save_adapter
 from nibble.errors import Refusal
 from nibble.nvfp4 import Packed, dequantize, quantize
+from nibble.quantization import fidelity
 from nibble.quantization.feedback import Metric
 from nibble.quantization.merging import Merge, round_by_chance, round_merged
 
@@ -44,24 +46,29 @@ def test_a_merge_keeps_the_effect_that_nearest_loses(tiny, nibble, report_of, in
     model = tiny("llama", packed=True)
     adapter = adapter_of(0.03, tmp_path / "adapter", DENSE)
     export = ("export", "--model", model, "--adapter", adapter, "--merge=nvfp4", "--out")
-    said = nibble(*export, tmp_path / "calibrated", "--calibration-tokens=2048")
+    with mock.patch.object(fidelity, "compare", wraps=fidelity.compare) as compare:
+        said = nibble(*export, tmp_path / "calibrated", "--calibration-tokens=2048")
     assert "rounding lost most of the update" in nibble(*export, tmp_path / "nearest", "--rounding=nearest")
     api.export(model, adapter, tmp_path / "exact", merge="bf16")
-    tokens = torch.randint(320, (128, 8), generator=torch.Generator().manual_seed(0))
-    base, exact, nearest, calibrated = (
-        in_transformers(folder)(tokens).logits.flatten(0, 1)
-        for folder in (model, *(tmp_path / name for name in ("exact", "nearest", "calibrated")))
+    base, exact, nearest, calibrated = map(
+        in_transformers, (model, *(tmp_path / name for name in ("exact", "nearest", "calibrated")))
     )
 
-    def kept(logits):
+    def kept(merged, batches):
         """The slope of the real change in the logits on the intended one."""
-        p = exact.softmax(1)
-        real, intended = ((x - base) - (p * (x - base)).sum(1, keepdim=True) for x in (logits, exact))
+        before, wanted, found = (
+            torch.cat([each(batch).logits.flatten(0, 1) for batch in batches])
+            for each in (base, exact, merged)
+        )
+        p = wanted.softmax(1)
+        real, intended = ((x - before) - (p * (x - before)).sum(1, keepdim=True) for x in (found, wanted))
         return float((p * real * intended).sum() / (p * intended**2).sum())
 
-    report = report_of(tmp_path / "calibrated")
-    assert kept(nearest) < 0.3 and kept(calibrated) > 0.8
-    assert report["effect_kept"] == pytest.approx(kept(calibrated), abs=0.15)
+    tokens = [torch.randint(320, (128, 8), generator=torch.Generator().manual_seed(0))]
+    assert kept(nearest, tokens) < 0.3 and kept(calibrated, tokens) > 0.8
+    report, held_out = report_of(tmp_path / "calibrated"), compare.call_args.args[-1]
+    each_alone = [torch.tensor([sequence]) for sequence in held_out]
+    assert report["effect_kept"] == pytest.approx(kept(calibrated, each_alone), abs=0.05)
     assert f"{report['effect_kept']:.1%} of the adapter's effect survived" in said
 
 

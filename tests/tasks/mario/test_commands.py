@@ -124,7 +124,7 @@ def test_demos_are_json_lines(tmp_path, kind):
     nibble("demos", "--out", tmp_path / "demos.jsonl", "--kind", kind, "--count", 3, "--level", "4-1")
     chats = [json.loads(line)["messages"] for line in (tmp_path / "demos.jsonl").read_text().splitlines()]
     assert [(user["content"], "partial" in answer) for user, answer in chats] == [
-        ("Play 4-1.", kind == "sft")
+        ("Play 4-1.", kind != "pretraining")
     ] * 3
 
 

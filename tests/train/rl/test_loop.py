@@ -158,7 +158,7 @@ def test_overlong_samples_are_penalised_or_masked(glm):
     )
     assert gradient_norm() == 0 < gradient_norm(overlong_tokens=1)
     assert gradient_norm(overlong_tokens=1, mask_truncated=True) != gradient_norm(overlong_tokens=1)
-    group = replace(group, trajectories=[replace(each, cut=True) for each in group.trajectories])
+    group = replace(group, trajectories=[replace(each, cut_by="max_tokens") for each in group.trajectories])
     assert gradient_norm(overlong_tokens=1, mask_truncated=True) == 0
 
 
