@@ -14,8 +14,9 @@ run: setup
 test: lint
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not slow" $(ARGS)
 
+# Two workers, since some tests start eight ranks. In the files' own order, the longest do not come last.
 test-slow: setup
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m slow $(ARGS)
 
 # Compiles Transformer Engine as the Nix shell does, but into an environment of its own. Needs no card.
 te: | $(filter .tools/%,$(UV))

@@ -153,8 +153,10 @@ class MockServer:
         if request.get("logprob_start_len") == 0:
             logprobs = self.oracle.run(prompt, update)[0].log_softmax(-1)
             rounding = self.noise * np.random.default_rng(len(self.loaded)).normal(size=len(prompt))
+            last = logprobs.shape[1] - 1  # SGLang reports that id as 0.
             rows = [
-                [float(logprobs[n, token]) + rounding[n], token, None] for n, token in enumerate(prompt[1:])
+                [float(logprobs[n, token]) + rounding[n], token % last, None]
+                for n, token in enumerate(prompt[1:])
             ]
             meta["input_token_logprobs"] = [[None, prompt[0], None], *rows]
         elif name:

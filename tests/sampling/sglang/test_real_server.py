@@ -129,6 +129,11 @@ class TestAttached:
                         rollout.logprobs, abs=0.2
                     )
 
+            text = [8, model.architecture.vocabulary - 1, 9]  # SGLang misreports the last token's id.
+            scored = sampler._link.client.score(prompt, text, None)
+            assert scored.tokens == text
+            assert trainer_logprobs(model, prompt, scored) == pytest.approx(scored.logprobs, abs=0.2)
+
             [whole] = draw(1, 24, temperature=0)
             letter = next(letter for letter in decode(whole.tokens) if letter.isascii() and letter.isalpha())
             [cut] = draw(1, 24, temperature=0, stop=StopStrings((letter,), decode))

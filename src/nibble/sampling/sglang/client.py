@@ -101,9 +101,12 @@ class Client:
         meta = self._generate([*prompt, *tokens], adapter, sampling_params=options, logprob_start_len=0)
         meta["scored"] = meta.get("input_token_logprobs", [])[len(prompt) :]
         scored = self._read(meta, "scored", len(prompt) + 1)
-        if scored.tokens != list(tokens):
+        # SGLang scores the vocabulary's last token rightly, but reports its id as 0.
+        if len(scored.tokens) != len(tokens) or any(
+            said not in (given, 0) for said, given in zip(scored.tokens, tokens, strict=True)
+        ):
             raise Refusal(f"SGLang at {self.url} scored other tokens than it was given")
-        return Rollout(scored.tokens, scored.logprobs, None if scored.routes is None else scored.routes[:-1])
+        return Rollout(list(tokens), scored.logprobs, None if scored.routes is None else scored.routes[:-1])
 
     def _generate(self, tokens: Sequence[int], adapter: str | None, **options: Any) -> dict[str, Any]:
         request = {
