@@ -34,6 +34,7 @@ def finished(tmp_path_factory):
     return folder, folder / "results/runs/laptop/sighted", dag(folder, "sighted")
 
 
+@pytest.mark.slow
 def test_the_target_trains_turn_by_turn_and_builds_nothing_of_the_blind_run(finished):
     _, sighted, _ = finished
     steps = [json.loads(line) for line in (sighted / "seed7/rl/metrics.jsonl").read_text().splitlines()]
@@ -41,6 +42,7 @@ def test_the_target_trains_turn_by_turn_and_builds_nothing_of_the_blind_run(fini
     assert [path.name for path in sighted.parent.iterdir()] == ["sighted"]
 
 
+@pytest.mark.slow
 def test_the_trial_is_printed_and_nes_py_agrees_with_it_and_films_its_furthest_game(finished):
     _, sighted, printed = finished
     trial, verdict = (
@@ -57,6 +59,7 @@ def test_the_trial_is_printed_and_nes_py_agrees_with_it_and_films_its_furthest_g
     assert Image.open(sighted / "figures/mario.gif").n_frames > 10
 
 
+@pytest.mark.slow
 def test_recording_takes_the_trial_and_no_weights_or_chats(finished):
     dag(finished[0], "record")
     recorded = {path.name for path in finished[0].glob("results/reference/laptop/sighted/**/*.*")}

@@ -6,24 +6,14 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
-def test_the_portable_kernels_pass_their_tests_in_tritons_interpreter(marks):
+@pytest.mark.slow
+def test_the_portable_kernels_pass_their_tests_in_tritons_interpreter():
     """It takes a process of its own, because Triton reads TRITON_INTERPRET when it is imported."""
     pytest.importorskip("triton")
     here = Path(__file__).parent
     files = [here / "kernels", here / "test_grouped.py", here / "test_layers.py"]
     files += [here.parent / "model/test_kernels.py", here.parent / "model/fused/test_step.py"]
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        "-m",
-        f"not gpu and {marks}",
-        *files,
-    ]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not gpu", *files]
     environment = {**os.environ, "TRITON_INTERPRET": "1"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
