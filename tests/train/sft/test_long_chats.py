@@ -39,7 +39,8 @@ def test_loss_and_gradient_are_those_of_each_turn_alone(glm, model, source):
         model.zero_grad()
         loss = mean_loss(model, examples, budget)
         found.append((loss, torch.cat([held.parameter.grad.flatten() for held in model.trainable.values()])))
-    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-6)
+    # Gradients reach 9, where fp32 steps by 1e-6, and CPUs sum in different orders. A lost turn costs 1.
+    torch.testing.assert_close(*found, rtol=1e-4, atol=2e-5)
 
 
 @pytest.mark.parametrize("source", [None, FORGETS])
