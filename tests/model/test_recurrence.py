@@ -40,9 +40,10 @@ def check(tree, size, device="cpu", dtype=torch.float32, tolerance=1e-5):
     moved = [x.to(device, torch.float32 if x is decay else dtype) for x in inputs]
     out = TreeRecurrence(tree, torch.device(device)).recur(*moved).float().cpu()
     found = torch.cat([out[path] for path in tree.paths])
+    by_value_head = q.repeat_interleave(2, 1), k.repeat_interleave(2, 1), v, decay, rate
     expected = torch.cat(
         [
-            token_by_token(*(x[path][None] for x in inputs), use_qk_l2norm_in_kernel=True)[0][0]
+            token_by_token(*(x[path][None] for x in by_value_head), use_qk_l2norm_in_kernel=True)[0][0]
             for path in tree.paths
         ]
     )

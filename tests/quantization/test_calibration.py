@@ -4,8 +4,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from compressed_tensors.compressors import NVFP4PackedCompressor
-from compressed_tensors.quantization import QuantizationConfig
 from safetensors.torch import load_file, save_file
 from tiny_families import FAMILIES
 
@@ -83,6 +81,9 @@ def test_the_report_gives_what_transformers_finds_on_unseen_text(
 
 @pytest.mark.parametrize("rounding", ["search", "calibrated"])
 def test_compressed_tensors_reads_the_result(glm, prose, tmp_path, rounding):
+    from compressed_tensors.compressors import NVFP4PackedCompressor
+    from compressed_tensors.quantization import QuantizationConfig
+
     options = {"calibration": prose} if rounding == "calibrated" else {}
     folder = api.quantize(glm, tmp_path / "out", format="compressed-tensors", rounding=rounding, **options)
     ours, stored = Checkpoint.open(folder), load_file(folder / "model.safetensors")

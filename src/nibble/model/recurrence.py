@@ -4,9 +4,9 @@ The tree is cut into runs that do not branch. A wave is all the runs with equall
 They do not depend on each other, so they go through the rule as one batch.
 """
 
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +18,6 @@ from nibble.model.delta_rule import advance
 from nibble.model.mixers.delta_net import TOKENS_A_CHUNK
 from nibble.model.tree import TokenTree
 from nibble.nvfp4.cards import runs_triton
-from nibble.system.progress import notice
 
 
 class Wave(NamedTuple):
@@ -97,36 +96,34 @@ class TreeRecurrence:
         return [(on_host.to(self._device), on_host) for on_host in bounds]
 
 
-@cache
 def has_kernels(device: torch.device) -> bool:
-    """Whether flash-linear-attention can train here."""
-    if device.type != "cuda" or not runs_triton(device):
-        return False
-    from fla import backends, utils
+    """Whether flash-linear-attention runs here."""
+    return device.type == "cuda" and runs_triton(device)
 
-    if (
-        utils.IS_NVIDIA_HOPPER
-        and not utils.TRITON_ABOVE_3_7_1
-        and not backends.TileLangBackend.is_available()
-    ):
-        notice(
-            "Warning: delta nets train in plain torch, and so slower. On this card, flash-linear-attention "
-            "needs Triton 3.7.1 or later, or tilelang and nvcc."
-        )
-        return False
-    return True
+
+def lacks_gated_backward() -> bool:
+    """Triton before 3.7.1 compiles it wrongly for Hopper, so flash-linear-attention refuses to run it."""
+    from fla import utils
+
+    return utils.IS_NVIDIA_HOPPER and not utils.TRITON_ABOVE_3_7_1
 
 
 def _with_kernels(
     inputs: list[Tensor], states_NHKV: Tensor, bounds: Tensor, bounds_on_host: Tensor
 ) -> tuple[Tensor, Tensor]:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+    from fla.ops.kda import chunk_kda
 
-    return chunk_gated_delta_rule(
-        *(x.unsqueeze(0) for x in inputs),
-        initial_state=states_NHKV,
-        output_final_state=True,
-        use_qk_l2norm_in_kernel=True,
-        cu_seqlens=bounds,
-        cu_seqlens_cpu=bounds_on_host,
-    )
+    options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    runs = {"cu_seqlens": bounds, "cu_seqlens_cpu": bounds_on_host}
+    inputs = [x.unsqueeze(0) for x in inputs]
+    if not lacks_gated_backward():
+        return chunk_gated_delta_rule(*inputs, initial_state=states_NHKV, **options, **runs)
+
+    def by_channel(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, rate: Tensor, states: Tensor) -> Any:
+        """Kimi's rule has kernels of its own, and a decay for each channel. With equal ones, it is ours."""
+        decay = decay.unsqueeze(3).expand(*decay.shape, k.shape[3])
+        return chunk_kda(q, k, v, decay, rate, initial_state=states, **options, **runs)
+
+    # It would keep all those decays for backward.
+    return checkpoint(by_channel, *inputs, states_NHKV, use_reentrant=False, preserve_rng_state=False)

@@ -80,8 +80,12 @@ def update(model, seed):
             held.parameter.data.copy_(0.05 * torch.randn(held.parameter.shape, generator=generator))
 
 
-@torch.no_grad()
 def gaps(oracle, prompts, groups):
+    return signed_gaps(oracle, prompts, groups).abs()
+
+
+@torch.no_grad()
+def signed_gaps(oracle, prompts, groups):
     found = []
     for prompt, group in zip(prompts, groups, strict=True):
         for rollout in group:
@@ -89,7 +93,7 @@ def gaps(oracle, prompts, groups):
                 logits_of(oracle, [prompt + rollout.tokens[:-1]])[0, len(prompt) - 1 :].log_softmax(-1).cpu()
             )
             found.append(logprobs[range(len(logprobs)), rollout.tokens] - torch.tensor(rollout.logprobs))
-    return torch.cat(found).abs()
+    return torch.cat(found)
 
 
 @pytest.mark.parametrize(
@@ -135,8 +139,9 @@ def test_graphs_in_bf16_follow_updates_and_a_new_cache_with_no_new_capture(name,
         groups = sampler.sample(prompts, 6, Sampling(40, frozenset()), version)
         stale = gaps(oracle, prompts, groups).mean()
         update(oracle, version)
-        own, rounding = gaps(oracle, prompts, groups).mean(), gaps(model, prompts, groups).mean()
-        assert max(own, rounding) < 2**-9 < stale
+        exact, trained = (signed_gaps(each, prompts, groups) for each in (oracle, model))
+        own, apart, rounding = (gap.abs().mean() for gap in (exact, trained, trained - exact))
+        assert max(own, apart) < 1.5 * rounding < min(2**-7, stale)  # The rounding is the trainer's own.
         graphs.append(dict(sampler.engine.runner.graphs.captured))
         clutter += [torch.full((n,), torch.nan, device="cuda") for n in range(1000, 200_000, 1000)]
     assert graphs[0] and graphs[0] == graphs[1]

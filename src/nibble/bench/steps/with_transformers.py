@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from nibble.bench.steps.training import timed
 from nibble.bench.steps.workload import GROUP, PROMPT_TOKENS, Shape, seconds
-from nibble.model.recurrence import has_kernels
+from nibble.model.recurrence import lacks_gated_backward
 
 SHORT, LONG = 2, 10
 
@@ -22,9 +22,7 @@ def add_peers(shape: Shape, sampling: list[dict[str, Any]], training: list[dict[
         entry["peers"]["transformers"] = model and _if_it_fits(partial(_sample, model, shape, entry["rows"]))
     # On a card transformers takes flash-linear-attention's kernels, even where their backward refuses to run.
     setup = shape.setup
-    is_barred = (
-        setup.device == "cuda" and setup.architecture.state(1) and not has_kernels(torch.device("cuda", 0))
-    )
+    is_barred = setup.device == "cuda" and setup.architecture.state(1) and lacks_gated_backward()
     for entry in training if find_spec("peft") and not is_barred else ():
         entry["peers"]["transformers+peft"] = model and _if_it_fits(partial(_train, model, shape))
 

@@ -20,4 +20,6 @@ def architecture(config: Config) -> Architecture:
     )
     attention = latent_attention(config, indexer)
     experts = sigmoid_experts({"n_group": 8, "topk_group": 4, **config}, sparse_layers(config))
-    return decoder(config, attention, experts, mixers=by_layer(config, {"indexed_attention": attention}))
+    # Releases of transformers differ in what they call it.
+    kinds = dict.fromkeys(("indexed_attention", "deepseek_sparse_attention"), attention)
+    return decoder(config, attention, experts, mixers=by_layer(config, kinds))

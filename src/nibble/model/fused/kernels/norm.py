@@ -92,13 +92,8 @@ def _through_add_and_norm(
     place, inside = row * WIDTH + column, (row < count) & (column < WIDTH)
     grads = tl.load(normed_grad + place, inside, 0.0).to(tl.float32)
     grads *= tl.load(gains + column, column < WIDTH, 0.0).to(tl.float32)
-    grads = through_norm(grads, tl.load(total + place, inside, 0.0).to(tl.float32), eps, WIDTH)
-    tl.store(grad + place, grads + tl.load(total_grad + place, inside, 0.0).to(tl.float32), inside)
-
-
-@triton.jit
-def through_norm(grads: tl.tensor, values: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """From the gradient of rows that were divided by their root mean square to that of the rows."""
+    values = tl.load(total + place, inside, 0.0).to(tl.float32)
     factor = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps)
     values *= factor
-    return factor * (grads - values * (tl.sum(grads * values, 1, keep_dims=True) / WIDTH))
+    grads = factor * (grads - values * (tl.sum(grads * values, 1, keep_dims=True) / WIDTH))
+    tl.store(grad + place, grads + tl.load(total_grad + place, inside, 0.0).to(tl.float32), inside)

@@ -1,15 +1,21 @@
 """A head's norm and its rotation, in one pass each way. Pairs come out as neighbours, as from `rotate`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibble.model.fused.kernels.norm import through_norm
-
 VALUES_A_PROGRAM = 2048
+
+
+class Head(NamedTuple):
+    size: int
+    padded: int
+    start: int
+    pairs: int
+    padded_pairs: int
 
 
 class NormAndRotate(torch.autograd.Function):
@@ -47,13 +53,68 @@ def _launch(
     start: int,
 ) -> Tensor:
     (tokens, heads, size), out = x_THK.shape, x_THK.new_empty(x_THK.shape)
-    padded = triton.next_power_of_2(size)
+    pairs, padded = turns_T1F2.shape[2], triton.next_power_of_2(size)
     rows = max(VALUES_A_PROGRAM // padded, 1)
-    sizes = (*x_THK.stride()[:2], heads, size, start, 2 * turns_T1F2.shape[2], padded, rows)
+    head = Head(size, padded, start, pairs, triton.next_power_of_2(pairs))
+    sizes = (*x_THK.stride()[:2], heads, head, rows)
     _rotate[(triton.cdiv(tokens * heads, rows),)](
-        x_THK, grad, turns_T1F2, gains_K, out, tokens * heads, eps, interleaved, *sizes, num_warps=8
+        x_THK, grad, turns_T1F2, gains_K, out, tokens * heads, eps, interleaved, *sizes
     )
     return out
+
+
+@triton.jit
+def _load(
+    head: tl.tensor, exists: tl.tensor, AS_NEIGHBOURS: tl.constexpr, H: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The pairs' first and second members, and what does not turn. Each load is of adjacent values."""
+    if AS_NEIGHBOURS:
+        first, second = _load_neighbours(head + H.start, exists, H)
+    else:
+        pair = tl.arange(0, H.padded_pairs)[None, :]
+        first = tl.load(head + H.start + pair, exists & (pair < H.pairs), 0.0).to(tl.float32)
+        second = tl.load(head + H.start + H.pairs + pair, exists & (pair < H.pairs), 0.0).to(tl.float32)
+    column, is_plain = _plain(H)
+    return first, second, tl.load(head + column, exists & is_plain, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _load_neighbours(pairs: tl.tensor, exists: tl.tensor, H: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    column = tl.arange(0, 2 * H.padded_pairs)[None, :]
+    both = tl.load(pairs + column, exists & (column < 2 * H.pairs), 0.0).to(tl.float32)
+    return tl.split(both.reshape(both.shape[0], H.padded_pairs, 2))
+
+
+@triton.jit
+def _plain(H: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    column = tl.arange(0, H.padded if 2 * H.pairs < H.size else 1)[None, :]
+    return column, (column < H.start) | ((column >= H.start + 2 * H.pairs) & (column < H.size))
+
+
+@triton.jit
+def _store(
+    head: tl.tensor,
+    exists: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    plain: tl.tensor,
+    AS_NEIGHBOURS: tl.constexpr,
+    H: tl.constexpr,
+) -> None:
+    if AS_NEIGHBOURS:
+        place = tl.arange(0, 2 * H.padded_pairs)[None, :]
+        tl.store(head + H.start + place, tl.interleave(first, second), exists & (place < 2 * H.pairs))
+    else:
+        pair = tl.arange(0, H.padded_pairs)[None, :]
+        tl.store(head + H.start + pair, first, exists & (pair < H.pairs))
+        tl.store(head + H.start + H.pairs + pair, second, exists & (pair < H.pairs))
+    column, is_plain = _plain(H)
+    tl.store(head + column, plain, exists & is_plain)
+
+
+@triton.jit
+def _mean(of_pairs: tl.tensor, of_plain: tl.tensor, H: tl.constexpr) -> tl.tensor:
+    return (tl.sum(of_pairs, 1, keep_dims=True) + tl.sum(of_plain, 1, keep_dims=True)) / H.size
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -69,38 +130,34 @@ def _rotate(
     TOKEN_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    START: tl.constexpr,
-    TURNING: tl.constexpr,
-    PADDED: tl.constexpr,
+    H: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Forward, or with `grad` backward. A row is one head of one token, and `column` counts the result's."""
-    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
-    token, inside = (row // HEADS).to(tl.int64), (row < count) & (column < SIZE)
-    turning = (column >= START) & (column < START + TURNING)
-    pair, is_second = (column - START) >> 1, (column - START) & 1
-    neighbour = tl.where(turning, column + 1 - 2 * is_second, column)
-    source, partner = column, neighbour
-    if not INTERLEAVED:
-        source = tl.where(turning, START + pair + is_second * (TURNING // 2), column)
-        partner = tl.where(turning, START + pair + (1 - is_second) * (TURNING // 2), column)
-    cosine = tl.load(turns + token * TURNING + 2 * pair, inside & turning, 1.0)
-    sine = tl.load(turns + token * TURNING + 2 * pair + 1, inside & turning, 0.0) * (2 * is_second - 1)
-    x += token * TOKEN_STRIDE + row % HEADS * HEAD_STRIDE
-    start = row.to(tl.int64) * SIZE
+    """Forward, or with `grad` backward. A row is one head of one token."""
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    token, exists, start = (row // HEADS).to(tl.int64), row < count, row.to(tl.int64) * H.size
+    cosine, sine = _load_neighbours(turns + token * (2 * H.pairs), exists, H)
+    if grad is None or gains is not None:
+        first, second, plain = _load(
+            x + token * TOKEN_STRIDE + row % HEADS * HEAD_STRIDE, exists, INTERLEAVED, H
+        )
+    if gains is not None:
+        first_gains, second_gains, plain_gains = _load(gains, True, INTERLEAVED, H)
+        factor = tl.rsqrt(_mean(first * first + second * second, plain * plain, H) + eps)
+        first, second, plain = first * factor, second * factor, plain * factor
     if grad is None:
-        own = tl.load(x + source, inside, 0.0).to(tl.float32)
-        other = tl.load(x + partner, inside, 0.0).to(tl.float32)
         if gains is not None:
-            factor = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / SIZE + eps)
-            own *= factor * tl.load(gains + source, column < SIZE, 0.0).to(tl.float32)
-            other *= factor * tl.load(gains + partner, column < SIZE, 0.0).to(tl.float32)
-        tl.store(out + start + column, own * cosine + other * sine, inside)
+            first, second, plain = first * first_gains, second * second_gains, plain * plain_gains
+        real, imaginary = first * cosine - second * sine, first * sine + second * cosine
+        _store(out + start, exists, real, imaginary, plain, True, H)
     else:
-        grads = tl.load(grad + start + column, inside, 0.0).to(tl.float32) * cosine
-        grads -= tl.load(grad + start + neighbour, inside, 0.0).to(tl.float32) * sine
+        real, imaginary, plain_grad = _load(grad + start, exists, True, H)
+        first_grad, second_grad = real * cosine + imaginary * sine, imaginary * cosine - real * sine
         if gains is not None:
-            grads *= tl.load(gains + source, column < SIZE, 0.0).to(tl.float32)
-            grads = through_norm(grads, tl.load(x + source, inside, 0.0).to(tl.float32), eps, SIZE)
-        tl.store(out + start + source, grads, inside)
+            first_grad, second_grad = first_grad * first_gains, second_grad * second_gains
+            plain_grad *= plain_gains
+            along = _mean(first_grad * first + second_grad * second, plain_grad * plain, H)
+            first_grad = factor * (first_grad - first * along)
+            second_grad = factor * (second_grad - second * along)
+            plain_grad = factor * (plain_grad - plain * along)
+        _store(out + start, exists, first_grad, second_grad, plain_grad, INTERLEAVED, H)
