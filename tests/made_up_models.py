@@ -49,7 +49,7 @@ class MadeUp(RandomWeights):
 def made_up(config, pack=None, lora=None, drawn_on="cpu", **settings):
     architecture = read_architecture(config)
     lora = LoraSettings(**{"rank": 6, "alpha": 12, "dtype": "fp32", "targets": "all-linear", **(lora or {})})
-    settings = ModelSettings(**{"device": "cpu", "dtype": "fp32", **settings})
+    settings = ModelSettings(**{"device": "cpu", "dtype": "fp32", "fused": False, **settings})
     source = MadeUp(architecture, pack=pack, device=drawn_on)
     return with_random_b(LanguageModel(source, architecture, settings, architecture.name_targets(lora)))
 

@@ -22,8 +22,8 @@ def adapted(folder, experts="each", lora_dtype="fp32", targets=None, **settings)
     lora = LoraSettings(
         rank=8, alpha=16, experts=experts, dtype=lora_dtype, targets=targets or LoraSettings().targets
     )
-    model = load_model(folder, None, ModelSettings(**{"device": "cpu", "dtype": "fp32", **settings}), lora)
-    return with_random_b(model)
+    settings = ModelSettings(**{"device": "cpu", "dtype": "fp32", "fused": False, **settings})
+    return with_random_b(load_model(folder, None, settings, lora))
 
 
 def with_random_b(model):

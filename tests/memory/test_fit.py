@@ -112,3 +112,13 @@ def test_a_run_short_of_memory_recomputes_some_layers_and_ends_with_the_same_byt
     assert (train(tmp_path / "moved", 3, enough), recomputed) == (2, {1, 2})
     ample, moved = (tmp_path / name / "adapter/adapter_model.safetensors" for name in ("ample", "moved"))
     assert ample.read_bytes() == moved.read_bytes()
+
+
+def test_left_unset_the_micro_batch_doubles_where_a_card_has_room(on_h100s, packed_glm52):
+    def tokens(*overrides):
+        return fit.choose_micro_batch(packed_glm52, SftSettings.load(None, [NODE, *overrides]), 8, None, 0)
+
+    small = "lora.experts=none"
+    assert (tokens(small), tokens(*LEAN)) == (8192, 4096)
+    for setting in ("micro_batch_tokens=4096", "model.fused=false", "model.recompute=false"):
+        assert tokens(small, setting) == 4096

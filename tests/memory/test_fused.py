@@ -34,7 +34,7 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, _):
-        return *map(torch.empty_like, ctx.saved_tensors[:3]), *[None] * 7
+        return *map(torch.empty_like, ctx.saved_tensors[:3]), *[None] * 8
 
 
 @pytest.fixture(autouse=True)

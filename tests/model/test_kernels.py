@@ -14,7 +14,7 @@ from nibble.sampling.engine.cache import Cache, EagerStep, KernelStep
 
 pytest.importorskip("triton")
 
-from nibble.model.kernels import logits, paged, recurrent, routing, rows
+from nibble.model.kernels import logits, paged, recurrent, routing, rows, unpacked
 
 
 @pytest.fixture
@@ -30,11 +30,23 @@ def test_adding_and_norming(normal):
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
-def test_rotating_a_slice_with_and_without_a_norm(normal, interleaved):
-    x, weight, turns = normal(2, 3, 20)[..., 8:], normal(12), rotations(normal(2), normal(6), 1.3)
-    torch.testing.assert_close(rows.rotate(x, turns, interleaved, None, 0.0), rotate(x, turns, interleaved))
-    expected = rotate(functional.rms_norm(x, (12,), weight, 0.1), turns, interleaved)
-    torch.testing.assert_close(rows.rotate(x, turns, interleaved, weight, 0.1), expected)
+@pytest.mark.parametrize("pairs", [6, 2])
+def test_rotating_slices_with_and_without_a_norm(normal, interleaved, pairs):
+    heads, gains = [normal(2, 3, 20)[..., 8:], normal(2, 1, 12)], [normal(12), normal(12)]
+    turns = rotations(normal(2), normal(pairs), 1.3)
+    expected = [rotate(x, turns, interleaved) for x in heads]
+    torch.testing.assert_close(rows.rotate(heads, turns, interleaved, [], 0.0), expected)
+    normed = [functional.rms_norm(x, (12,), each, 0.1) for x, each in zip(heads, gains, strict=True)]
+    expected = [rotate(x, turns, interleaved) for x in normed]
+    torch.testing.assert_close(rows.rotate(heads, turns, interleaved, gains, 0.1), expected)
+
+
+@pytest.mark.parametrize(("count", "widths"), [(3, [48, 16, 32]), (20, [32])])
+def test_multiplying_by_several_unpacked_weights_at_once(normal, count, widths):
+    x, weights = normal(count, 512).bfloat16(), [normal(width, 512).bfloat16() for width in widths]
+    assert unpacked.suits(x, weights) and not unpacked.suits(x, [weights[0][:8]])
+    expected = [x.float() @ weight.float().T for weight in weights]
+    torch.testing.assert_close(unpacked.multiply(x, weights, torch.float32), expected, rtol=0, atol=2e-4)
 
 
 @pytest.mark.parametrize(("scoring", "normalized"), [("softmax", False), ("sigmoid", True)])
@@ -119,8 +131,12 @@ def test_a_delta_net_from_no_state_from_a_shared_one_and_in_place(normal, monkey
     torch.testing.assert_close(*results)
 
 
-def test_summarizing_logits_even_where_a_whole_run_is_cut(normal, monkeypatch):
-    monkeypatch.setattr(draw, "runs_triton", lambda _: False)
-    values, temperatures = 5 * normal(2, 40, 128), normal(2, 1).exp()
-    values[0, 3] = torch.finfo(values.dtype).min
-    torch.testing.assert_close(logits.summarize(values, temperatures), draw.summarize(values, temperatures))
+def test_drawing_at_the_ends_of_luck_greedily_and_where_a_whole_run_is_cut(normal):
+    values, temperatures = 2 * normal(8, 40, 128), normal(8).exp().double()
+    values[:, [0, 3, 39]] = torch.finfo(values.dtype).min
+    summary = draw.summarize(values, temperatures.float().unsqueeze(1))
+    torch.testing.assert_close(logits.summarize(values, temperatures.float()), summary)
+    luck = normal(8).double().sigmoid()
+    luck[0], luck[1], temperatures[1], temperatures[2] = 0, 1, 3, 0
+    found, expected = (kind.choose(values, *summary, luck, temperatures) for kind in (logits, draw))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)

@@ -60,10 +60,11 @@ def _checked[S: TrainSettings](job: Job, settings: S) -> S:
         raise Refusal(f"the run would overwrite its starting adapter, {job.adapter}; choose another --out")
     if job.eval_data and settings.held_out and "held_out" in settings.model_fields_set:
         raise Refusal("both eval_data and held_out are given; with eval_data, no row of the data is held out")
-    from nibble.memory import check_fits
+    from nibble.memory.fit import check_fits, choose_micro_batch
 
     ranks, prompt_tokens = int(os.environ.get("WORLD_SIZE", 1)), None if job.sampler else 0
-    model = check_fits(job.model, settings, ranks, settings.micro_batch_tokens, job.adapter, prompt_tokens)
+    tokens = choose_micro_batch(job.model, settings, ranks, job.adapter, prompt_tokens)
+    model = check_fits(job.model, settings, ranks, tokens, job.adapter, prompt_tokens)
     if model.recomputed_layers and model != settings.model and is_first_rank():
         notice(f"To fit the memory, backward recomputes the first {model.recomputed_layers} of the layers.")
-    return settings.model_copy(update={"model": model})
+    return settings.model_copy(update={"model": model, "micro_batch_tokens": tokens})

@@ -80,6 +80,26 @@ def with_recompute_chosen(setup: Setup, room: float) -> Setup:
     return setup.changed("model", recomputed_layers=layers)
 
 
+def with_micro_batch_chosen(setup: Setup, room: float) -> Setup:
+    """Unless a setting decides: twice the usual, even at the price of recomputing.
+
+    With the usual, the host takes longer to launch a layer of experts than an H100 takes to run it.
+    """
+    is_open = "micro_batch_tokens" not in setup.settings.model_fields_set
+    if not (is_open and setup.device == "cuda" and setup.is_fused and setup.architecture.experts):
+        return setup
+    larger = replace(setup, tokens=2 * setup.tokens)
+    return larger if plan(with_recompute_chosen(larger, room)).peak <= SHARE_TO_FILL * room else setup
+
+
+def choose_micro_batch(
+    model: str, settings: TrainSettings, ranks: int, adapter: Path | None, prompt_tokens: int | None
+) -> int:
+    """Its tokens. The arguments are those of `check_fits`."""
+    setup = _before_a_run(model, settings, settings.micro_batch_tokens, adapter, prompt_tokens)
+    return with_micro_batch_chosen(setup, room_here(setup.device, ranks)).tokens
+
+
 def check_fits(
     model: str,
     settings: TrainSettings,
@@ -93,14 +113,7 @@ def check_fits(
     Returns `settings.model`, with recompute chosen if that was left open.
     In RL, `prompt_tokens` is the longest prompt, or None if a server samples and the trainer holds no cache.
     """
-    setup = read_setup(model, settings, tokens)
-    setup = replace(
-        setup, device=choose_device(settings.model), prompt_tokens=prompt_tokens, least_cache=True
-    )
-    if setup.device == "cuda":  # The data is not read yet, and these are the sequences that keep the most.
-        setup = replace(setup, sequence_tokens=KEYS_WORTH_RECOMPUTING)
-    if adapter:
-        setup = _with_lora_of(setup, adapter)
+    setup = _before_a_run(model, settings, tokens, adapter, prompt_tokens)
     setup = with_recompute_chosen(setup, room := room_here(setup.device, ranks))
     if (peak := plan(setup).peak) > room:
         holder = "each card" if setup.device == "cuda" else "this machine"
@@ -131,6 +144,18 @@ def advice(setup: Setup, ranks: int, room: float, new_adapter: bool = True) -> s
     if (peak := plan(setup).peak) > room:
         return f"no setting brings it under {peak / GB:.3g} GB, so it needs a larger machine"
     return f"it would need {peak / GB:.3g} GB with {', and '.join(taken.values())}"
+
+
+def _before_a_run(
+    model: str, settings: TrainSettings, tokens: int, adapter: Path | None, prompt_tokens: int | None
+) -> Setup:
+    setup = read_setup(model, settings, tokens)
+    setup = replace(
+        setup, device=choose_device(settings.model), prompt_tokens=prompt_tokens, least_cache=True
+    )
+    if setup.device == "cuda":  # The data is not read yet, and these are the sequences that keep the most.
+        setup = replace(setup, sequence_tokens=KEYS_WORTH_RECOMPUTING)
+    return _with_lora_of(setup, adapter) if adapter else setup
 
 
 def _changes(setup: Setup, ranks: int, new_adapter: bool) -> Iterator[tuple[str, str, Setup]]:

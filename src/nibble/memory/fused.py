@@ -4,7 +4,7 @@ import math
 
 from nibble.memory.activations import Activations
 from nibble.model.architecture import HEAD
-from nibble.model.fused import INDEX_SCORES_A_CHUNK, LOGITS_A_CHUNK, flex_suits
+from nibble.model.fused import INDEX_SCORES_A_CHUNK, LOGITS_A_CHUNK, flex_suits, takes_bytes
 from nibble.model.mixers.interface import FP32, Cost
 from nibble.model.truncation import Truncation
 from nibble.train.settings import RlSettings
@@ -38,7 +38,13 @@ class FusedActivations(Activations):
         )
 
     def _lasting(self) -> int:
-        return 0
+        """Choices of keys in bytes: the latest, and those of layers that are not recomputed."""
+        indexer, model = self.architecture.attention.indexer, self.setup.settings.model
+        if not (indexer and indexer.topk < self.tokens and takes_bytes(self.tokens, indexer.topk)):
+            return 0
+        sources = indexer.source_layers[: self.architecture.layers]
+        kept = {source for layer, source in enumerate(sources) if not model.recomputes(layer)}
+        return self._takes_flex * max(len(kept), 1) * self.tokens**2
 
     def _feed_forward(self, layer: int) -> Cost:
         prefix = self.architecture.mlp_name(layer)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nibble.nvfp4 import Packed
+from nibble.nvfp4.cards import runs_triton
 from nibble.nvfp4.factors import Factors
 from nibble.nvfp4.grouped import grouped_matmul
 from nibble.nvfp4.layers import PackedLayer
@@ -148,6 +149,8 @@ class Projection(nn.Module):
             return multiply(x, self.merged, ends)
         if ends is None and can_fuse([self], x, len(x)):
             return fused([self], x, len(x))
+        if ends is None and (products := decode_at_once([self], x)):
+            return products[0]
         y = self.base(x, ends)
         return y + _low_rank(x, self.published, ends) if self.published else y
 
@@ -175,6 +178,16 @@ class Projection(nn.Module):
         """The weight, if it is packed and Triton's back end multiplies it."""
         base = self.base
         return base.rowwise.packed if isinstance(base, PackedLayer) and base.backend == "triton" else None
+
+
+def decode_at_once(projections: Sequence[Projection], x: Tensor) -> list[Tensor] | None:
+    """Each one's product, if one launch can give them: that takes few rows, unpacked weights and no LoRA."""
+    weights = [p.base.weight for p in projections if isinstance(p.base, DenseLayer) and p.lora is None]
+    if len(weights) < len(projections) or not runs_triton(x.device):
+        return None
+    from nibble.model.kernels import unpacked
+
+    return unpacked.multiply(x, weights) if unpacked.suits(x, weights) else None
 
 
 def can_fuse(projections: Sequence[Projection], x: Tensor, rows_an_expert: float) -> bool:

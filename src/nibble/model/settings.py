@@ -66,8 +66,8 @@ class ModelSettings(Settings):
     recomputed_layers: NonNegativeInt | None = None
     """How many of the first layers are recomputed, where `recompute` is unset. If this is unset too, a run
     takes it from the memory plan."""
-    fused: bool = False
-    """On a card, train with FlexAttention and fused kernels. They have never run on one. See
+    fused: bool = True
+    """On a card, train with FlexAttention and fused kernels. See
     docs/reference/kernels.md#the-fused-training-step."""
     deterministic: bool = False
     """On a card, train with torch's deterministic algorithms, so that a run repeats and resumes bit for bit.

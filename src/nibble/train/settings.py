@@ -43,7 +43,8 @@ class TrainSettings(TemplateSettings):
     decay: Literal["none", "linear", "cosine"] = "none"
     """How the rate falls to zero at `steps`, if at all. A cosine starts after the warm-up."""
     micro_batch_tokens: Count = 4096
-    """Gradients accumulate over micro-batches of about this size. A sequence is never split."""
+    """Gradients accumulate over micro-batches of about this size. A sequence is never split. Unset, a model
+    with experts takes twice as many on a card that has room for them."""
     save_seconds: NonNegativeFloat = 300
     """The time between saves."""
     held_out: Fraction = 0.05

@@ -38,7 +38,7 @@ from nibble.model.tree import TokenTree
 # Heads, heads of keys, the sizes of a key and a value, what precedes a value in memory, the mask, the dtype.
 CASES = {
     "qwen3-30b": (32, 4, 128, 128, 0, "tree", torch.bfloat16),
-    "glm52": (16, 16, 256, 256, 192, "chosen", torch.bfloat16),
+    "glm52": (16, 16, 256, 256, 192, "bytes", torch.bfloat16),
     "glm52, short": (16, 16, 256, 256, 192, "tree", torch.bfloat16),
     "deepseek": (16, 16, 192, 128, 128, "chosen", torch.bfloat16),
     "qwen2": (28, 4, 128, 128, 0, "window", torch.bfloat16),
@@ -119,6 +119,7 @@ def attend(heads, key_heads, key_size, value_size, before, kind, dtype, length):
     )
     lists = list(map(torch.from_numpy, blocks_of(tree, 128).lists()))
     chosen = torch.ones(length, length // 8, dtype=torch.uint8) if kind == "chosen" else None
+    chosen = torch.ones(length, length, dtype=torch.int8) if kind == "bytes" else chosen
     ends, depths = (torch.from_numpy(numbers).int() for numbers in (tree.ends, tree.depths))
     mask = flex.Mask(lists, ends, depths, 100 if kind == "window" else None, chosen)
     return flex.attend(q.clone(), k.clone(), v[..., before:] if before else v, mask, 0.1)
@@ -126,6 +127,7 @@ def attend(heads, key_heads, key_size, value_size, before, kind, dtype, length):
 
 if __name__ == "__main__":
     BLOCK["cpu"], touched, options = 128, [], library._apply_kernel_options
+    flex.capability = lambda _: (9, 0)
     library._validate_device = lambda *_: None
     library._apply_kernel_options = lambda *x: options(*x) | {"OUTPUT_LOGSUMEXP": torch.is_grad_enabled()}
     backend = aot_autograd(

@@ -88,6 +88,7 @@ def test_rows_and_columns_that_take_several_tiles_and_chunks(device, monkeypatch
     for module, name in [*small, (permutation, "CHOICES_A_PASS"), (context, "INDEX_SCORES_A_CHUNK")]:
         monkeypatch.setattr(module, name, 16)
     monkeypatch.setattr(lora, "GRADIENT_COLUMNS", 32)
+    monkeypatch.setattr(lora, "EXPANDED_COLUMNS", 48)
     monkeypatch.setattr(logits, "COLUMNS", 128)
     monkeypatch.setattr(scores, "LOGITS_A_CHUNK", 320 * 7)
     config = CONFIGS["glm_moe_dsa"] | {"moe_intermediate_size": 40, "index_topk": 12}
@@ -114,6 +115,12 @@ def test_a_sampler_s_routes_are_replayed(device):
         return replace(example, routes=np.arange(length * 6).reshape(-1, 2, 3) * 5 % 8)
 
     assert error_of(device, CONFIGS["qwen3_moe"], examples=list(map(routed, forking(12)))) < 1e-4
+
+
+@slow
+def test_a_choice_of_keys_that_outgrows_its_bytes_is_read_in_bits(device, monkeypatch):
+    monkeypatch.setattr(context, "takes_bytes", lambda *_: False)
+    assert error_of(device, CONFIGS["glm_moe_dsa"]) < 1e-4
 
 
 @slow

@@ -52,12 +52,22 @@ def time_rl(shape: Shape) -> dict[str, Any]:
         ).returncode:
             raise Refusal(f"`nibble rl` failed at the shape {shape.name}")
         log = [json.loads(line) for line in (folder / "out/metrics.jsonl").read_text().splitlines()]
-    planned = plan(replace(shape.setup, settings=settings, prompt_tokens=PROMPT_TOKENS))
+        settings = RlSettings.parse(values | _chosen(folder / "out"))
+    tokens = settings.micro_batch_tokens
+    planned = plan(replace(shape.setup, settings=settings, tokens=tokens, prompt_tokens=PROMPT_TOKENS))
     return {
         "command": " ".join(["nibble", *arguments]),
+        "micro_batch_tokens": tokens,
+        "recomputed_layers": settings.model.recomputed_layers,
         "planned_peak_gb": round(planned.peak / GB, 2),
         "steps": [{k: v for k, v in line.items() if k in LOGGED or k.endswith("seconds")} for line in log],
     }
+
+
+def _chosen(run: Path) -> dict[str, Any]:
+    """What the run took from the memory plan."""
+    settings = json.loads((run / "run.json").read_bytes())["settings"]
+    return {key: settings[key] for key in ("micro_batch_tokens", "model")}
 
 
 def _write_model(folder: Path, shape: Shape) -> list[str]:

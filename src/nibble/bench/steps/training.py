@@ -72,9 +72,9 @@ def timed(step: Callable[[], object], shape: Shape) -> dict[str, Any]:
 
 
 def _as_timed(shape: Shape) -> Setup:
-    """A rank whose load is dealt takes a sequence at a time."""
+    """A micro-batch has whole sequences."""
     setup, recipe = shape.setup, shape.recipe
-    sequences = 1 if setup.ranks > 1 else min(max(setup.tokens // recipe.length, 1), recipe.sequences)
+    sequences = min(max(setup.tokens // recipe.length, 1), recipe.sequences)
     return replace(setup, tokens=sequences * recipe.length, sequence_tokens=recipe.length)
 
 
@@ -83,6 +83,7 @@ def _heading(shape: Shape) -> dict[str, Any]:
     return {
         "sequences": recipe.sequences,
         "length": recipe.length,
+        "micro_batch_tokens": setup.tokens,
         "recomputed_layers": sum(map(setup.settings.model.recomputes, range(setup.architecture.layers))),
         "planned_peak_gb": round(plan(setup).peak / GB, 2),
     }

@@ -9,7 +9,7 @@ import torch
 
 from nibble.bench.steps.workload import Shape
 from nibble.errors import Refusal
-from nibble.memory.fit import CARD_RESERVE, with_recompute_chosen
+from nibble.memory.fit import CARD_RESERVE, room_here, with_micro_batch_chosen, with_recompute_chosen
 from nibble.memory.planner import GB
 from nibble.model.language_model import LanguageModel
 from nibble.model.layers.trunk import RecomputedLayer
@@ -49,7 +49,10 @@ class Variant:
         if CARD in values:
             if not isinstance(card, int | float) or card * GB <= CARD_RESERVE:
                 raise Refusal(f"{CARD} needs a number above {CARD_RESERVE / GB:g}, not {card!r}")
-            setup = with_recompute_chosen(setup, room := card * GB - CARD_RESERVE)
+            room = card * GB - CARD_RESERVE
+        setup = with_micro_batch_chosen(setup, room or room_here(setup.device))
+        if room:
+            setup = with_recompute_chosen(setup, room)
         return cls(words, replace(shape, setup=setup), room)
 
     @contextmanager

@@ -14,7 +14,7 @@ import torch
 from nibble.checkpoint import locate
 from nibble.checkpoint.folder import CONFIG, read_json
 from nibble.errors import Refusal
-from nibble.memory.fit import choose_device, room_here
+from nibble.memory.fit import choose_device, room_here, with_micro_batch_chosen
 from nibble.memory.lone_rank import StandIn, absent_peers
 from nibble.memory.planner import GB, plan
 from nibble.memory.setup import SHAPES, Pack, Setup, read_setup
@@ -96,6 +96,7 @@ def open_shape(name: str, layers: int | None, rows: Sequence[int], overrides: Se
         raise Refusal(
             f"{name} has {weights / GB:.3g} GB of weights, with room for {room / GB:.3g}; try --layers"
         )
+    setup = with_micro_batch_chosen(setup, room)
     folder = SHAPES / name if (SHAPES / name).is_dir() else locate(name, weights=False)
     config = cut(read_json(folder / CONFIG), setup.architecture.layers)
     return Shape(Path(name).name, config, replace(recipe, rows=tuple(rows) or recipe.rows), setup)

@@ -34,3 +34,8 @@ def padded_length(tokens: int, device: str) -> int:
 def flex_suits(key_size: int, value_size: int, tokens: int, topk: int | None) -> bool:
     """A choice of keys is a bit for each pair of tokens, for as long as a list of `topk` would be larger."""
     return key_size in HEAD_SIZES and value_size in HEAD_SIZES and (topk is None or tokens <= 32 * topk)
+
+
+def takes_bytes(tokens: int, topk: int) -> bool:
+    """Whether attention reads a byte for each pair, in place of the bit. The limit is again a list's size."""
+    return tokens <= 4 * topk

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from nibble.model.architecture import Architecture
 from nibble.model.context import TreeContext
-from nibble.model.fused import BLOCK, INDEX_SCORES_A_CHUNK, flex, flex_suits, padded_length
+from nibble.model.fused import BLOCK, INDEX_SCORES_A_CHUNK, flex, flex_suits, padded_length, takes_bytes
 from nibble.model.fused.blocks import blocks_of
 from nibble.model.fused.kernels.index import index_scores
 from nibble.model.tree import TokenTree
@@ -24,6 +24,7 @@ class FusedContext(TreeContext):
         self._suits = flex_suits(shape.key_size, shape.value_size, len(self._tree), self._topk)
         self._ends_T, self._depths_T = self._ends.int(), self.positions.int()
         self._bits: dict[int | None, Tensor] = {}
+        self._widened: dict[int | None, Tensor] = {}
         self._lists: dict[tuple[int | None, int | None], list[Tensor]] = {}
 
     def select(self, layer: int, q_THI: Tensor, k_TI: Tensor, say_TH: Tensor, topk: int) -> None:
@@ -50,13 +51,23 @@ class FusedContext(TreeContext):
     ) -> Tensor:
         if not self._suits:
             return super().attend(layer, q_THK, k_THK, v_THV, scale, selected_by, window)
-        bits_TB = self._bits.get(selected_by)
+        chosen_TB = self._flags(selected_by)
         window = window if window and window < self.longest else None
-        if (kind := (window, None if bits_TB is None else self._topk)) not in self._lists:
+        if (kind := (window, None if chosen_TB is None else self._topk)) not in self._lists:
             lists = blocks_of(self._tree, self._block, *kind).lists()
             self._lists[kind] = [torch.from_numpy(numbers).to(q_THK.device) for numbers in lists]
-        mask = flex.Mask(self._lists[kind], self._ends_T, self._depths_T, window, bits_TB)
+        mask = flex.Mask(self._lists[kind], self._ends_T, self._depths_T, window, chosen_TB)
         return flex.attend(q_THK, k_THK, v_THV, mask, scale)
+
+    def _flags(self, layer: int | None) -> Tensor | None:
+        """Attention reads bytes much faster than bits. So a short tree's latest choice is kept in both."""
+        bits_TB = self._bits.get(layer)
+        if bits_TB is None or not takes_bytes(len(bits_TB), self._topk or 0):
+            return bits_TB
+        if layer not in self._widened:
+            self._widened.clear()
+            self._widened[layer] = _as_bytes(bits_TB)
+        return self._widened[layer]
 
 
 def is_among_best(scores_QK: Tensor, topk: int) -> Tensor:
@@ -68,5 +79,16 @@ def is_among_best(scores_QK: Tensor, topk: int) -> Tensor:
 
 
 def _as_bits(flags_QK: Tensor) -> Tensor:
-    shifts = torch.arange(8, dtype=torch.uint8, device=flags_QK.device)
-    return (flags_QK.view(torch.uint8).unflatten(1, (-1, 8)) << shifts).sum(2, dtype=torch.uint8)
+    return (flags_QK.view(torch.uint8).unflatten(1, (-1, 8)) << _shifts(flags_QK)).sum(2, dtype=torch.uint8)
+
+
+def _as_bytes(bits_QB: Tensor) -> Tensor:
+    """A tensor of its own. torch's compiler would guard the base of a view too."""
+    bytes_QK = bits_QB.new_empty(len(bits_QB), 8 * bits_QB.shape[1], dtype=torch.int8)
+    flags_QB8 = bytes_QK.view(torch.uint8).unflatten(1, (-1, 8))
+    torch.bitwise_right_shift(bits_QB.unsqueeze(2), _shifts(bits_QB), out=flags_QB8)
+    return bytes_QK.bitwise_and_(1)
+
+
+def _shifts(like: Tensor) -> Tensor:
+    return torch.arange(8, dtype=torch.uint8, device=like.device)

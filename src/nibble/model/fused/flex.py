@@ -10,9 +10,13 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from nibble.model.fused import BLOCK
+from nibble.nvfp4.cards import capability
 
 KERNEL_OPTIONS: Any = {"BACKEND": "TRITON", "IS_DIVISIBLE": True}
-"""It takes tiles too, such as `fwd_BLOCK_M` and `bwd_num_stages`."""
+WIDEST_HEADS_ON_HOPPER = {"fwd_BLOCK_M": 128, "fwd_BLOCK_N": 64, "fwd_num_stages": 2, "fwd_num_warps": 8}
+WIDEST_HEADS_ON_HOPPER |= {"bwd_BLOCK_M1": 32, "bwd_BLOCK_N1": 64, "bwd_BLOCK_M2": 128, "bwd_BLOCK_N2": 32}
+WIDEST_HEADS_ON_HOPPER |= {"bwd_num_stages": 2, "bwd_num_warps": 8}
+"""The quickest tiles of those tried on an H100, for keys and values of 256."""
 MOST_GRAPHS = 256
 """A model needs two for each kind of mask, and a process may load many. torch's own limit is 8."""
 
@@ -28,7 +32,7 @@ class Mask(NamedTuple):
     depths_T: Tensor
     window: int | None = None
     chosen_TB: Tensor | None = None
-    """A bit for each key, eight to a byte. Only visible keys have theirs set."""
+    """A bit for each key, eight to a byte, or in int8 a byte for each. Only visible keys have theirs set."""
 
 
 def attend(q_THK: Tensor, k_TGK: Tensor, v_TGV: Tensor, mask: Mask, scale: float) -> Tensor:
@@ -41,10 +45,13 @@ def attend(q_THK: Tensor, k_TGK: Tensor, v_TGV: Tensor, mask: Mask, scale: float
         torch._dynamo.maybe_mark_dynamic(tensor, list(range(2, tensor.ndim)))
     if mask.chosen_TB is not None:
         torch._dynamo.maybe_mark_dynamic(mask.chosen_TB, [0, 1])
+    is_tuned = capability(q_THK.device) == (9, 0) and q_THK.dtype == torch.bfloat16
+    is_tuned &= q_THK.shape[2] == v_TGV.shape[2] == 256
+    options = KERNEL_OPTIONS | WIDEST_HEADS_ON_HOPPER if is_tuned else KERNEL_OPTIONS
     # A layer below the first LoRA then takes the graph that evaluation takes.
     tracked = torch.is_grad_enabled() and any(x.requires_grad for x in (q_THK, k_TGK, v_TGV))
     with torch.set_grad_enabled(tracked), torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS):
-        return _compiled(q_THK, k_TGK, v_TGV, *mask, scale, BLOCK[q_THK.device.type])
+        return _compiled(q_THK, k_TGK, v_TGV, *mask, scale, BLOCK[q_THK.device.type], options)
 
 
 def _attend(
@@ -58,8 +65,11 @@ def _attend(
     chosen_TB: Tensor | None,
     scale: float,
     block: int,
+    options: Any,
 ) -> Tensor:
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        if chosen_TB is not None and chosen_TB.dtype == torch.int8:
+            return chosen_TB[query, key] != 0
         if chosen_TB is not None:
             return (chosen_TB[query, key >> 3].int() >> (key & 7)) & 1 == 1
         is_ancestor = (key <= query) & (query < ends_T[key])
@@ -67,9 +77,11 @@ def _attend(
 
     length = q_THK.shape[0]
     torch._check(length == block * lists[0].shape[2])  # So the compiler knows that every row is aligned.
+    if chosen_TB is not None and chosen_TB.dtype == torch.int8:
+        torch._check(chosen_TB.shape[1] == length)
     mask = BlockMask((length, length), *lists, (block, block), sees)  # type: ignore[call-arg]
     q, k, v = (x.unsqueeze(0).transpose(1, 2) for x in (q_THK, k_TGK, v_TGV))
-    out: Any = flex_attention(q, k, v, None, mask, scale, enable_gqa=True, kernel_options=KERNEL_OPTIONS)
+    out: Any = flex_attention(q, k, v, None, mask, scale, enable_gqa=True, kernel_options=options)
     return out.transpose(1, 2).squeeze(0)
 
 

@@ -1,4 +1,4 @@
-"""One pass over a step's logits, which is all that drawing a token needs of most of them."""
+"""Drawing tokens: one pass over a step's logits, and then each row's choice of a run and of a token in it."""
 
 import torch
 import triton
@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 VALUES_A_PROGRAM = 4096
+MOST_RUNS = 4096
 
 
 def summarize(logits_BNR: Tensor, temperature_B: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,3 +37,55 @@ def _summarize(
     tl.store(
         masses + place, tl.sum(tl.exp((values - peak[:, None]) / tl.load(temperatures + row)), 1), exists
     )
+
+
+def choose(
+    logits_BNR: Tensor, peaks_BN: Tensor, masses_BN: Tensor, luck_B: Tensor, temperature_B: Tensor
+) -> tuple[Tensor, Tensor]:
+    """As `draw.choose`."""
+    rows, runs, run = logits_BNR.shape
+    tokens_B, logprobs_B = (luck_B.new_empty(rows, dtype=dtype) for dtype in (torch.int64, torch.float64))
+    inputs = (x.contiguous() for x in (logits_BNR, peaks_BN, masses_BN, luck_B, temperature_B))
+    _choose[(rows,)](*inputs, tokens_B, logprobs_B, runs, run, triton.next_power_of_2(runs), num_warps=8)
+    return tokens_B, logprobs_B
+
+
+@triton.jit
+def _choose(
+    logits: tl.tensor,
+    peaks: tl.tensor,
+    masses: tl.tensor,
+    luck: tl.tensor,
+    temperatures: tl.tensor,
+    tokens: tl.tensor,
+    logprobs: tl.tensor,
+    RUNS: tl.constexpr,
+    RUN: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    row, number, within = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED), tl.arange(0, RUN)
+    temperature = tl.load(temperatures + row).to(tl.float32)
+    is_greedy = temperature == 0
+    temperature = tl.where(is_greedy, 1.0, temperature)
+    highest = tl.load(peaks + row * RUNS + number, number < RUNS, -float("inf"))
+    peak, best = tl.max(highest, 0, return_indices=True)
+    shares = tl.load(masses + row * RUNS + number, number < RUNS, 0.0) * tl.exp(
+        (highest - peak) / temperature
+    )
+    run, left = _passing(shares.to(tl.float64), tl.load(luck + row).to(tl.float64))
+    run = tl.minimum(tl.where(is_greedy, best, run), RUNS - 1)  # Even a row of NaN stays within the logits.
+    scaled = (tl.load(logits + (row * RUNS + run) * RUN + within).to(tl.float32) - peak) / temperature
+    token = tl.where(is_greedy, tl.argmax(scaled, 0), _passing(tl.exp(scaled).to(tl.float64), left)[0])
+    tl.store(tokens + row, run * RUN + token)
+    chosen = tl.sum(tl.where(within == token, scaled, 0.0))
+    tl.store(logprobs + row, chosen - tl.log(tl.sum(shares.to(tl.float64))))
+
+
+@triton.jit
+def _passing(shares: tl.tensor, luck: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    sums = tl.cumsum(shares)
+    almost_one = 1 - tl.full((), 2.0**-40, tl.float64)
+    goal = tl.minimum(tl.maximum(luck, 0), almost_one) * tl.max(sums)
+    place = tl.argmax(((sums > goal) & (shares > 0)).to(tl.int32), 0)
+    is_it = tl.arange(0, shares.shape[0]) == place
+    return place, 1 - (tl.sum(tl.where(is_it, sums, 0)) - goal) / tl.sum(tl.where(is_it, shares, 0))

@@ -1,4 +1,6 @@
-"""Norms and rotations, one program a row."""
+"""Norms and rotations of a decoding step's rows."""
+
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -6,6 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from nibble.nvfp4.kernels.early import early, take_turn
+
+HEADS_A_PROGRAM = 8
 
 
 def add_and_norm(
@@ -54,63 +58,66 @@ def _add_and_norm(
     tl.store(normed + place, values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains, inside)
 
 
-def rotate(x_BHR: Tensor, turns: Tensor, interleaved: bool, weight_R: Tensor | None, eps: float) -> Tensor:
-    """With a weight, each head passes through an RMS norm first. x may be a slice along its last axis."""
-    rows, heads, size = x_BHR.shape
-    out_BHR = x_BHR.new_empty(rows, heads, size)
-    sizes = (heads, size, triton.next_power_of_2(heads), triton.next_power_of_2(size))
-    _rotate[(rows,)](
-        x_BHR,
+def rotate(
+    heads_BHR: Sequence[Tensor], turns: Tensor, interleaved: bool, gains_R: Sequence[Tensor], eps: float
+) -> list[Tensor]:
+    """With gains, each head passes through an RMS norm first. Heads may be slices along their last axis."""
+    rows, _, size = heads_BHR[0].shape
+    results = [x.new_empty(x.shape) for x in heads_BHR]
+    _rotate[(rows, triton.cdiv(max(x.shape[1] for x in heads_BHR), HEADS_A_PROGRAM), len(results))](
+        tuple(heads_BHR),
         torch.view_as_real(turns),
-        weight_R,
-        out_BHR,
-        *x_BHR.stride()[:2],
+        tuple(gains_R),
+        tuple(results),
         eps,
+        tuple((x.shape[1], *x.stride()[:2]) for x in heads_BHR),
         interleaved,
-        *sizes,
-        **early(x_BHR.device),
+        2 * turns.shape[-1],
+        size,
+        triton.next_power_of_2(size),
+        HEADS_A_PROGRAM,
+        **early(turns.device),
     )
-    return out_BHR
+    return results
 
 
 @triton.jit
 def _rotate(
-    x: tl.tensor,
+    heads: tl.tuple,
     turns: tl.tensor,
-    weight: tl.tensor,
-    out: tl.tensor,
-    row_stride: tl.tensor,
-    head_stride: tl.tensor,
+    gains: tl.tuple,
+    results: tl.tuple,
     eps: tl.tensor,
+    SHAPES: tl.constexpr,
     INTERLEAVED: tl.constexpr,
-    HEADS: tl.constexpr,
+    TURNING: tl.constexpr,
     SIZE: tl.constexpr,
-    PADDED_HEADS: tl.constexpr,
     PADDED: tl.constexpr,
+    HEADS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
+    """A shape is the count of heads, and the strides of a row and of a head."""
     take_turn(EARLY)
-    row, head, pair = (
-        tl.program_id(0),
-        tl.arange(0, PADDED_HEADS)[:, None],
-        tl.arange(0, PADDED // 2)[None, :],
-    )
-    exists = pair < SIZE // 2
-    inside = (head < HEADS) & exists
-    first, second = (2 * pair, 2 * pair + 1) if INTERLEAVED else (pair, pair + SIZE // 2)
-    x += row * row_stride + head * head_stride
-    real, imaginary = (
-        tl.load(x + first, inside, 0.0).to(tl.float32),
-        tl.load(x + second, inside, 0.0).to(tl.float32),
-    )
-    cosine, sine = (
-        tl.load(turns + row * SIZE + 2 * pair, exists),
-        tl.load(turns + row * SIZE + 2 * pair + 1, exists),
-    )
-    if weight is not None:
-        factor = tl.rsqrt(tl.sum(real * real + imaginary * imaginary, 1) / SIZE + eps)[:, None]
-        real *= factor * tl.load(weight + first, exists).to(tl.float32)
-        imaginary *= factor * tl.load(weight + second, exists).to(tl.float32)
-    turned = tl.interleave(real * cosine - imaginary * sine, real * sine + imaginary * cosine)
-    column = tl.arange(0, PADDED)
-    tl.store(out + (row * HEADS + head) * SIZE + column, turned, (head < HEADS) & (column < SIZE))
+    row, head = tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    pair, column = tl.arange(0, PADDED // 2)[None, :], tl.arange(0, PADDED)[None, :]
+    turning, first, second = 2 * pair < TURNING, 2 * pair, 2 * pair + 1
+    if not INTERLEAVED:
+        first, second = tl.where(turning, pair, first), tl.where(turning, pair + TURNING // 2, second)
+    for number in tl.static_range(len(heads)):
+        if (tl.program_id(2) == number) & (tl.program_id(1) * HEADS < SHAPES[number][0]):
+            x, exists = (
+                heads[number] + row * SHAPES[number][1] + head * SHAPES[number][2],
+                head < SHAPES[number][0],
+            )
+            real = tl.load(x + first, exists & (first < SIZE), 0.0).to(tl.float32)
+            imaginary = tl.load(x + second, exists & (second < SIZE), 0.0).to(tl.float32)
+            cosine = tl.load(turns + row * TURNING + 2 * pair, turning, 1.0)
+            sine = tl.load(turns + row * TURNING + 2 * pair + 1, turning, 0.0)
+            if len(gains) > 0:
+                real_gains = tl.load(gains[number] + first, first < SIZE).to(tl.float32)
+                imaginary_gains = tl.load(gains[number] + second, second < SIZE).to(tl.float32)
+                factor = tl.rsqrt(tl.sum(real * real + imaginary * imaginary, 1, keep_dims=True) / SIZE + eps)
+                real, imaginary = real * (factor * real_gains), imaginary * (factor * imaginary_gains)
+            turned = tl.interleave(real * cosine - imaginary * sine, real * sine + imaginary * cosine)
+            place = (row * SHAPES[number][0] + head) * SIZE + column
+            tl.store(results[number] + place, turned, exists & (column < SIZE))

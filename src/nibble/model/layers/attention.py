@@ -4,7 +4,8 @@ These modules make queries, keys and values. Which keys a query meets is up to a
 a tree of tokens, and up to a `Cached` in `decode`, over pages.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from nibble.model import architecture
 from nibble.model.context import Cached, Context
 from nibble.model.layers.norm import NormOverHeads, RmsNorm
 from nibble.model.loader import Loader
+from nibble.model.projection import decode_at_once
 from nibble.model.rotary import Rotary
 from nibble.model.streams import together
 from nibble.nvfp4.cards import runs_triton
@@ -59,17 +61,18 @@ def norm_and_rotate(
 
 
 def rotate_rows(
-    x_BHR: Tensor, turns: Tensor, interleaved: bool = True, norm: RmsNorm | None = None
-) -> Tensor:
-    """For decoding: `rotate`, after the heads' norm if they have one."""
-    if (size := 2 * turns.shape[-1]) < x_BHR.shape[-1]:
-        x_BHR = norm.forward(x_BHR) if norm else x_BHR
-        return torch.cat((rotate_rows(x_BHR[..., :size], turns, interleaved), x_BHR[..., size:]), -1)
-    if runs_triton(x_BHR.device):
-        from nibble.model.kernels import rows
+    heads_BHR: Sequence[Tensor], turns: Tensor, interleaved: bool, norms: Sequence[Any] = ()
+) -> list[Tensor]:
+    """For decoding: `norm_and_rotate` of each, which on a card is one launch for all."""
+    if norms and not (runs_triton(turns.device) and isinstance(norms[0], RmsNorm)):
+        heads_BHR, norms = [norm.forward(x) for norm, x in zip(norms, heads_BHR, strict=True)], ()
+    if not runs_triton(turns.device):
+        return [rotate(x, turns, interleaved) for x in heads_BHR]
+    from nibble.model.kernels import rows
 
-        return rows.rotate(x_BHR, turns, interleaved, *((norm.gains, norm.eps) if norm else (None, 0.0)))
-    return rotate(norm.forward(x_BHR) if norm else x_BHR, turns, interleaved)
+    return rows.rotate(
+        heads_BHR, turns, interleaved, [n.gains for n in norms], norms[0].eps if norms else 0.0
+    )
 
 
 class GroupedQueryAttention(nn.Module):
@@ -109,29 +112,14 @@ class GroupedQueryAttention(nn.Module):
         return self._biased("o", self.ranks.scatter_tokens(out_TD, len(x_S1D))).unsqueeze(1), None
 
     def decode(self, x_BD: Tensor, step: Cached, turns: Tensor) -> Tensor:
-        shape, gates = self.shape, None
-
-        def turned(x_BHK: Tensor, norm: RmsNorm | NormOverHeads | None) -> Tensor:
-            if isinstance(norm, NormOverHeads):
-                x_BHK, norm = norm.forward(x_BHK), None
-            return rotate_rows(x_BHK, turns, shape.rotary.interleaved, norm)
-
-        def queries() -> Tensor:
-            nonlocal gates
-            q_BHK, gates = self._queries(self.q_proj.decode(x_BD))
-            return turned(q_BHK, self.q_norm if shape.norms else None)
-
-        def keys() -> Tensor:
-            return turned(self._heads("k", self.k_proj.decode(x_BD)), self.k_norm if shape.norms else None)
-
-        def values() -> Tensor:
-            return self._biased("v", self.v_proj.decode(x_BD))
-
-        if shape.norms_span_heads and self.ranks.tp > 1:  # Then both norms exchange with other ranks.
-            q_BHK, k_BHK, v_BX = queries(), keys(), values()
-        else:
-            q_BHK, k_BHK, v_BX = together(queries, keys, values)
-        step.write(self.layer, "keys", k_BHK.flatten(1), v_BX)
+        shape, inputs = self.shape, (self.q_proj, self.k_proj, self.v_proj)
+        q_BX, k_BX, v_BX = decode_at_once(inputs, x_BD) or together(
+            *(partial(p.decode, x_BD) for p in inputs)
+        )
+        (q_BHK, gates), k_BHK = self._queries(q_BX), self._heads("k", k_BX)
+        norms = (self.q_norm, self.k_norm) if shape.norms else ()
+        q_BHK, k_BHK = rotate_rows((q_BHK, k_BHK), turns, shape.rotary.interleaved, norms)
+        step.write(self.layer, "keys", k_BHK.flatten(1), self._biased("v", v_BX))
         out_BHV = step.attend(self.layer, q_BHK, shape.scale, None, shape.window)
         return self._biased("o", self.replica.sum(self.o_proj.decode(_gated(out_BHV, gates).flatten(1))))
 
@@ -176,14 +164,13 @@ class Indexer(nn.Module):
         return q_THI, k_T1I.squeeze(1), self.ranks.gather_tokens(self.weights_proj(x_SD), count)
 
     def decode(self, layer: int, x_BD: Tensor, q_latent_BQ: Tensor, step: Cached, turns: Tensor) -> None:
-        size, rotary = self.shape.head_size, 2 * turns.shape[-1]
+        size = self.shape.head_size
         k_BI = functional.layer_norm(
             self.wk.decode(x_BD), (size,), self.norm_weight, self.norm_bias, LATENT_EPSILON
         )
         q_BHI = self.wq_b.decode(q_latent_BQ).view(len(x_BD), -1, size)
-        for x in (q_BHI, k_BI.unsqueeze(1)):
-            x[..., :rotary] = rotate_rows(x[..., :rotary], turns, self.shape.interleaved)
-        step.write(layer, "index", k_BI)
+        q_BHI, k_B1I = rotate_rows((q_BHI, k_BI.unsqueeze(1)), turns, self.shape.interleaved)
+        step.write(layer, "index", k_B1I.squeeze(1))
         step.select(layer, q_BHI, self.weights_proj.decode(x_BD), self.shape.topk)
 
 
@@ -253,7 +240,7 @@ class LatentAttention(nn.Module):
             latent_BC, k_BR = self.kv_a_proj.decode(x_BD).split_with_sizes(
                 (shape.kv_rank, shape.rotary_size), -1
             )
-            k_BR = rotate_rows(k_BR.unsqueeze(1), turns, interleaved).squeeze(1)
+            k_BR = rotate_rows([k_BR.unsqueeze(1)], turns, interleaved)[0].squeeze(1)
             step.write(self.layer, "keys", self.kv_a_layernorm.forward(latent_BC), k_BR)
             return latent_BC
 
@@ -275,7 +262,7 @@ class LatentAttention(nn.Module):
         q_HBC = q_HBP @ to_keys_HPC
         if lora:
             q_HBC += q_HBP @ by_head(lora.b)[0] * lora.scale @ lora.a
-        q_BHX = torch.cat((q_HBC.transpose(0, 1), rotate_rows(q_rotary, turns, interleaved)), -1)
+        q_BHX = torch.cat((q_HBC.transpose(0, 1), *rotate_rows([q_rotary], turns, interleaved)), -1)
         mixed_HBC = step.attend(self.layer, q_BHX, shape.scale, self.index_source).transpose(0, 1)
         out_HBV = mixed_HBC @ to_values_HVC.mT
         if lora:

@@ -38,11 +38,15 @@ def choose(
     x_BD: Tensor, weight_ED: Tensor, bias_E: Tensor | None, live_B: Tensor, shape: Experts
 ) -> tuple[Tensor, Tensor]:
     """Each row's experts and their mixing weights. A row that is not live chooses -1, and reads none."""
-    logits_BE = router_logits(x_BD, weight_ED)
     if runs_triton(x_BD.device) and shape.groups == 1:
-        from nibble.model.kernels import routing
+        from nibble.model.kernels import routing, unpacked
 
+        if unpacked.suits(x_BD, [weight_ED]):
+            [logits_BE] = unpacked.multiply(x_BD, [weight_ED], torch.float32)
+        else:
+            logits_BE = router_logits(x_BD, weight_ED)
         return routing.choose(logits_BE, bias_E, live_B, shape)
+    logits_BE = router_logits(x_BD, weight_ED)
     scores_BE = logits_BE.softmax(-1) if bias_E is None else logits_BE.sigmoid()
     chosen_BK = best_experts(logits_BE if bias_E is None else scores_BE + bias_E, shape)
     return chosen_BK.where(live_B.unsqueeze(1), -1).int(), mixing_weights(scores_BE, chosen_BK, shape)

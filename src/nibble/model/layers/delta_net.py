@@ -10,6 +10,7 @@ from torch.nn import functional
 from nibble.model.context import Cached, Context, Recurrent
 from nibble.model.loader import Loader
 from nibble.model.mixers import delta_net
+from nibble.model.projection import decode_at_once
 from nibble.model.streams import together
 
 
@@ -34,7 +35,9 @@ class GatedDeltaNet(nn.Module):
         return self.ranks.scatter_tokens(self.out_proj(out_TX), len(x_S1D)).unsqueeze(1), None
 
     def decode(self, x_BD: Tensor, step: Cached, turns: Tensor) -> Tensor:
-        projected = together(*(partial(projection.decode, x_BD) for projection in self.inputs))
+        projected = decode_at_once(self.inputs, x_BD) or together(
+            *(partial(projection.decode, x_BD) for projection in self.inputs)
+        )
         return self.replica.sum(self.out_proj.decode(self._mix(step, *self._sorted(projected))))
 
     def _sorted(self, projected: list[Tensor]) -> list[Tensor]:

@@ -26,38 +26,44 @@ def draw(
 
     A temperature of 0 takes the likeliest token. `candidates` is the most that any row's truncation needs.
     """
-    greedy_B1 = (temperature_B == 0).unsqueeze(1)
-    temperature_B1 = temperature_B.float().unsqueeze(1).where(~greedy_B1, 1.0)
+    temperature_B1 = _divisor(temperature_B)
     if candidates:
         logprobs_BV = (logits_BV / temperature_B1).log_softmax(-1)
         kept_BV = is_kept(logprobs_BV, candidates, top_k_B.unsqueeze(1), top_p_B.float().unsqueeze(1))
         logits_BV = logits_BV.where(kept_BV, torch.finfo(logits_BV.dtype).min)
-    run = math.gcd(logits_BV.shape[1], LONGEST_RUN)
-    logits_BNR = logits_BV.unflatten(1, (-1, run))
-    peaks_BN, masses_BN = summarize(logits_BNR, temperature_B1)
-    peak_B1, best_B1 = peaks_BN.max(-1, keepdim=True)
-    runs_BN = (masses_BN * ((peaks_BN - peak_B1) / temperature_B1).exp()).double()
-    run_B1, left_B1 = _passing(runs_BN, luck_B.unsqueeze(1))
-    run_B1 = best_B1.where(greedy_B1, run_B1)
-    scaled_BR = (
-        logits_BNR.gather(1, run_B1.unsqueeze(2).expand(-1, 1, run)).squeeze(1) - peak_B1
-    ) / temperature_B1
-    within_B1 = scaled_BR.argmax(-1, keepdim=True).where(
-        greedy_B1, _passing(scaled_BR.exp().double(), left_B1)[0]
-    )
-    return (run_B1 * run + within_B1).squeeze(1), scaled_BR.gather(1, within_B1).squeeze(1) - runs_BN.sum(
-        -1
-    ).log()
+    logits_BNR = logits_BV.unflatten(1, (-1, math.gcd(logits_BV.shape[1], LONGEST_RUN)))
+    if not runs_triton(logits_BV.device):
+        return choose(logits_BNR, *summarize(logits_BNR, temperature_B1), luck_B, temperature_B)
+    from nibble.model.kernels import logits
+
+    chooser = logits.choose if logits_BNR.shape[1] <= logits.MOST_RUNS else choose
+    return chooser(logits_BNR, *logits.summarize(logits_BNR, temperature_B1), luck_B, temperature_B)
 
 
 def summarize(logits_BNR: Tensor, temperature_B1: Tensor) -> tuple[Tensor, Tensor]:
     """Each run's largest logit, and its probability in units of that token's."""
-    if runs_triton(logits_BNR.device):
-        from nibble.model.kernels import logits
-
-        return logits.summarize(logits_BNR, temperature_B1)
     peaks_BN1 = logits_BNR.amax(-1, keepdim=True).float()
     return peaks_BN1.squeeze(2), (logits_BNR - peaks_BN1).div_(temperature_B1.unsqueeze(2)).exp_().sum(-1)
+
+
+def choose(
+    logits_BNR: Tensor, peaks_BN: Tensor, masses_BN: Tensor, luck_B: Tensor, temperature_B: Tensor
+) -> tuple[Tensor, Tensor]:
+    greedy_B1, temperature_B1 = (temperature_B == 0).unsqueeze(1), _divisor(temperature_B)
+    (peak_B1, best_B1), run = peaks_BN.max(-1, keepdim=True), logits_BNR.shape[2]
+    runs_BN = (masses_BN * ((peaks_BN - peak_B1) / temperature_B1).exp()).double()
+    run_B1, left_B1 = _passing(runs_BN, luck_B.unsqueeze(1))
+    run_B1 = best_B1.where(greedy_B1, run_B1)
+    logits_BR = logits_BNR.gather(1, run_B1.unsqueeze(2).expand(-1, 1, run)).squeeze(1)
+    scaled_BR = (logits_BR - peak_B1) / temperature_B1
+    drawn_B1, _ = _passing(scaled_BR.exp().double(), left_B1)
+    within_B1 = scaled_BR.argmax(-1, keepdim=True).where(greedy_B1, drawn_B1)
+    logprobs_B = scaled_BR.gather(1, within_B1).squeeze(1) - runs_BN.sum(-1).log()
+    return (run_B1 * run + within_B1).squeeze(1), logprobs_B
+
+
+def _divisor(temperature_B: Tensor) -> Tensor:
+    return temperature_B.float().where(temperature_B != 0, 1.0).unsqueeze(1)
 
 
 def _passing(shares_BN: Tensor, luck_B1: Tensor) -> tuple[Tensor, Tensor]:

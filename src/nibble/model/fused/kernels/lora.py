@@ -19,6 +19,7 @@ Pair = Sequence[Tensor | None]
 """For gate and up, or for down and nothing. None stands for a projection that has no LoRA."""
 
 SLICES = 16  # So many programs share the rows of a factor that all of them take.
+EXPANDED_COLUMNS = 512  # For each program. With whole rows, too few would run to keep the memory busy.
 GRADIENT_ROWS, GRADIENT_COLUMNS = 64, 128
 
 
@@ -77,8 +78,9 @@ def add_expanded(
 ) -> Tensor:
     """In place."""
     if any(factor is not None for factor in factors):
-        arguments = (*factors, *narrow, max(map(tiles.stride, factors)), are_a)
-        tiles.launch(_add_expanded, y_PD, len(y_PD), order.ends_E, order.topk, rank, *arguments)
+        arguments = (*factors, *narrow, max(map(tiles.stride, factors)), are_a, EXPANDED_COLUMNS)
+        parts = -(-y_PD.shape[1] // EXPANDED_COLUMNS)
+        tiles.launch(_add_expanded, y_PD, len(y_PD), order.ends_E, order.topk, rank, *arguments, parts=parts)
     return y_PD
 
 
@@ -91,6 +93,7 @@ def _add_expanded(
     second_narrow: tl.tensor,
     STRIDE: tl.constexpr,
     ARE_A: tl.constexpr,
+    PART: tl.constexpr,
     ends: tl.tensor,
     count: tl.tensor,
     scale: tl.tensor,
@@ -103,8 +106,8 @@ def _add_expanded(
             tiles.load_narrow(first_narrow, row, end, T),
             tiles.load_narrow(second_narrow, row, end, T),
         )
-        for along in range(0, T.width, T.columns):
-            column = along + tl.arange(0, T.columns)
+        for along in range(0, min(PART, T.width), T.columns):
+            column = tl.program_id(1) * PART + along + tl.arange(0, T.columns)
             place, inside = row * T.width + column, (row < end) & (column < T.width)
             total = tl.load(y + place, inside, 0.0).to(tl.float32)
             total = tiles.expand(total, first, first_factor, expert * STRIDE, column, ARE_A, T)

@@ -31,7 +31,7 @@ class Rank(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """The constants of a launch. A program takes `rows` rows through their whole width."""
+    """The constants of a launch. A program takes `rows` rows through their width, or a part of it."""
 
     width: int
     rows: int
@@ -53,6 +53,7 @@ def launch(
     rank: Rank,
     *arguments: Any,
     columns: int | None = None,
+    parts: int = 1,
 ) -> None:
     """For `count` rows as wide as x. The programs are enough for any division of them among the experts."""
     experts, rows = (0, DENSE_ROWS) if ends_E is None else (len(ends_E), EXPERT_ROWS)
@@ -60,7 +61,7 @@ def launch(
     columns = max(min(columns or MOST_COLUMNS, 4096 // rank.padded // x.element_size()), 16)
     padded = triton.next_power_of_2(experts)
     tile = Tile(x.shape[1], rows, columns, experts, padded, topk, rank.size, rank.padded, rank.in_bf16)
-    kernel[(triton.cdiv(count, rows) + experts,)](
+    kernel[(triton.cdiv(count, rows) + experts, parts)](
         x,
         *arguments,
         ends_E,
