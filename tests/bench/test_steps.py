@@ -102,7 +102,8 @@ def test_variants_start_from_one_adapter_and_a_small_card_recomputes_or_does_not
 @pytest.mark.slow
 def test_rl_runs_on_a_checkpoint_of_random_weights(nibble, shape, monkeypatch):
     monkeypatch.setattr(rl, "SETTINGS", rl.SETTINGS | {"groups": 2, "max_tokens": 8})
-    assert nibble("bench", "steps", "--shape", shape, "--part", "rl").count("RL step") == 3
+    printed = nibble("bench", "steps", "--shape", shape, "--part", "rl")
+    assert printed.count("RL step") == 3 and "trl: a step of 16 x 8 tokens in" in printed
 
 
 @pytest.mark.parametrize(

@@ -93,8 +93,8 @@ def test_new_lengths_compile_no_attention_and_memory_is_linear_in_them(name):
             mean_loss(model, [Example([5], random_tokens(length).tolist())], 10**6)
         peaks[length] = reading.peak
 
-    train(300)
-    train(LENGTH)
+    for length in (300, LENGTH, 9000):  # GLM has a mask with no choice of keys, one in bytes and one in bits.
+        train(length)
     with torch._dynamo.config.patch(error_on_recompile=True):
         for length in (3, 1000, 4096, 8192, 16384):
             train(length)

@@ -103,7 +103,8 @@ def _measure_shape(
             yield {}
     if "rl" in parts and is_whole:
         notice(f"{shape.name}: nibble rl")
-        yield {"rl": [time_rl(shape)]}
+        for turn, entry in enumerate(time_rl(shape, peers)):
+            yield {} if turn else {"rl": [entry]}
 
 
 def _free() -> None:

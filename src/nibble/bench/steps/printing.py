@@ -39,11 +39,23 @@ def table(record: dict[str, Any]) -> str:
         for row in record["rl"]
         for step in row["steps"]
     ]
+    found += [
+        f"{row['shape']}, {name}: "
+        + (
+            f"a step of {peer['samples']} x {peer['max_tokens']} tokens in {peer['seconds']} s, "
+            f"sampling {peer['sampling_seconds']} s"
+            if peer
+            else "does not fit"
+        )
+        for row in record["rl"]
+        for name, peer in row["peers"].items()
+    ]
     return "\n".join(found)
 
 
 def _details(row: dict[str, Any]) -> list[str]:
     found = [f"  planned {row['planned_peak_gb']} GB, with {row['recomputed_layers']} layers recomputed"]
+    found[0] += f" in micro-batches of {row['micro_batch_tokens']:,}"
     if "first_loss" in row:
         found[0] += (
             f"; the first step took {row['first_step_seconds']} s, with a loss of {row['first_loss']:.5f} "

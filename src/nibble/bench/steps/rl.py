@@ -4,7 +4,10 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -12,6 +15,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from nibble.bench.steps.with_transformers import can_train, if_it_fits
 from nibble.bench.steps.workload import GROUP, PROMPT_TOKENS, Shape
 from nibble.checkpoint.folder import CONFIG, INDEX
 from nibble.errors import Refusal
@@ -22,6 +26,7 @@ from nibble.model.architecture import EMBEDDING, expert_name
 from nibble.nvfp4 import Packed
 from nibble.settings import flatten
 from nibble.system.files import write_json
+from nibble.system.progress import notice
 from nibble.train.settings import RlSettings
 
 SETTINGS = {"steps": 3, "groups": 32, "group_size": GROUP, "max_tokens": 512}
@@ -29,7 +34,8 @@ REWARD = 'def sevens(completions, **_):\n    return [text.count("7") / 100 for t
 LOGGED = ("step", "completion_tokens", "logprob_gap", "peak_gb")
 
 
-def time_rl(shape: Shape) -> dict[str, Any]:
+def time_rl(shape: Shape, peers: bool) -> Iterator[dict[str, Any]]:
+    """Yields the entry before its peer runs, and again once that is in its `peers`."""
     values = shape.recipe.settings | SETTINGS
     settings = RlSettings.parse(values)
     with tempfile.TemporaryDirectory(prefix="nibble-bench-") as name:
@@ -38,21 +44,29 @@ def time_rl(shape: Shape) -> dict[str, Any]:
         torch.cuda.empty_cache()
         (folder / "reward.py").write_text(REWARD)
         # The chat template adds two tokens.
-        prompts = (
-            "".join(words[n % len(words)] for n in row)
-            for row in shape.tokens(4 * settings.groups, PROMPT_TOKENS - 2)
-        )
+        rows = shape.tokens(4 * settings.groups, PROMPT_TOKENS - 2)
+        prompts = ["".join(words[n % len(words)] for n in row) for row in rows]
         (folder / "prompts.jsonl").write_text(
             "".join(json.dumps({"prompt": text}) + "\n" for text in prompts)
         )
-        arguments = ["rl", "--model=model", "--task=reward.py:sevens", "--data=prompts.jsonl", "--out=out"]
-        arguments += [f"--set={key}={value}" for key, value in flatten(values)]
-        if subprocess.run(
-            [sys.executable, "-m", "nibble", *arguments], cwd=folder, stdout=subprocess.DEVNULL
-        ).returncode:
-            raise Refusal(f"`nibble rl` failed at the shape {shape.name}")
-        log = [json.loads(line) for line in (folder / "out/metrics.jsonl").read_text().splitlines()]
-        settings = RlSettings.parse(values | _chosen(folder / "out"))
+        yield (entry := _run(shape, values, folder))
+        if peers and find_spec("trl") and can_train(shape):
+            from nibble.bench.steps.with_trl import time_grpo
+
+            notice(f"{shape.name}: TRL")
+            entry["peers"]["trl"] = if_it_fits(partial(time_grpo, shape, settings, folder, prompts))
+            yield entry
+
+
+def _run(shape: Shape, values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    arguments = ["rl", "--model=model", "--task=reward.py:sevens", "--data=prompts.jsonl", "--out=out"]
+    arguments += [f"--set={key}={value}" for key, value in flatten(values)]
+    command = [sys.executable, "-m", "nibble", *arguments]
+    if subprocess.run(command, cwd=folder, stdout=subprocess.DEVNULL).returncode:
+        raise Refusal(f"`nibble rl` failed at the shape {shape.name}")
+    log = [json.loads(line) for line in (folder / "out/metrics.jsonl").read_text().splitlines()]
+    ran_with = json.loads((folder / "out/run.json").read_bytes())["settings"]
+    settings = RlSettings.parse(values | {key: ran_with[key] for key in ("micro_batch_tokens", "model")})
     tokens = settings.micro_batch_tokens
     planned = plan(replace(shape.setup, settings=settings, tokens=tokens, prompt_tokens=PROMPT_TOKENS))
     return {
@@ -61,13 +75,8 @@ def time_rl(shape: Shape) -> dict[str, Any]:
         "recomputed_layers": settings.model.recomputed_layers,
         "planned_peak_gb": round(planned.peak / GB, 2),
         "steps": [{k: v for k, v in line.items() if k in LOGGED or k.endswith("seconds")} for line in log],
+        "peers": {},
     }
-
-
-def _chosen(run: Path) -> dict[str, Any]:
-    """What the run took from the memory plan."""
-    settings = json.loads((run / "run.json").read_bytes())["settings"]
-    return {key: settings[key] for key in ("micro_batch_tokens", "model")}
 
 
 def _write_model(folder: Path, shape: Shape) -> list[str]:

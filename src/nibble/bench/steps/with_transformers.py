@@ -17,24 +17,28 @@ SHORT, LONG = 2, 10
 
 def add_peers(shape: Shape, sampling: list[dict[str, Any]], training: list[dict[str, Any]]) -> None:
     """A peer that runs out of memory is recorded as None."""
-    model = _if_it_fits(partial(_build, shape))
+    model = if_it_fits(partial(build, shape))
     for entry in sampling:
-        entry["peers"]["transformers"] = model and _if_it_fits(partial(_sample, model, shape, entry["rows"]))
-    # On a card transformers takes flash-linear-attention's kernels, even where their backward refuses to run.
+        entry["peers"]["transformers"] = model and if_it_fits(partial(_sample, model, shape, entry["rows"]))
+    for entry in training if can_train(shape) else ():
+        entry["peers"]["transformers+peft"] = model and if_it_fits(partial(_train, model, shape))
+
+
+def can_train(shape: Shape) -> bool:
+    """On a card transformers takes flash-linear-attention's kernels, even where they have no backward."""
     setup = shape.setup
     is_barred = setup.device == "cuda" and setup.architecture.state(1) and lacks_gated_backward()
-    for entry in training if find_spec("peft") and not is_barred else ():
-        entry["peers"]["transformers+peft"] = model and _if_it_fits(partial(_train, model, shape))
+    return bool(find_spec("peft")) and not is_barred
 
 
-def _if_it_fits(work: Callable[[], Any]) -> Any:
+def if_it_fits(work: Callable[[], Any]) -> Any:
     try:
         return work()
     except torch.OutOfMemoryError:
         return None
 
 
-def _build(shape: Shape) -> Any:
+def build(shape: Shape) -> Any:
     config = {key: value for key, value in shape.config.items() if key != "quantization_config"}
     dtype = torch.bfloat16 if shape.setup.value_bytes == 2 else torch.float32
     with torch.device(shape.setup.device):
@@ -63,19 +67,24 @@ def _sample(model: Any, shape: Shape, rows: int) -> float:
     return round((draw(LONG) - draw(SHORT)) / (LONG - SHORT) * 1e3, 1)
 
 
-def _train(model: Any, shape: Shape) -> dict[str, Any]:
-    """With recompute, without which it does not fit a card at the shapes that come with nibble."""
+def with_lora(model: Any, shape: Shape) -> Any:
     from peft import LoraConfig, get_peft_model
 
-    settings, recipe = shape.setup.settings, shape.recipe
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    settings = shape.setup.settings
     fused = ["experts.gate_up_proj", "experts.down_proj"] if shape.setup.architecture.experts else None
     lora = LoraConfig(
         r=settings.lora.rank,
         target_modules=[] if fused else list(settings.lora.targets),
         target_parameters=fused,
     )
-    tuned = get_peft_model(model, lora, autocast_adapter_dtype=False).train()
+    return get_peft_model(model, lora, autocast_adapter_dtype=False)
+
+
+def _train(model: Any, shape: Shape) -> dict[str, Any]:
+    """With recompute, without which it does not fit a card at the shapes that come with nibble."""
+    settings, recipe = shape.setup.settings, shape.recipe
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    tuned = with_lora(model, shape).train()
     adam = torch.optim.AdamW([p for p in tuned.parameters() if p.requires_grad], settings.lr, fused=True)
     tokens = torch.tensor(shape.tokens(recipe.sequences, recipe.length), device=model.device)
 
