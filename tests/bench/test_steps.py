@@ -1,6 +1,7 @@
 """`nibble bench steps` on a tiny shape, on whatever device is here. No time is asserted."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -102,8 +103,9 @@ def test_variants_start_from_one_adapter_and_a_small_card_recomputes_or_does_not
 @pytest.mark.slow
 def test_rl_runs_on_a_checkpoint_of_random_weights(nibble, shape, monkeypatch):
     monkeypatch.setattr(rl, "SETTINGS", rl.SETTINGS | {"groups": 2, "max_tokens": 8})
-    printed = nibble("bench", "steps", "--shape", shape, "--part", "rl")
-    assert printed.count("RL step") == 3 and "trl: a step of 16 x 8 tokens in" in printed
+    printed = nibble("bench", "steps", "--shape", shape, "--part", "rl", "--part", "trl")
+    assert printed.count("RL step") == 3
+    assert re.search(r"TRL's GRPO, a step of 16 x 8 tokens: [\d.]+ s", printed)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from nibble.system.records import holds_record, write_record
 commands = typer.Typer(help="Measure a part of nibble beside its peer.", no_args_is_help=True)
 
 Out = Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the figures to this JSON file.")]
-PARTS = ("sampling", "training", "rl")
+PARTS = ("sampling", "training", "rl", "trl")
 
 
 @commands.command()
@@ -27,7 +27,9 @@ def steps(
     ] = None,
     part: Annotated[
         list[str] | None,
-        typer.Option(help="sampling, training or rl; may be repeated.  [default: the first two]"),
+        typer.Option(
+            help="sampling, training, rl, or trl for TRL's GRPO; may be repeated.  [default: the first two]"
+        ),
     ] = None,
     rows: Annotated[
         list[int] | None,
@@ -42,7 +44,7 @@ def steps(
     variant: Annotated[
         list[str] | None,
         typer.Option(
-            help="Also time SFT with these settings, as in 'model.fused=true card_gb=40'; may be repeated."
+            help="Also time SFT with these settings, as in 'model.fused=false card_gb=40'; may be repeated."
         ),
     ] = None,
     profile: Annotated[bool, typer.Option(help="Say where the time of each step of SFT goes.")] = False,

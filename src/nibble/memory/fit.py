@@ -32,6 +32,7 @@ PROCESS_RESERVE = 0.5 * GB
 MOST_RANKS = 64
 # Recomputing too much costs a little time, and too little costs the run. The plan errs by a few percent.
 SHARE_TO_FILL = 0.85
+SHARE_TO_DOUBLE_IN = 0.95  # Only with every layer recomputed is it reached, and then little is left to err.
 
 
 def choose_device(settings: ModelSettings) -> Literal["cpu", "cuda"]:
@@ -89,7 +90,8 @@ def with_micro_batch_chosen(setup: Setup, room: float) -> Setup:
     if not (is_open and setup.device == "cuda" and setup.is_fused and setup.architecture.experts):
         return setup
     larger = replace(setup, tokens=2 * setup.tokens)
-    return larger if plan(with_recompute_chosen(larger, room)).peak <= SHARE_TO_FILL * room else setup
+    peak = plan(with_recompute_chosen(larger, room)).peak
+    return larger if peak <= SHARE_TO_DOUBLE_IN * room else setup
 
 
 def choose_micro_batch(

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from nibble.system.progress import notice
 from nibble.system.provenance import provenance
 
 TABLES = ("sampling", "uneven", "agreement", "training", "rl")
-LATER_TABLES = ("variants",)
+LATER_TABLES = ("variants", "trl")
 """Earlier records lack these."""
 
 Found = dict[str, list[dict[str, Any]]]
@@ -32,7 +33,9 @@ def measure(
     profiled: bool = False,
 ) -> Iterator[dict[str, Any]]:
     """The record, each time that it has grown. A whole run takes minutes, and a later part may not fit."""
-    if set(parts) == {"rl"} and set(shapes) <= RECIPES.keys():
+    if "trl" in parts and not (find_spec("trl") and find_spec("peft")):
+        raise Refusal("--part trl needs TRL and PEFT, which the extra `peers` installs")
+    if set(parts) <= {"rl", "trl"} and set(shapes) <= RECIPES.keys():
         raise Refusal(f"{shapes[0]} is one rank of a model, and `nibble rl` needs a whole one")
     if (variants or profiled) and "training" not in parts:
         raise Refusal("--variant and --profile are of the training step, so they need --part training")
@@ -49,6 +52,7 @@ def measure(
                 "shape": shape.name,
                 "layers": shape.setup.architecture.layers,
                 "commit": origin["commit"],
+                "measured_by": origin["command"],
                 **({"set": list(overrides)} if overrides else {}),
             }
             for part, entries in found.items():
@@ -103,8 +107,12 @@ def _measure_shape(
             yield {}
     if "rl" in parts and is_whole:
         notice(f"{shape.name}: nibble rl")
-        for turn, entry in enumerate(time_rl(shape, peers)):
-            yield {} if turn else {"rl": [entry]}
+        yield {"rl": [time_rl(shape)]}
+    if "trl" in parts and is_whole and with_transformers.can_train(shape):
+        from nibble.bench.steps.with_trl import time_grpo
+
+        notice(f"{shape.name}: TRL")
+        yield {"trl": [time_grpo(shape)]}
 
 
 def _free() -> None:

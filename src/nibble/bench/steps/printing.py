@@ -40,15 +40,13 @@ def table(record: dict[str, Any]) -> str:
         for step in row["steps"]
     ]
     found += [
-        f"{row['shape']}, {name}: "
+        f"{row['shape']}, TRL's GRPO, a step of {row['samples']} x {row['max_tokens']} tokens: "
         + (
-            f"a step of {peer['samples']} x {peer['max_tokens']} tokens in {peer['seconds']} s, "
-            f"sampling {peer['sampling_seconds']} s"
-            if peer
+            f"{row['seconds']} s, sampling {row['sampling_seconds']} s"
+            if "seconds" in row
             else "does not fit"
         )
-        for row in record["rl"]
-        for name, peer in row["peers"].items()
+        for row in record["trl"]
     ]
     return "\n".join(found)
 

@@ -4,10 +4,7 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
-from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -15,7 +12,6 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from nibble.bench.steps.with_transformers import can_train, if_it_fits
 from nibble.bench.steps.workload import GROUP, PROMPT_TOKENS, Shape
 from nibble.checkpoint.folder import CONFIG, INDEX
 from nibble.errors import Refusal
@@ -26,7 +22,6 @@ from nibble.model.architecture import EMBEDDING, expert_name
 from nibble.nvfp4 import Packed
 from nibble.settings import flatten
 from nibble.system.files import write_json
-from nibble.system.progress import notice
 from nibble.train.settings import RlSettings
 
 SETTINGS = {"steps": 3, "groups": 32, "group_size": GROUP, "max_tokens": 512}
@@ -34,28 +29,27 @@ REWARD = 'def sevens(completions, **_):\n    return [text.count("7") / 100 for t
 LOGGED = ("step", "completion_tokens", "logprob_gap", "peak_gb")
 
 
-def time_rl(shape: Shape, peers: bool) -> Iterator[dict[str, Any]]:
-    """Yields the entry before its peer runs, and again once that is in its `peers`."""
-    values = shape.recipe.settings | SETTINGS
-    settings = RlSettings.parse(values)
+def time_rl(shape: Shape) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="nibble-bench-") as name:
         folder = Path(name)
-        words = _write_model(folder / "model", shape)
+        _write_model(folder / "model", shape)
         torch.cuda.empty_cache()
         (folder / "reward.py").write_text(REWARD)
-        # The chat template adds two tokens.
-        rows = shape.tokens(4 * settings.groups, PROMPT_TOKENS - 2)
-        prompts = ["".join(words[n % len(words)] for n in row) for row in rows]
-        (folder / "prompts.jsonl").write_text(
-            "".join(json.dumps({"prompt": text}) + "\n" for text in prompts)
-        )
-        yield (entry := _run(shape, values, folder))
-        if peers and find_spec("trl") and can_train(shape):
-            from nibble.bench.steps.with_trl import time_grpo
+        rows = [
+            json.dumps({"prompt": text}) + "\n" for text in tokenizer_and_prompts(folder / "model", shape)
+        ]
+        (folder / "prompts.jsonl").write_text("".join(rows))
+        return _run(shape, shape.recipe.settings | SETTINGS, folder)
 
-            notice(f"{shape.name}: TRL")
-            entry["peers"]["trl"] = if_it_fits(partial(time_grpo, shape, settings, folder, prompts))
-            yield entry
+
+def tokenizer_and_prompts(folder: Path, shape: Shape) -> list[str]:
+    """Writes a tokenizer that fills the vocabulary. Its chat template adds two tokens to a prompt."""
+    words = [
+        f" {number}" for number in range(shape.setup.architecture.vocabulary - 256 - len(SPECIAL_TOKENS))
+    ]
+    write_tokenizer(folder, ["".join(words)])
+    rows = shape.tokens(4 * SETTINGS["groups"], PROMPT_TOKENS - 2)
+    return ["".join(words[number % len(words)] for number in row) for row in rows]
 
 
 def _run(shape: Shape, values: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -75,12 +69,11 @@ def _run(shape: Shape, values: dict[str, Any], folder: Path) -> dict[str, Any]:
         "recomputed_layers": settings.model.recomputed_layers,
         "planned_peak_gb": round(planned.peak / GB, 2),
         "steps": [{k: v for k, v in line.items() if k in LOGGED or k.endswith("seconds")} for line in log],
-        "peers": {},
     }
 
 
-def _write_model(folder: Path, shape: Shape) -> list[str]:
-    """A shard for each layer, in ModelOpt's layout. Returns the words that are one token each."""
+def _write_model(folder: Path, shape: Shape) -> None:
+    """A shard for each layer, in ModelOpt's layout."""
     folder.mkdir()
     architecture, weights = shape.setup.architecture, StandIn(shape.setup)
     shards: dict[str, str] = {}
@@ -103,6 +96,3 @@ def _write_model(folder: Path, shape: Shape) -> list[str]:
     write_json(folder / INDEX, {"weight_map": shards})
     packing = {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}
     write_json(folder / CONFIG, shape.config | {"quantization_config": packing})
-    words = [f" {number}" for number in range(architecture.vocabulary - 256 - len(SPECIAL_TOKENS))]
-    write_tokenizer(folder, ["".join(words)])
-    return words

@@ -1,9 +1,11 @@
 """The peer of a step of RL: TRL's GRPO, over the model and the LoRA of `with_transformers`."""
 
 import time
-from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from datasets import Dataset
@@ -11,35 +13,44 @@ from transformers import AutoTokenizer, PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from nibble.bench.peers.with_trl import CHECKPOINTING
-from nibble.bench.steps.with_transformers import build, with_lora
-from nibble.bench.steps.workload import PROMPT_TOKENS, Shape
+from nibble.bench.steps import rl
+from nibble.bench.steps.with_transformers import build, if_it_fits, with_lora
+from nibble.bench.steps.workload import GROUP, PROMPT_TOKENS, Shape
 from nibble.memory.fit import room_here
+from nibble.memory.planner import plan
 from nibble.train.settings import RlSettings
 
-SHARE_FOR_THE_CACHE = 0.5
-"""Of the room beside the weights. Reading all prompts at once takes about as much again."""
+SHARE_FOR_THE_CACHE = 0.3
+"""Of the room beside the weights. Reading all prompts at once takes more than the cache does."""
 
 
-def time_grpo(shape: Shape, settings: RlSettings, folder: Path, prompts: Sequence[str]) -> dict[str, Any]:
-    """One step, of as many samples as nibble's. They are shortened by halves until their cache fits."""
-    model, setup, samples = with_lora(build(shape), shape), shape.setup, settings.groups * settings.group_size
-    layouts = setup.architecture.cache(1, PROMPT_TOKENS + settings.max_tokens).values()
-    position = samples * setup.value_bytes * sum(layout.width for layout in layouts)
-    room, tokens = room_here(setup.device) - model.get_memory_footprint(), settings.max_tokens
-    while tokens > 1 and position * (PROMPT_TOKENS + tokens) > SHARE_FOR_THE_CACHE * room:
-        tokens //= 2
+def time_grpo(shape: Shape) -> dict[str, Any]:
+    """One step. Its prompts are halved until their cache fits. One that still does not fit has no times."""
+    settings, setup = RlSettings.parse(rl.SETTINGS), shape.setup
+    length, groups = PROMPT_TOKENS + settings.max_tokens, settings.groups
+    widths = sum(layout.width for layout in setup.architecture.cache(1, length).values())
+    room = room_here(setup.device) - plan(replace(setup, packed=frozenset())).weights
+    while groups > 1 and groups * GROUP * length * widths * setup.value_bytes > SHARE_FOR_THE_CACHE * room:
+        groups //= 2
+    with TemporaryDirectory(prefix="nibble-bench-") as folder:
+        times = if_it_fits(partial(_step, shape, groups, settings.max_tokens, Path(folder))) or {}
+    return {"version": version("trl"), "samples": groups * GROUP, "max_tokens": settings.max_tokens, **times}
+
+
+def _step(shape: Shape, groups: int, tokens: int, folder: Path) -> dict[str, float]:
+    prompts = rl.tokenizer_and_prompts(folder, shape)
     config = GRPOConfig(
         output_dir=str(folder / "trl"),
         max_steps=1,
-        per_device_train_batch_size=settings.group_size,
-        gradient_accumulation_steps=settings.groups,
-        num_generations=settings.group_size,
+        per_device_train_batch_size=GROUP,
+        gradient_accumulation_steps=groups,
+        num_generations=GROUP,
         max_completion_length=tokens,
         generation_kwargs={"min_new_tokens": tokens},
         beta=0.0,
         router_aux_loss_coef=0.0,
         optim="adamw_torch_fused",
-        use_cpu=setup.device == "cpu",
+        use_cpu=shape.setup.device == "cpu",
         bf16=False,
         logging_strategy="no",
         save_strategy="no",
@@ -58,15 +69,14 @@ def time_grpo(shape: Shape, settings: RlSettings, folder: Path, prompts: Sequenc
             moments.append(time.perf_counter())
 
     trainer = GRPOTrainer(
-        model,
+        with_lora(build(shape), shape),
         sevens,
         config,
         Dataset.from_list([{"prompt": [{"role": "user", "content": text}]} for text in prompts]),
-        processing_class=AutoTokenizer.from_pretrained(folder / "model"),
+        processing_class=AutoTokenizer.from_pretrained(folder),
         callbacks=[Clock()],
     )
     trainer.remove_callback(PrinterCallback)
     trainer.train()  # It ends by reading the loss, so the card is done.
     (began, sampled), ended = moments, time.perf_counter()
-    times = {"sampling_seconds": round(sampled - began, 1), "seconds": round(ended - began, 1)}
-    return {"version": version("trl"), "samples": samples, "max_tokens": tokens, **times}
+    return {"sampling_seconds": round(sampled - began, 1), "seconds": round(ended - began, 1)}
