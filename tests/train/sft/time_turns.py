@@ -8,6 +8,9 @@ import time
 from pathlib import Path
 from statistics import median
 
+import torch
+from torch.nn import functional
+
 from nibble.checkpoint import locate
 from nibble.data import Chat
 from nibble.data.template import Template
@@ -39,12 +42,23 @@ def timed(work, repeats):
     return {"cpu_seconds": cpu, "wall_seconds": wall, "median_of": repeats}
 
 
+def bare_attention(tokens):
+    """torch's causal kernel by itself, forward and backward, once for each layer."""
+    shape = model.architecture.attention
+    sizes = [(1, heads, tokens, shape.key_size) for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
+    inputs = [torch.randn(size, requires_grad=True) for size in sizes]
+    for _ in range(model.architecture.layers):
+        functional.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True).sum().backward()
+
+
 def measure(turns):
     chat = talk(turns)
     [[example]] = tokenize(template, [chat])
+    tokens = len(example.prompt) + len(example.completion)
     return {
         "turns": turns,
-        "tokens": len(example.prompt) + len(example.completion),
+        "tokens": tokens,
+        "bare_attention": timed(lambda: bare_attention(tokens), 3),
         "tokenizing": timed(lambda: list(tokenize(template, [chat])), 21),
         "tokenizing_turn_by_turn": timed(lambda: list(template.examples(chat)), 5),
         "forward_and_backward": timed(lambda: mean_loss(model, [example], 4096), 3),

@@ -34,7 +34,7 @@ class Variant:
     words: str
     shape: Shape
     room: float | None
-    """The bytes that it may take, if it stands for a smaller card."""
+    """The bytes that its plan may take, if it stands for a smaller card."""
 
     @classmethod
     def parse(cls, words: str, shape: Shape) -> Self:
@@ -61,8 +61,9 @@ class Variant:
         _switch(model, self.shape.setup.settings.model)
         torch.cuda.empty_cache()
         if self.room and limits:
-            whole = torch.cuda.get_device_properties().total_memory
-            torch.cuda.set_per_process_memory_fraction(min(self.room / whole, 1.0))
+            free, whole = torch.cuda.mem_get_info()
+            context = whole - free - torch.cuda.memory_reserved()
+            torch.cuda.set_per_process_memory_fraction(min((self.room + CARD_RESERVE - context) / whole, 1.0))
         try:
             yield
         finally:
