@@ -13,6 +13,7 @@ from nibble.cli import app
 from nibble.errors import Refusal
 from nibble.experiment.study import recorded
 from nibble.experiment.study.figures import FIGURES
+from nibble.experiment.study.record import record
 from nibble.experiment.study.slim import slim_log
 
 WIN = [500 + 100 * step for step in range(10)] + [3161] * 20
@@ -223,3 +224,20 @@ def test_one_seed_of_two_arms_is_drawn_over_the_recorded_ones_and_shows_their_ve
     assert "warning" not in result.output
     assert {"published-collapse", "published-precision"} <= figures(own.path)
     assert "recorded, on the laptop rig" in Page(own.path / "report.html").text
+
+
+def test_a_recorded_study_keeps_its_verdicts_and_no_file_that_nothing_reads(folder, tmp_path):
+    for arm in ("grpo-entropy", "nvfp4"):
+        folder.arm(arm, [FALL, FALL, WIN])
+    for seed in folder.path.glob("study/*/seed*"):
+        for name in ("final_plan.json", "referee.json", "rl/evaluation.json"):
+            (seed / name).write_text("{}")
+    record(folder.path, kept := tmp_path / "kept" / folder.path.name)
+    outcomes = {path.relative_to(kept / "study").as_posix() for path in kept.glob("study/*/seed0/**/*.json")}
+    assert outcomes == {
+        *("grpo-entropy/seed0/rl/run.json", "nvfp4/seed0/rl/run.json"),
+        *("nvfp4/seed0/rl/evaluation.json", "nvfp4/seed0/referee.json"),
+    }
+    for rig in (folder.path, kept):
+        assert "collapse: reproduced" in report(rig).stdout
+    assert (kept / "claims.json").read_text() == (folder.path / "claims.json").read_text()

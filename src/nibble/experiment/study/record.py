@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from nibble.experiment.study.rig import QUANTIZER_REPORT, RigFolder
+from nibble.experiment.study.rig import DEFAULT_ARM, QUANTIZER_REPORT, RigFolder
 from nibble.experiment.study.slim import slim_log
 from nibble.system import files
 from nibble.system.records import first_bytes, holds_record, is_alike, keys_of, require_replaceable
@@ -19,6 +19,7 @@ RECORDS = (
 )
 # A stage's last product says that it finished.
 STAGES = {"sft": "adapter", "rl": "evaluation.json"}
+OUTCOMES = ("final_plan.json", "referee.json", "evaluation.json")
 LOGS = ("metrics.jsonl", "run.json", "evaluation.json")
 
 
@@ -34,6 +35,7 @@ def record(source: Path, target: Path) -> int:
             copies |= {log: log for log in logs if (source / log).is_file()}
     if not (source / "study/plan.json").exists():  # The default target's lone runs are no part of a study.
         copies = {copy: original for copy, original in copies.items() if copy.parts[0] != "study"}
+    copies = {copy: original for copy, original in copies.items() if _is_read(copy)}
     for copy, original in copies.items():
         require_replaceable(target / copy, _is_same_kind(source / original, target / copy))
     for copy, original in copies.items():
@@ -43,6 +45,13 @@ def record(source: Path, target: Path) -> int:
             else:
                 shutil.copyfile(source / original, draft)
     return len(copies)
+
+
+def _is_read(copy: Path) -> bool:
+    """Of a study's runs, the report shows how they ended only for the arm that repeats the rig's own."""
+    if copy.parts[0] not in ("study", "sweep") or copy.name not in OUTCOMES:
+        return True
+    return copy.parts[:2] == ("study", DEFAULT_ARM) and copy.name != "final_plan.json"
 
 
 def _is_same_kind(new: Path, old: Path) -> bool:
