@@ -1,9 +1,11 @@
+import json
 import shutil
 
 import pytest
 from peft import LoraConfig
 
 import nibble as api
+from nibble.data.template import Template
 
 QUICK = {"max_tokens": 2, "evaluation_samples": 0, "lora": {"rank": 8}}
 
@@ -92,6 +94,23 @@ def test_a_missing_tokenizer_is_named(glm, tmp_path):
     shutil.copytree(glm, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
     with pytest.raises(api.Refusal, match=r"tokenizer\.json is missing"):
         api.generate(tmp_path / "model", ["a"])
+
+
+def test_generate_ends_at_the_models_last_position_and_takes_the_engines_settings(glm, tmp_path, capsys):
+    short, prompts = shutil.copytree(glm, tmp_path / "short"), ["a", "a b c"]
+    lengths = [len(Template(glm, {}).prompt([{"role": "user", "content": text}])) for text in prompts]
+    config = json.loads((glm / "config.json").read_text()) | {"max_position_embeddings": lengths[1] + 2}
+    (short / "config.json").write_text(json.dumps(config))
+    rooms = [lengths[1] + 2 - length for length in lengths]
+    expected = [
+        api.generate(glm, [text], max_tokens=room)[0] for text, room in zip(prompts, rooms, strict=True)
+    ]
+    assert api.generate(short, prompts, max_tokens=10**6, model={"device": "cpu"}) == expected
+    assert "cut off 2 of the answers" in capsys.readouterr().err
+    with pytest.raises(api.Refusal, match=r"prompt 2 has \d+ tokens, and the model has"):
+        api.generate(short, ["a", "a b c d e f g"])
+    with pytest.raises(api.Refusal, match=r"raise engine\.cache_gb"):
+        api.generate(glm, ["a"], engine={"cache_gb": 1e-6})
 
 
 def test_generate_takes_any_seed_and_refuses_what_the_model_cannot_hold(glm):

@@ -12,7 +12,7 @@ from pydantic.fields import FieldInfo
 
 from nibble.api.chat import ChatSettings
 from nibble.api.eval_settings import EvalSettings
-from nibble.api.generation import GenerateSettings
+from nibble.api.generation import GenerateOptions, GenerateSettings
 from nibble.data.settings import TemplateSettings
 from nibble.experiment import jobs, rigs
 from nibble.experiment import settings as experiment
@@ -54,7 +54,8 @@ SECTIONS: dict[str, tuple[str, list[type[Settings]]]] = {
     "A pretrained model": ("pretrained.models.NAME.", [Subject]),
 }
 TITLES = {kind: title for title, (_, kinds) in SECTIONS.items() for kind in kinds}
-NOT_LISTED = {GenerateSettings, ServeSettings}  # Flags of `generate`, and two of the sections above.
+# Flags of `generate`, and sections that are listed above.
+NOT_LISTED = {GenerateOptions, GenerateSettings, ServeSettings}
 
 
 class Setting(NamedTuple):

@@ -122,3 +122,13 @@ def test_left_unset_the_micro_batch_doubles_where_a_card_has_room(on_h100s, pack
     assert (tokens(small), tokens(*LEAN)) == (8192, 4096)
     for setting in ("micro_batch_tokens=4096", "model.fused=false", "model.recompute=false"):
         assert tokens(small, setting) == 4096
+
+
+def test_samples_longer_than_a_micro_batch_are_planned_whole(on_h100s, packed_glm52, nibble):
+    def layers(longest):
+        overrides = [NODE, "lora.experts=none", "micro_batch_tokens=64", f"max_tokens={longest}"]
+        return check_fits(packed_glm52, RlSettings.load(None, overrides), 8, 64, None, None).recomputed_layers
+
+    assert 0 == layers(64) < layers(4000)
+    planned = json.loads(nibble("memory", "qwen3-30b", "--rl", "--set=max_tokens=16001", "--json"))
+    assert planned["tokens"] == 16000

@@ -271,3 +271,17 @@ def test_a_card_calibrates_as_well_as_the_cpu(glm, prose, report_of, monkeypatch
     on_cpu = report_of(api.quantize(glm, tmp_path / "cpu", **options))
     assert on_card["relative_error"] == pytest.approx(on_cpu["relative_error"], rel=0.03)
     assert on_card["kl"] < on_card["nearest"]["kl"]
+
+
+def test_a_template_that_writes_the_date_gets_a_fixed_one_and_still_opens_chats(glm):
+    dated = "{{ strftime_now('%B %d, %Y') }}: " + text.open_template(glm, None).text
+    template, architecture = text.open_template(glm, dated), read_architecture(Checkpoint.open(glm).config)
+
+    def write(prompts, *_):
+        return [[*prompt, 5 + number] for number, prompt in enumerate(prompts)]
+
+    samples = [tokens for part in text.own_text(template, architecture, 512, 0, write) for tokens in part]
+    chats = [
+        tokens for tokens in samples if template.tokenizer.decode(tokens).startswith("January 01, 2025: ")
+    ]
+    assert len(chats) == len(samples) // 2

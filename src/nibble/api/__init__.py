@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from nibble.api.eval_settings import EvalSettings
-from nibble.api.generation import GenerateSettings, open_template, read_conversations
+from nibble.api.generation import GenerateSettings, answer, read_conversations
 from nibble.api.launch import launch_rl, launch_sft
 from nibble.api.tasks import Factory, Given, Rewards, describe, open_task
 from nibble.data import read_chats
@@ -161,25 +161,12 @@ def generate(
     """`samples` answers to each prompt, which is a user's message or a conversation.
 
     The template's settings are those that the adapter was trained with, unless they are given.
+    `model` and `engine` are as in training.
     """
     settings |= {"samples": samples, "temperature": temperature, "max_tokens": max_tokens, "seed": seed}
     asked = GenerateSettings.parse(settings | {"top_k": top_k, "top_p": top_p, "stop": stop})
     conversations, folder = read_conversations(prompts), _place("adapter", adapter) if adapter else None
-    base = _name("base", base)
-    from nibble.checkpoint import locate
-    from nibble.model.load import load_model
-    from nibble.sampling import Sampling
-    from nibble.sampling.engine.sampler import EmbeddedSampler
-    from nibble.sampling.stops import StopStrings
-
-    template = open_template(locate(base), folder, asked)
-    encoded = [template.prompt(messages) for messages in conversations]
-    strings = StopStrings.of(asked.stop, template)
-    sampling = Sampling(
-        asked.max_tokens, template.stop_tokens, asked.temperature, asked.top_k, asked.top_p, strings
-    )
-    drawn = EmbeddedSampler(load_model(base, folder)).sample(encoded, asked.samples, sampling, asked.seed)
-    return [[sampling.cut(template.decode(rollout.tokens)) for rollout in rollouts] for rollouts in drawn]
+    return answer(_name("base", base), folder, conversations, asked)
 
 
 def export(

@@ -1,4 +1,4 @@
-"""What `generate` is asked, checked, and the template that it is asked through."""
+"""What `generate` is asked, checked, and answered."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -8,7 +8,10 @@ from pydantic import Field, NonNegativeFloat
 
 from nibble.data.settings import TemplateSettings
 from nibble.errors import Refusal
+from nibble.model.settings import ModelSettings
+from nibble.sampling.engine.settings import EngineSettings
 from nibble.sampling.settings import Cuts
+from nibble.system.progress import notice
 
 if TYPE_CHECKING:
     from nibble.data.template import Template
@@ -16,7 +19,14 @@ if TYPE_CHECKING:
 Count = Annotated[int, Field(ge=1, le=2**24)]
 
 
-class GenerateSettings(Cuts, TemplateSettings):
+class GenerateOptions(TemplateSettings):
+    """What `generate` takes beyond its named arguments."""
+
+    model: ModelSettings = ModelSettings()
+    engine: EngineSettings = EngineSettings()
+
+
+class GenerateSettings(Cuts, GenerateOptions):
     samples: Count
     temperature: NonNegativeFloat
     max_tokens: Count
@@ -34,6 +44,44 @@ def read_conversations(prompts: Any) -> list[list[Mapping[str, Any]]]:
             raise Refusal(f"prompt {number} must be {wanted}, not {prompt!r:.60}")
         conversations.append(messages)
     return conversations
+
+
+def answer(
+    base: str, adapter: Path | None, conversations: list[list[Mapping[str, Any]]], asked: GenerateSettings
+) -> list[list[str]]:
+    from nibble.checkpoint import locate
+    from nibble.model.load import load_model
+    from nibble.sampling import Sampling
+    from nibble.sampling.engine.sampler import EmbeddedSampler
+    from nibble.sampling.stops import StopStrings
+
+    template = open_template(locate(base), adapter, asked)
+    prompts = [template.prompt(messages) for messages in conversations]
+    model = load_model(base, adapter, asked.model)
+    positions = model.architecture.max_positions
+    rooms = [int(min(positions - len(prompt), asked.max_tokens)) for prompt in prompts]
+    if min(rooms) < 1:
+        number = rooms.index(min(rooms))
+        raise Refusal(
+            f"prompt {number + 1} has {len(prompts[number]):,} tokens, "
+            f"and the model has {positions:,} positions"
+        )
+    strings = StopStrings.of(asked.stop, template)
+    sampling = Sampling(
+        max(rooms), template.stop_tokens, asked.temperature, asked.top_k, asked.top_p, strings
+    )
+    groups = EmbeddedSampler(model, settings=asked.engine).sample(
+        prompts, asked.samples, sampling, asked.seed, lambda number, tokens: len(tokens) >= rooms[number]
+    )
+    ended = [
+        not sampling.has_stopped(rollout.tokens)
+        for room, group in zip(rooms, groups, strict=True)
+        for rollout in group
+        if room < asked.max_tokens
+    ]
+    if any(ended):
+        notice(f"Warning: the model's last position, {positions:,}, cut off {sum(ended):,} of the answers.")
+    return [[sampling.cut(template.decode(rollout.tokens)) for rollout in group] for group in groups]
 
 
 def open_template(

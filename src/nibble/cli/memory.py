@@ -66,6 +66,8 @@ def memory(
         load=load,
         prompt_tokens=prompt_tokens,
     )
+    if isinstance(settings, RlCommandSettings):  # A sample is never split.
+        setup = replace(setup, tokens=max(setup.tokens, prompt_tokens + settings.max_tokens - 1))
     if measure or settings.model.device == "cpu":
         setup = replace(setup, device=choose_device(settings.model))
     if measure and setup.device == "cpu" and "micro_batch_tokens" not in settings.model_fields_set:

@@ -179,14 +179,18 @@ def generate(
     stop: Annotated[list[str] | None, typer.Option(help="End after this text; may be repeated.")] = None,
     overrides: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="A template's setting.  [default: the adapter's]"),
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="model.*, engine.*, or a template's setting in place of the adapter's.",
+        ),
     ] = None,
 ) -> None:
     """Print what a model, with or without an adapter, answers."""
     from nibble import api
-    from nibble.data.settings import TemplateSettings
+    from nibble.api.generation import GenerateOptions
 
-    template = TemplateSettings.load(None, overrides or ()).model_dump(exclude_unset=True)
+    options = GenerateOptions.load(None, overrides or ()).model_dump(exclude_unset=True)
     messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": prompt})
     [answers] = api.generate(
@@ -200,7 +204,7 @@ def generate(
         top_k=top_k,
         top_p=top_p,
         stop=stop,
-        **template,
+        **options,
     )
     print("\n\n".join(answers))
 

@@ -21,6 +21,7 @@ from nibble.train.settings import RlSettings, TrainSettings
 GIB = 2**30
 CARDS = {
     "24 GB": 23.5 * GIB,
+    "40 GB": 39.4 * GIB,
     "48 GB": 44.4 * GIB,
     "H100": 79.1 * GIB,
     "H200": 139.7 * GIB,
@@ -116,7 +117,10 @@ def check_fits(
     In RL, `prompt_tokens` is the longest prompt, or None if a server samples and the trainer holds no cache.
     """
     setup = _before_a_run(model, settings, tokens, adapter, prompt_tokens)
-    setup = with_recompute_chosen(setup, room := room_here(setup.device, ranks))
+    # A sample is never split. But none need grow that long, so that is no reason to refuse.
+    longest = max(tokens, settings.max_tokens) if isinstance(settings, RlSettings) else tokens
+    chosen = with_recompute_chosen(replace(setup, tokens=longest), room := room_here(setup.device, ranks))
+    setup = replace(chosen, tokens=tokens)
     if (peak := plan(setup).peak) > room:
         holder = "each card" if setup.device == "cuda" else "this machine"
         raise Refusal(

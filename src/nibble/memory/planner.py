@@ -99,7 +99,8 @@ def _sampler_bytes(setup: Setup, settings: RlSettings, prompt_tokens: int) -> tu
     states, state = FEWEST_STATES, sizes.state_bytes(architecture, layout.tp)
     if (least := pages * page + states * state) > limit:
         raise Refusal(
-            f"a sample of {length + 1:,} tokens needs a cache of {least / GB:.3g} GB, "
+            f"a sample of {length + 1:,} tokens needs a cache of {least / GB:.3g} GB"
+            f"{' besides that of its prompt' * (not prompt_tokens)}, "
             f"and engine.cache_gb is {limit / GB:.3g}; raise that, or lower max_tokens"
         )
     if not setup.least_cache:

@@ -91,9 +91,12 @@ def file_text(
 def open_template(folder: Path, source: str | None) -> Template:
     """Some templates write the date, which must not change the output."""
     template = Template(folder, {}, source)
-    if "strftime_now" in template.text:
-        return Template(folder, {"strftime_now": A_FIXED_DAY.strftime}, source)
-    return template
+    if "strftime_now" not in template.text:
+        return template
+    # transformers lets no function through to a template, so the template gets a macro of that name.
+    fixed = "".join(f"|replace('%{code}', '{A_FIXED_DAY:%{code}}')" for code in "aAbBdHIjmMpSyY")
+    macro = "{% macro strftime_now(format) %}{{ format" + fixed + " }}{% endmacro %}"
+    return Template(folder, {}, macro + template.text)
 
 
 def _sequences(

@@ -54,7 +54,10 @@ class SftData:
             if length > positions:
                 raise Refusal(f"{chat.origin} has {length} tokens, and the model has {positions} positions")
             if length > settings.max_length:
-                raise Refusal(f"{chat.origin} has {length} tokens, over max_length={settings.max_length}")
+                raise Refusal(
+                    f"{chat.origin} has {length} tokens, over max_length={settings.max_length}; "
+                    "raise that, or shorten the chat"
+                )
             if turns:
                 usable.append(_Tokenized(turns, chat.held_out))
         trained, held_out = hold_out(usable, settings.held_out)
