@@ -121,4 +121,4 @@ def test_generate_takes_any_seed_and_refuses_what_the_model_cannot_hold(glm):
     with pytest.raises(api.Refusal, match="half of a character"):
         api.generate(glm, ["\ud83d"])
     with pytest.raises(api.Refusal, match="max_tokens"):
-        api.generate(glm, ["a"], max_tokens=10**7)
+        api.generate(glm, ["a"], max_tokens=10**8)

@@ -273,7 +273,8 @@ def test_a_card_calibrates_as_well_as_the_cpu(glm, prose, report_of, monkeypatch
     assert on_card["kl"] < on_card["nearest"]["kl"]
 
 
-def test_a_template_that_writes_the_date_gets_a_fixed_one_and_still_opens_chats(glm):
+def test_a_template_that_writes_the_date_gets_a_fixed_one_and_still_opens_chats(glm, monkeypatch):
+    monkeypatch.setattr(text, "SAMPLE", 32)
     dated = "{{ strftime_now('%B %d, %Y') }}: " + text.open_template(glm, None).text
     template, architecture = text.open_template(glm, dated), read_architecture(Checkpoint.open(glm).config)
 

@@ -39,6 +39,7 @@ def time_grpo(shape: Shape) -> dict[str, Any]:
 
 def _step(shape: Shape, groups: int, tokens: int, folder: Path) -> dict[str, float]:
     prompts = rl.tokenizer_and_prompts(folder, shape)
+    recompute: dict[str, Any] = {CHECKPOINTING: True}
     config = GRPOConfig(
         output_dir=str(folder / "trl"),
         max_steps=1,
@@ -56,11 +57,11 @@ def _step(shape: Shape, groups: int, tokens: int, folder: Path) -> dict[str, flo
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        **{CHECKPOINTING: True},
+        **recompute,
     )
     moments = []
 
-    def sevens(completions: list[Any], **_: Any) -> list[float]:
+    def sevens(completions: list[Any], **_: Any) -> list[float | None]:
         moments.append(time.perf_counter())
         return [messages[0]["content"].count("7") / 100 for messages in completions]
 
