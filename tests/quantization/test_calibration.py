@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -286,3 +287,12 @@ def test_a_template_that_writes_the_date_gets_a_fixed_one_and_still_opens_chats(
         tokens for tokens in samples if template.tokenizer.decode(tokens).startswith("January 01, 2025: ")
     ]
     assert len(chats) == len(samples) // 2
+
+
+@pytest.mark.parametrize(
+    ("hidden", "count", "topk", "tokens"),
+    [(64, 8, 2, 16384), (1024, 32, 8, 49152), (2048, 128, 8, 65536), (2048, 512, 8, 131072)],
+)
+def test_wider_and_sparser_experts_get_more_text(hidden, count, topk, tokens):
+    architecture = SimpleNamespace(hidden=hidden, experts=SimpleNamespace(count=count, topk=topk))
+    assert calibration.default_tokens(architecture) == tokens

@@ -33,6 +33,7 @@ from nibble.quantization.writing import Writer, must_be_packed
 
 TOKENS = 16384
 TOKENS_AN_EXPERT = 2048
+TOKENS_AN_INPUT, AMPLE_TOKENS = 12, 65536  # Experts gain from more, but a layer's rows are all kept.
 VALUES_AT_A_TIME = {"cpu": 1 << 23, "cuda": 1 << 30}  # Of the weights and moments of a batch of experts.
 TEXT = "calibration text"
 
@@ -153,8 +154,10 @@ class Calibrator:
 
 
 def default_tokens(architecture: Architecture) -> int:
-    experts = architecture.experts
-    return max(TOKENS, TOKENS_AN_EXPERT * experts.count // experts.topk if experts else 0)
+    if not (experts := architecture.experts):
+        return TOKENS
+    ample = min(TOKENS_AN_INPUT * architecture.hidden * experts.count // experts.topk, AMPLE_TOKENS)
+    return max(TOKENS, ample, TOKENS_AN_EXPERT * experts.count // experts.topk)
 
 
 def _round_group(plan: Rewrite, group: Group, inputs: Inputs, seed: int) -> Iterator[tuple[str, Packed]]:

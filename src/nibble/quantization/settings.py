@@ -19,7 +19,7 @@ class RoundingSettings(Settings):
     calibration: Path | None = None
     """A file of chats, prompts or plain text to calibrate on. Unset, the model writes its own."""
     calibration_tokens: Annotated[int, Field(ge=FEWEST_TOKENS, le=2**26)] | None = None
-    """How much text to calibrate on. Unset, it is 16,384 tokens, or 2,048 for each expert if that is more."""
+    """How much text to calibrate on. Unset, it is 16,384 tokens, or more for a model with experts."""
     activation_scales: bool = False
     """Also store a scale for the input of each layer, for servers that use 4-bit activations too."""
     seed: int = 0

@@ -52,7 +52,12 @@ class Writer:
         if packed := must_be_packed(self.plan):
             notice("The model is too large to sample in bf16, so it writes its text rounded to nearest.")
         source = nearest(self.plan) if packed else View(exact, in_bf16)
-        return EmbeddedSampler(LanguageModel(source, self.architecture, self.settings))
+        model = LanguageModel(source, self.architecture, self.settings)
+        # Without this room, a CPU would widen every weight to fp32 anew for each token.
+        spare = SHARE_FOR_WEIGHTS * memory_bytes() - sum(
+            x.nbytes for x in (*model.parameters(), *model.buffers())
+        )
+        return EmbeddedSampler(model, max(spare / 1e9, 1.0) if model.dtype == torch.float32 else 1.0)
 
 
 def must_be_packed(plan: Rewrite) -> bool:
