@@ -1,4 +1,7 @@
-"""Each kernel of a decoding step against its eager twin. Triton's interpreter runs these too."""
+"""Each kernel of a decoding step, and the convolution in training, against its eager twin.
+
+Triton's interpreter runs these too.
+"""
 
 from types import SimpleNamespace
 
@@ -6,9 +9,11 @@ import pytest
 import torch
 from torch.nn import functional
 
+from nibble.model import recurrence
 from nibble.model.architecture import CacheLayout, Experts
 from nibble.model.layers import choices
 from nibble.model.layers.attention import rotate, rotations
+from nibble.model.tree import TokenTree
 from nibble.sampling.engine import draw
 from nibble.sampling.engine.cache import Cache, EagerStep, KernelStep
 
@@ -140,3 +145,14 @@ def test_drawing_at_the_ends_of_luck_greedily_and_where_a_whole_run_is_cut(norma
     luck[0], luck[1], temperatures[1], temperatures[2] = 0, 1, 3, 0
     found, expected = (kind.choose(values, *summary, luck, temperatures) for kind in (logits, draw))
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("taps", [2, 4])
+def test_convolving_over_a_tree_in_training(monkeypatch, normal, taps):
+    tree = TokenTree([[1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 7], [1, 2, 8, 9], [1, 3], [2, 1]])
+    x, weight, weights = normal(len(tree), 5).requires_grad_(), normal(5, taps), normal(len(tree), 5)
+    found = recurrence.TreeRecurrence(tree, x.device).convolve(x, weight)
+    assert found.grad_fn.name() == "ConvolveBackward"
+    monkeypatch.setattr(recurrence, "runs_triton", lambda _: False)
+    expected = recurrence.TreeRecurrence(tree, x.device).convolve(x, weight)
+    torch.testing.assert_close(*((y, *torch.autograd.grad(y, x, weights)) for y in (found, expected)))

@@ -77,7 +77,8 @@ def test_the_convolution_sees_a_tokens_ancestors_and_nothing_before_its_root():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_waves_reach_flash_linear_attention_in_a_form_that_it_accepts(monkeypatch):
+@pytest.mark.parametrize("tree", [forked(1, 20), TokenTree([[1, 2, 3], [2, 1]])], ids=["forked", "one wave"])
+def test_waves_reach_flash_linear_attention_in_a_form_that_it_accepts(monkeypatch, tree):
     """Its own function checks the arguments. Its reference form then stands in for its kernels."""
     chunk = pytest.importorskip("fla.ops.gated_delta_rule.chunk")
     from fla.ops.gated_delta_rule.naive import naive_recurrent_gated_delta_rule
@@ -100,7 +101,7 @@ def test_waves_reach_flash_linear_attention_in_a_form_that_it_accepts(monkeypatc
 
     monkeypatch.setattr(chunk.ChunkGatedDeltaRuleFunction, "apply", apply)
     monkeypatch.setattr(recurrence, "has_kernels", lambda _: True)
-    check(forked(1, 20), 8)
+    check(tree, 8)
 
 
 def test_a_rank_reads_its_part_of_each_section_from_a_stored_state(tmp_path):

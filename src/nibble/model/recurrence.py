@@ -47,6 +47,8 @@ class TreeRecurrence:
         self._device, self._has_kernels = device, has_kernels(device)
         self._waves = waves(tree, len(tree) if self._has_kernels else TOKENS_A_CHUNK[device.type])
         self._origins = [torch.tensor(wave.origins, device=device) for wave in self._waves]
+        self._tree = tree
+        self._links: dict[int, tuple[Any, Any]] = {}  # By the convolution's width.
         # Node numbers go up by one, so that 0 is free for a row of zeros.
         self._parents = torch.from_numpy(np.concatenate(([0], tree.parents + 1))).to(device)
         rows = [[self._rows(run, wave) for run in wave.runs] for wave in self._waves]
@@ -57,6 +59,12 @@ class TreeRecurrence:
 
     def convolve(self, x_TC: Tensor, weight_CW: Tensor) -> Tensor:
         """Over each token and its nearest ancestors."""
+        if runs_triton(self._device) and not weight_CW.requires_grad:
+            from nibble.model.kernels.convolution import Convolve, link
+
+            if (taps := weight_CW.shape[1]) not in self._links:
+                self._links[taps] = link(self._tree.parents, taps, self._device)
+            return Convolve.apply(x_TC, weight_CW, *self._links[taps])
         padded_TC, ancestors_T = functional.pad(x_TC, (0, 0, 1, 0)), self._parents[1:]
         total_TC = x_TC * weight_CW[:, -1]
         for tap_C in reversed(weight_CW.unbind(1)[:-1]):
@@ -78,7 +86,7 @@ class TreeRecurrence:
                     advance, *inputs, states_NHKV, use_reentrant=False, preserve_rng_state=False
                 )
             results.append(out.flatten(0, 1))
-        return torch.cat(results)[self._back]
+        return torch.cat(results).index_select(0, self._back)
 
     def _rows(self, run: range, wave: Wave) -> np.ndarray:
         """The torch form needs the runs of a wave equally long."""
@@ -86,6 +94,8 @@ class TreeRecurrence:
         return np.pad(np.arange(run.start, run.stop) + 1, (0, padding))
 
     def _in_order(self, x_T: Tensor) -> Tensor:
+        if self._has_kernels:  # With no padding, and with one wave in the tree's own order.
+            return x_T.index_select(0, self._order - 1) if len(self._waves) > 1 else x_T
         padded_TX = functional.pad(x_T.flatten(1), (0, 0, 1, 0))
         return functional.embedding(self._order, padded_TX).unflatten(1, x_T.shape[1:])
 
