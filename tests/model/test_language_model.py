@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 import torch
+from made_up_models import CONFIGS
 from peft import PeftModel
 from tiny_models import adapted, logits_of, random_tokens, relative_error
 from torch.nn import functional
@@ -12,7 +13,11 @@ from nibble.checkpoint.adapter import save_adapter
 from nibble.errors import Refusal
 from nibble.model import context, language_model
 from nibble.model.adapters import extract_adapter
+from nibble.model.families import read_architecture
+from nibble.model.layers.delta_net import GatedDeltaNet
+from nibble.model.layers.norm import RmsNorm
 from nibble.model.load import load_model
+from nibble.model.random_weights import RandomWeights
 from nibble.model.settings import LoraSettings, ModelSettings
 
 
@@ -166,3 +171,13 @@ def test_an_adapter_for_another_base_is_refused(glm, tmp_path):
     save_adapter(tmp_path / "adapter", adapter)
     with pytest.raises(Refusal, match=r"another base: model\.layers\.0\.mlp\.up_proj\.lora_B"):
         load_model(glm, tmp_path / "adapter")
+
+
+def test_random_weights_leave_every_norm_with_a_gain_of_one():
+    architecture = read_architecture(CONFIGS["qwen3_next"])
+    model = language_model.LanguageModel(
+        RandomWeights(architecture), architecture, ModelSettings(device="cpu")
+    )
+    gains = [module.gains for module in model.modules() if isinstance(module, RmsNorm)]
+    gains += [module.norm_weight for module in model.modules() if isinstance(module, GatedDeltaNet)]
+    assert torch.cat(gains).unique().tolist() == [1]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nibble.checkpoint import packs
 from nibble.model.architecture import HEAD, Architecture
+from nibble.model.mixers.delta_net import GatedDeltaNet
 from nibble.nvfp4 import Packed, quantize
 from nibble.system.seeds import derive_seed
 
@@ -35,7 +36,8 @@ class RandomWeights:
     def read(self, name: str, rows: slice = slice(None), columns: slice = slice(None)) -> Tensor | Packed:
         shape = self.shape(name)
         if len(shape) == 1:
-            return torch.full(shape, 0.0 if name.endswith("bias") else 1.0, device=self.device)[rows]
+            is_added = name.endswith("bias") or (self.architecture.centred_norms and _is_centred(name))
+            return torch.full(shape, 0.0 if is_added else 1.0, device=self.device)[rows]
         generator = torch.Generator(self.device).manual_seed(derive_seed(self.seed, name))
         deviation = self.head_deviation if name == HEAD else STANDARD_DEVIATION
         whole = torch.empty(shape, dtype=torch.bfloat16, device=self.device)
@@ -45,3 +47,8 @@ class RandomWeights:
 
 def _entry(name: str) -> str:
     return re.sub(r"\.experts\.\d+\.", ".experts.", name)
+
+
+def _is_centred(name: str) -> bool:
+    """A delta net's own norm never is."""
+    return name.endswith("norm.weight") and f".{GatedDeltaNet.module}." not in name
