@@ -30,3 +30,17 @@ rl:
   max_tokens: 49
   evaluation_samples: 256
   save_seconds: 30
+  max_step_kl: 1 # Without it, a run can freeze short of the flag.
+
+# The laptop's collapse arms and its guard, at the rate at which this model collapses, and the rig's own run again.
+study:
+  nvfp4: {seeds: &five [400, 401, 402, 403, 404]}
+  dapo:
+    seeds: *five
+    rl: &dapo {max_step_kl: null, lr: 0.001, clip_grad: 0.15, updates: 1, evaluation_samples: 0}
+  dapo-entropy: {seeds: *five, rl: {<<: *dapo, entropy_bonus: 0.1}}
+  grpo:
+    seeds: *five
+    rl: &grpo {<<: *dapo, dynamic_sampling: false, clip_high: 0.2, token_level_loss: false}
+  grpo-entropy: {seeds: *five, rl: &bonus {<<: *grpo, entropy_bonus: 0.1}}
+  guarded: {seeds: *five, rl: {<<: *bonus, max_step_kl: 1, split_gradients: false}}
