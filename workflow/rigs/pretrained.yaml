@@ -1,6 +1,5 @@
 # The two precision claims on pretrained models, on any CPU. docs/reference/settings.md lists the settings.
 threads: 1
-pack: all
 
 pretrained:
   seeds: [10, 11, 12, 13, 14]

@@ -37,12 +37,12 @@ rule quantize:
     log:
         ROOT + "/logs/quantize-{model}-{rounding}.log",
     params:
-        pack=runs.rig.pack,
+        pack=["--pack", runs.rig.pack] if "pack" in runs.rig.model_fields_set else [],
     threads: runs.rig.threads
     resources:
         **runs.resources("quantize"),
     shell:
-        "{NIBBLE} quantize {input:q} {output:q} --pack {params.pack} --rounding {wildcards.rounding}"
+        "{NIBBLE} quantize {input:q} {output:q} {params.pack} --rounding {wildcards.rounding}"
         " 2>&1 | tee {log:q}"
 
 

@@ -55,7 +55,7 @@ Calibration = Annotated[
     typer.Option(metavar="FILE", help="Chats, prompts or plain text. By default the model writes its own."),
 ]
 CalibrationTokens = Annotated[
-    int | None, typer.Option(help="How much text to calibrate on.  [default: 16384, or 2048 an expert]")
+    int | None, typer.Option(help="How much text to calibrate on.  [default: 16384, more for a MoE]")
 ]
 Seed = Annotated[int, typer.Option(help="Of the calibration text, and of a merge's chances.")]
 

@@ -96,7 +96,10 @@ class Rig(Settings):
     layers: PositiveInt | None = None
     """Keep this many of its layers. Only the shards that hold them are downloaded."""
     pack: Pack = "all"
-    """Whether to quantize the routed `experts`, or `all` linear layers."""
+    """Whether to quantize the routed `experts`, or `all` linear layers.
+
+    Unset, a model under `pretrained` has its experts packed, or all of it if it has none.
+    """
     rounding: Method = "nearest"
     """How the base is rounded."""
     calibration: str | None = None
