@@ -151,8 +151,8 @@ def test_drawing_at_the_ends_of_luck_greedily_and_where_a_whole_run_is_cut(norma
 def test_convolving_over_a_tree_in_training(monkeypatch, normal, taps):
     tree = TokenTree([[1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 7], [1, 2, 8, 9], [1, 3], [2, 1]])
     x, weight, weights = normal(len(tree), 5).requires_grad_(), normal(5, taps), normal(len(tree), 5)
-    found = recurrence.TreeRecurrence(tree, x.device).convolve(x, weight)
+    found = recurrence.TreeRecurrence(tree, x.device, x.dtype).convolve(x, weight)
     assert found.grad_fn.name() == "ConvolveBackward"
     monkeypatch.setattr(recurrence, "runs_triton", lambda _: False)
-    expected = recurrence.TreeRecurrence(tree, x.device).convolve(x, weight)
+    expected = recurrence.TreeRecurrence(tree, x.device, x.dtype).convolve(x, weight)
     torch.testing.assert_close(*((y, *torch.autograd.grad(y, x, weights)) for y in (found, expected)))

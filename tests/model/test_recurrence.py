@@ -38,7 +38,7 @@ def check(tree, size, device="cpu", dtype=torch.float32, tolerance=1e-5):
     decay, rate = -torch.rand(len(tree), 4) * torch.tensor([0.01, 0.3, 2, 50]), torch.rand(len(tree), 4)
     inputs = [x.requires_grad_() for x in (q, k, v, decay, rate)]
     moved = [x.to(device, torch.float32 if x is decay else dtype) for x in inputs]
-    out = TreeRecurrence(tree, torch.device(device)).recur(*moved).float().cpu()
+    out = TreeRecurrence(tree, torch.device(device), dtype).recur(*moved).float().cpu()
     found = torch.cat([out[path] for path in tree.paths])
     by_value_head = q.repeat_interleave(2, 1), k.repeat_interleave(2, 1), v, decay, rate
     expected = torch.cat(
@@ -70,7 +70,7 @@ def test_results_and_gradients_over_a_tree_are_those_of_each_sequence_alone(monk
 def test_the_convolution_sees_a_tokens_ancestors_and_nothing_before_its_root():
     tree = forked(0, 12)
     x, weight = torch.randn(len(tree), 5), torch.randn(5, 4)
-    found = TreeRecurrence(tree, torch.device("cpu")).convolve(x, weight)
+    found = TreeRecurrence(tree, torch.device("cpu"), x.dtype).convolve(x, weight)
     for path in tree.paths:
         expected = functional.conv1d(functional.pad(x[path].T, (3, 0)), weight[:, None], groups=5).T
         torch.testing.assert_close(found[path], expected)
@@ -100,7 +100,7 @@ def test_waves_reach_flash_linear_attention_in_a_form_that_it_accepts(monkeypatc
         return torch.cat([out for out, _ in runs], 1), torch.cat([state for _, state in runs])
 
     monkeypatch.setattr(chunk.ChunkGatedDeltaRuleFunction, "apply", apply)
-    monkeypatch.setattr(recurrence, "has_kernels", lambda _: True)
+    monkeypatch.setattr(recurrence, "has_kernels", lambda *_: True)
     check(tree, 8)
 
 

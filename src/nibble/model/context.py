@@ -1,6 +1,7 @@
 """Which earlier tokens each token meets: the interfaces, the indexer's choice, and training's form."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cache, cached_property, partial
 from typing import Protocol
 
 import numpy as np
@@ -172,14 +173,14 @@ class TreeContext:
         return torch.cat([attend_chunk(*chunk) for chunk in chunks])
 
     def convolve(self, layer: int, x_TC: Tensor, weight_CW: Tensor) -> Tensor:
-        return self._recurrence.convolve(x_TC, weight_CW)
+        return self._recurrence(x_TC.dtype).convolve(x_TC, weight_CW)
 
     def recur(self, layer: int, *inputs: Tensor) -> Tensor:
-        return self._recurrence.recur(*inputs)
+        return self._recurrence(inputs[0].dtype).recur(*inputs)
 
     @cached_property
-    def _recurrence(self) -> TreeRecurrence:
-        return TreeRecurrence(self._tree, self.positions.device)
+    def _recurrence(self) -> Callable[[torch.dtype], TreeRecurrence]:
+        return cache(partial(TreeRecurrence, self._tree, self.positions.device))
 
     def _visible(self, queries: slice, keys: slice | Tensor) -> Tensor:
         query_Q1 = self._numbers[queries].unsqueeze(1)

@@ -43,8 +43,8 @@ def waves(tree: TokenTree, longest: int) -> list[Wave]:
 
 
 class TreeRecurrence:
-    def __init__(self, tree: TokenTree, device: torch.device) -> None:
-        self._device, self._has_kernels = device, has_kernels(device)
+    def __init__(self, tree: TokenTree, device: torch.device, dtype: torch.dtype) -> None:
+        self._device, self._has_kernels = device, has_kernels(device, dtype)
         self._waves = waves(tree, len(tree) if self._has_kernels else TOKENS_A_CHUNK[device.type])
         self._origins = [torch.tensor(wave.origins, device=device) for wave in self._waves]
         self._tree = tree
@@ -106,9 +106,9 @@ class TreeRecurrence:
         return [(on_host.to(self._device), on_host) for on_host in bounds]
 
 
-def has_kernels(device: torch.device) -> bool:
-    """Whether flash-linear-attention runs here."""
-    return device.type == "cuda" and runs_triton(device)
+def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether flash-linear-attention serves. It would multiply fp32 as TF32, and gradients be 1% off."""
+    return device.type == "cuda" and dtype != torch.float32 and runs_triton(device)
 
 
 def lacks_gated_backward() -> bool:

@@ -82,8 +82,9 @@ class GatedDeltaNet(Mixer):
         kept += tokens * batch.hidden * batch.adapts(*inputs) + sum(batch.lora(m, tokens) for m in inputs)
         kept += batch.lora(f"{prefix}.out_proj", tokens, with_input=True)
         matrix = heads * self.key_size * self.value_size
-        if batch.device == "cpu":  # Each chunk keeps the state before it, and is computed again in backward.
-            chunk = min(TOKENS_A_CHUNK["cpu"], tokens)
+        if batch.device == "cpu" or batch.size == FP32:
+            # Each chunk keeps the state before it, and is computed again in backward.
+            chunk = min(TOKENS_A_CHUNK[batch.device], tokens)
             kept += -(-tokens // chunk) * matrix * FP32
             widths = 5 * chunk + 6 * self.key_size + 5 * self.value_size
             rule = channels + FP32 * (chunk * heads * widths + 3 * matrix)
