@@ -47,7 +47,7 @@ def test_a_rig_hands_its_rounding_to_quantize(tmp_path):
 
 def test_the_default_arms_run_at_their_first_seed_unless_they_share_the_rigs():
     assert [run.seed for run in runs_of("seed=7").default_runs] == [7, 7]
-    assert [run.seed for run in runs_of("seed=7", "default_arms_share_seed=false").default_runs] == [300, 300]
+    assert [run.seed for run in runs_of("seed=7", "default_arms_share_seed=false").default_runs] == [500, 500]
 
 
 def test_the_studys_seeds_are_none_that_chose_a_setting():

@@ -27,20 +27,20 @@ rl:
 study:
   # Precision and limits. All four stop at 120 steps: later, most seeds only sit at the flag, and look alike.
   nvfp4:
-    seeds: &twenty [300, 301, 302, 303, 304, 305, 306, 307, 308, 309, 310, 311, 312, 313, 314, 315, 316, 317, 318, 319]
+    seeds: &twenty [500, 501, 502, 503, 504, 505, 506, 507, 508, 509, 510, 511, 512, 513, 514, 515, 516, 517, 518, 519]
     rl: &plain {max_step_kl: null, steps: 120}
   bf16: {seeds: *twenty, quantized: false, rl: &unscored {<<: *plain, evaluation_samples: 0}}
   wide:
-    seeds: &ten [300, 301, 302, 303, 304, 305, 306, 307, 308, 309]
+    seeds: &ten [500, 501, 502, 503, 504, 505, 506, 507, 508, 509]
     base:
       shape: {hidden_size: 384, intermediate_size: 1024, moe_intermediate_size: 192, num_attention_heads: 8}
     rl: *unscored
   prompts: {seeds: *ten, rl: {<<: *unscored, groups: 4, mario: {levels: [1-1, 2-1, 3-1, 4-1]}}}
 
-  # Collapse. The sweep chose the one setting of all four arms.
+  # Collapse. The sweep chose the one setting of all four arms, on runs of this length.
   dapo:
     seeds: *twenty
-    rl: &dapo {max_step_kl: null, lr: 0.0015, clip_grad: 0.15, updates: 1, evaluation_samples: 0}
+    rl: &dapo {max_step_kl: null, steps: 150, lr: 0.0015, clip_grad: 0.15, updates: 1, evaluation_samples: 0}
   dapo-entropy: {seeds: *twenty, rl: {<<: *dapo, entropy_bonus: 0.1}}
   grpo:
     seeds: *twenty
