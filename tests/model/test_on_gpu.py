@@ -93,7 +93,8 @@ def test_loss_and_gradients_in_fp32_are_the_cpus(folders, errors, name, experts)
 def test_every_familys_scores_and_gradients_in_fp32_are_the_cpus(name):
     expected = scores_and_gradients(made_up(CONFIGS[name], "all"), forking(60))
     found = scores_and_gradients(made_up(CONFIGS[name], "all", device=CARD, recomputed_layers=1), forking(60))
-    assert worst_error(found, expected) < 1e-4
+    # On the CPU alone, another size of chunk moves a delta net's worst factor by up to 5e-5. TF32 gives 1e-2.
+    assert worst_error(found, expected) < (5e-4 if read_architecture(CONFIGS[name]).state(1) else 1e-4)
 
 
 @pytest.mark.parametrize("experts", ["each", "shared-outer"])
