@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.distributed as dist
+from made_up_models import CONFIGS
 
 from nibble.errors import Refusal
 from nibble.memory import profiler
@@ -54,6 +55,15 @@ def test_the_plan_is_within_5_percent_of_the_allocator(small, overrides):
     assert measurement.steps
     for load, (reading, _) in measurement.steps.items():
         assert plan(replace(setup, load=load)).peak == pytest.approx(reading.peak, rel=0.05)
+
+
+@pytest.mark.parametrize("window", [None, 500])
+def test_the_plan_of_one_long_sequence_is_within_5_percent_of_the_allocator(tmp_path, window):
+    config = CONFIGS["mistral"] | {"sliding_window": window, "max_position_embeddings": 2048, "head_dim": 64}
+    config |= {"num_hidden_layers": 8, "hidden_size": 256, "intermediate_size": 512}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    setup = on_cpu(str(tmp_path), 1500)
+    assert plan(setup).peak == pytest.approx(profiler.measure(setup).steps["balanced"][0].peak, rel=0.05)
 
 
 @pytest.mark.parametrize(("tokens", "scratch_gb"), [(128, 0), (32, 1)], ids=["the update", "the sampler"])

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from in_transformers import check_against_transformers, config_of, every_projection, in_transformers
+from made_up_models import CONFIGS, made_up, scores_and_gradients, worst_error
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from tiny_families import FAMILIES, LLAMA3, SIZES, TOWERS, VARIANTS, WRAPPED, YARN
@@ -67,6 +68,14 @@ def test_logits_lora_gradients_and_greedy_samples_match_transformers(tiny, monke
     model = adapted(tiny(name, packed), targets=every_projection(tiny(name)), recompute=not packed)
     assert any("o_proj.weight" in key for key in model.held) != packed
     check_against_transformers(tiny(name, packed), results_of(model))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_long_sequence_by_itself_gets_the_scores_and_gradients_that_chunks_give(monkeypatch, name):
+    model, tokens = made_up(CONFIGS[name]), random_tokens(40).tolist()
+    expected = scores_and_gradients(model, [Example(tokens[:3], tokens[3:])])
+    monkeypatch.setattr(context, "KEYS_WORTH_RECOMPUTING", 16)
+    assert worst_error(scores_and_gradients(model, [Example(tokens[:3], tokens[3:])]), expected) < 5e-4
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -84,7 +84,7 @@ class Activations:
             else self.setup.sequence_tokens or self.setup.tokens
         )
 
-    def attending(self, heads: int, kv_heads: int, key_size: int, value_size: int) -> Cost:
+    def attending(self, heads: int, kv_heads: int, key_size: int, value_size: int, reach: int | None) -> Cost:
         tokens, size, kept = self.tokens, self.size, 0
         q, v = (tokens * heads * width * size for width in (key_size, value_size))
         # Where keys and values differ in width, the CPU has no fused attention, and keeps the probabilities.
@@ -100,6 +100,8 @@ class Activations:
                 (pair * queries + key) * min(keys, queries + longest * 2 // 3)
                 for queries, keys in self._chunks()
             )
+        elif self.device == "cpu" and not unfused and min(longest, reach or tokens) >= tokens:
+            return Cost(v + tokens * heads * FP32, 2 * (q + v))  # One causal call, with no chunks.
         return Cost(kept, 3 * (q + v) + chunk * (3 * pair + 2))
 
     def _feed_forward(self, layer: int) -> Cost:

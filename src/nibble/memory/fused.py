@@ -24,9 +24,9 @@ class FusedActivations(Activations):
         chunk = min(self.tokens**2, INDEX_SCORES_A_CHUNK) * (FP32 + 2 * INT32 + 3)
         return Cost(self.tokens**2 // 8, self.tokens * heads * head_size * self.size + chunk)
 
-    def attending(self, heads: int, kv_heads: int, key_size: int, value_size: int) -> Cost:
+    def attending(self, heads: int, kv_heads: int, key_size: int, value_size: int, reach: int | None) -> Cost:
         if not self._takes_flex:
-            return super().attending(heads, kv_heads, key_size, value_size)
+            return super().attending(heads, kv_heads, key_size, value_size, reach)
         gradients = self.tokens * (heads + kv_heads) * (key_size + value_size) * self.size
         return Cost(self.tokens * heads * (value_size * self.size + FP32), gradients)
 

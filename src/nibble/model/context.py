@@ -113,6 +113,13 @@ def _attend(q_QHK: Tensor, k_KHK: Tensor, v_KHV: Tensor, visible_QK: Tensor, sca
     )
 
 
+def _attend_causally(q_THK: Tensor, k_THK: Tensor, v_THK: Tensor, scale: float) -> Tensor:
+    """With no mask to keep, the CPU's fused kernel is linear in memory, and nothing has to be recomputed."""
+    q, k, v = (x.transpose(0, 1).unsqueeze(0) for x in (q_THK, k_THK, v_THK))
+    out_1HTK = functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+    return out_1HTK.squeeze(0).transpose(0, 1)
+
+
 class TreeContext:
     """Each token sees its ancestors. Queries go a chunk at a time, so memory is linear in their number."""
 
@@ -124,6 +131,9 @@ class TreeContext:
         self.positions = torch.from_numpy(tree.depths).to(device)
         self.longest = int(tree.depths.max()) + 1
         self._tree = tree
+        self._is_one_long_sequence = (
+            device.type == "cpu" and len(tree) == self.longest > KEYS_WORTH_RECOMPUTING
+        )
         self._ends = torch.from_numpy(tree.ends).to(device)
         self._chosen: dict[int | None, list[Tensor]] = {}
         self._chunks: list[tuple[slice, slice | Tensor]] = []
@@ -153,6 +163,10 @@ class TreeContext:
         selected_by: int | None,
         window: int | None = None,
     ) -> Tensor:
+        masked = selected_by in self._chosen or bool(window and window < self.longest)
+        if self._is_one_long_sequence and not masked and k_THK.shape[2] == v_THV.shape[2]:
+            return _attend_causally(q_THK, k_THK, v_THV, scale)
+
         # Keys and values are arguments: held by a closure, they would outlive a layer that is recomputed.
         def attend_chunk(number: int, q_QHK: Tensor, k_THK: Tensor, v_THV: Tensor) -> Tensor:
             queries, keys = self._chunks[number]

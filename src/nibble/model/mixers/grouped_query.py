@@ -74,7 +74,7 @@ class GroupedQueryAttention(Mixer):
         kept = (q + k) * (1 + self.norms) + k + sum(batch.lora(module, tokens) for module in inputs)
         kept += tokens * batch.hidden * batch.adapts(*inputs)
         kept += 3 * q * self.gated  # The gates beside the queries, their sigmoids, and what those scale.
-        attending = batch.attending(heads, kv_heads, self.key_size, self.value_size)
+        attending = batch.attending(heads, kv_heads, self.key_size, self.value_size, self.window)
         kept += attending.kept + batch.lora(f"{prefix}.o_proj", tokens, with_input=True)
         output = 2 * q + tokens * batch.hidden + batch.unpacked(f"{prefix}.o_proj.weight")
         return Cost(kept, max(attending.passing, output))

@@ -54,8 +54,8 @@ class MicroBatch(Protocol):
     def unpacked(self, name: str) -> int:
         """The copy of a weight that its product makes."""
 
-    def attending(self, heads: int, kv_heads: int, key_size: int, value_size: int) -> Cost:
-        """Attention itself, from this rank's queries, keys and values."""
+    def attending(self, heads: int, kv_heads: int, key_size: int, value_size: int, reach: int | None) -> Cost:
+        """Attention itself, from this rank's queries, keys and values. A query meets at most `reach` keys."""
 
     def choosing(self, heads: int, head_size: int, topk: int) -> Cost:
         """An indexer's choice of keys."""

@@ -90,7 +90,8 @@ class LatentAttention(Mixer):
             kept += batch.lora(f"{prefix}.{module}", batch.own_tokens, with_input=True)
         for module in ("q_proj", "q_b_proj", "kv_b_proj", "o_proj"):
             kept += batch.lora(f"{prefix}.{module}", tokens, with_input=True)
-        attending = batch.attending(heads, heads, self.key_size, self.value_size)
+        reach = self.indexer.topk if self.indexer else None
+        attending = batch.attending(heads, heads, self.key_size, self.value_size, reach)
         output = v + q + tokens * batch.hidden + batch.unpacked(f"{prefix}.o_proj.weight")
         choosing = q + self._choice(layer, batch).passing
         return Cost(kept + attending.kept, max(attending.passing, choosing, output))
