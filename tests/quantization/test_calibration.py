@@ -43,13 +43,14 @@ def test_nearest_is_the_default_and_names_the_better_choices(glm, nibble, tmp_pa
     assert sum("search" in line and "calibrated" in line for line in said.splitlines()) == 1
 
 
-def test_search_lowers_the_error_of_a_model_that_nibble_cannot_run(glm, report_of, tmp_path):
+def test_search_lowers_the_error_of_a_model_that_nibble_cannot_run(glm, report_of, tmp_path, capsys):
     config = shutil.copytree(glm, tmp_path / "odd") / "config.json"
     config.write_text(config.read_text().replace("glm_moe_dsa", "unheard_of"))
     plain, searched = (
         api.quantize(config.parent, tmp_path / way, rounding=way) for way in ("nearest", "search")
     )
     assert report_of(searched)["relative_error"] < 0.9 * report_of(plain)["relative_error"]
+    assert capsys.readouterr().err.count("can pack this model, but not train it") == 2
     with pytest.raises(Refusal, match=r"calibration runs the model.*'unheard_of' is not supported"):
         api.quantize(config.parent, tmp_path / "calibrated", rounding="calibrated")
 

@@ -9,6 +9,7 @@ from nibble.checkpoint.export import plan_merge
 from nibble.checkpoint.names import Pack, module_of
 from nibble.checkpoint.rewrite import Rewrite
 from nibble.errors import Refusal
+from nibble.model.families import read_architecture
 from nibble.quantization.grid import search
 from nibble.quantization.merging import ByChance
 from nibble.quantization.settings import RoundingSettings
@@ -30,7 +31,12 @@ def quantize(
         raise Refusal(
             f"{model} is in NVFP4 already, so there is nothing to round; start from its unpacked model"
         )
-    return _rounded_by(plan, settings).write(target, "quantize")
+    plan = _rounded_by(plan, settings)
+    try:
+        read_architecture(plan.source.config)
+    except Refusal as refusal:
+        notice(f"warning: nibble can pack this model, but not train it: {refusal}")
+    return plan.write(target, "quantize")
 
 
 def merge(
@@ -63,7 +69,6 @@ def _rounded_by(plan: Rewrite, settings: RoundingSettings) -> Rewrite:
     if settings.rounding == "stochastic":
         return replace(plan, rounding="stochastic", pack_band=search, rounder=ByChance(plan, settings.seed))
     # Megatron takes seconds to import, which the other methods need not wait for.
-    from nibble.model.families import read_architecture
     from nibble.quantization.calibration import Calibrator
 
     try:
