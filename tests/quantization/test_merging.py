@@ -90,6 +90,8 @@ def test_an_effect_that_rounding_drowns_gets_a_warning(packed_glm, prose, tmp_pa
     assert re.search(
         "warning: rounding (lost|added more noise).*serve the adapter apart", capsys.readouterr().err
     )
+    api.export(packed_glm, faint, tmp_path / "own", merge="nvfp4", calibration_tokens=1024)
+    assert "give --calibration the file that you trained on" in capsys.readouterr().err
 
 
 def merge_of(size):
@@ -132,6 +134,8 @@ def test_a_model_that_cannot_be_run_still_merges_unless_calibration_is_asked_for
         ({"merge": "fp8"}, "merge must be one of"),
         ({"merge": "bf16", "rounding": "search"}, "rounding is for a merge into nvfp4"),
         ({"merge": "bf16", "consumer": "sglang"}, "give one of them"),
+        ({"merge": "nvfp4", "activation_scales": True}, "quantize the base with --activation-scales"),
+        ({"merge": "nvfp4", "calibration": "."}, "that is a folder"),
         ({"calibration": "text.txt"}, "calibration is for merge='nvfp4'"),
     ],
 )

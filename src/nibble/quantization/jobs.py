@@ -58,6 +58,11 @@ def merge(
     report = plan.write(target, "merge")
     if loss := _loss(report, into):
         notice(f"warning: {loss}; export without --merge, and serve the adapter apart")
+        if "kl" in report and not settings.calibration:
+            notice(
+                "That was measured on the model's own text, where the adapter may hardly act. "
+                "To judge it on your task, give --calibration the file that you trained on."
+            )
     return report
 
 
@@ -77,6 +82,11 @@ def _rounded_by(plan: Rewrite, settings: RoundingSettings) -> Rewrite:
         raise Refusal(f"calibration runs the model, and {refusal}") from None
     calibrator = Calibrator(plan, architecture, settings)
     outside = sorted(name for name in plan.packed if name not in calibrator.names)
+    if settings.activation_scales and outside and plan.factors:
+        raise Refusal(
+            f"a merge does not calibrate {module_of(outside[0])}, so it has no activation scale for it; "
+            "quantize the base with --activation-scales, and the merge keeps them"
+        )
     if settings.activation_scales and outside:
         raise Refusal(f"{module_of(outside[0])} is not calibrated, so it has no activation scale")
     if searched := list(filter(plan.rounds, outside)):
@@ -87,7 +97,7 @@ def _rounded_by(plan: Rewrite, settings: RoundingSettings) -> Rewrite:
 def _require_file(settings: RoundingSettings) -> None:
     """Before a download that may take hours."""
     if (file := settings.calibration) and not file.is_file():
-        raise Refusal(f"there is no calibration file {file}")
+        raise Refusal(f"there is no calibration file {file}{': that is a folder' if file.is_dir() else ''}")
 
 
 def _loss(report: dict[str, Any], into: str) -> str | None:
@@ -97,14 +107,14 @@ def _loss(report: dict[str, Any], into: str) -> str | None:
         if kept >= LEAST_KEPT and report["kl"] > report["base"]["kl"]:
             return "rounding added more noise than the adapter has effect on the held-out text"
         return (
-            f"rounding lost {share} of the adapter's effect, and kept {kept:.0%}"
+            f"rounding lost {share} of the adapter's effect, and kept {kept:z.0%}"
             if kept < LEAST_KEPT
             else None
         )
     if "update_kept" not in report:
         return None
     if (kept := report["update_kept"]) < 0.9:
-        return f"rounding lost {'most' if kept < 0.5 else 'part'} of the update, and kept {kept:.0%}"
+        return f"rounding lost {'most' if kept < 0.5 else 'part'} of the update, and kept {kept:z.0%}"
     # bf16's noise is that of any model held in bf16, and stochastic steps add far less than packing did.
     is_noisy = (
         into == "nvfp4"
