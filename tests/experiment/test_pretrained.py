@@ -46,3 +46,5 @@ def test_the_rig_judges_each_rounding_against_bf16_and_records_that(glm, tmp_pat
         assert (recorded / f"figures/{name}.png").exists()
     logs = recorded.glob("study/*/seed0/sft/metrics.jsonl")
     assert len({json.loads(log.read_text().splitlines()[0])["held_out_loss_before"] for log in logs}) == 3
+    rewards = {json.loads(run.read_text())["reward"] for run in recorded.glob("study/*/seed0/rl/run.json")}
+    assert rewards == {"exercises.py:correct"}

@@ -37,10 +37,10 @@ def _command() -> str | None:
         start = ["python", str(program.relative_to(CHECKOUT))]
     else:
         return None
-    return shlex.join([*start, *map(_without_this_machine, sys.argv[1:])])
+    return shlex.join([*start, *map(without_this_machine, sys.argv[1:])])
 
 
-def _without_this_machine(argument: str) -> str:
+def without_this_machine(argument: str) -> str:
     """Records are passed around. A URL becomes `URL`, and a whole path its end: from here on, or its name."""
 
     def end_of(match: re.Match[str]) -> str:

@@ -1,11 +1,13 @@
 """Copies a rig's finished results, and nothing large, to where they are committed."""
 
+import re
 import shutil
 from pathlib import Path
 
 from nibble.experiment.study.rig import DEFAULT_ARM, QUANTIZER_REPORT, RigFolder
 from nibble.experiment.study.slim import slim_log
 from nibble.system import files
+from nibble.system.provenance import without_this_machine
 from nibble.system.records import first_bytes, holds_record, is_alike, keys_of, require_replaceable
 
 RECORDS = (
@@ -42,9 +44,17 @@ def record(source: Path, target: Path) -> int:
         with files.atomic_path(target / copy) as draft:
             if copy.parts[0] in ("study", "sweep") and copy.name == "metrics.jsonl":
                 draft.write_bytes(slim_log(source / original, arm=copy.parts[-4]))
+            elif copy.name == "run.json":
+                draft.write_bytes(_with_short_paths((source / original).read_bytes()))
             else:
                 shutil.copyfile(source / original, draft)
     return len(copies)
+
+
+def _with_short_paths(run: bytes) -> bytes:
+    """A run names its inputs as they were given, and the workflow gives a reward file by its whole path."""
+    whole_paths = re.compile(rb'"(?:model|adapter|data|eval_data|reward)": "/[^"]*"')
+    return whole_paths.sub(lambda field: without_this_machine(field[0].decode()).encode(), run)
 
 
 def _is_read(copy: Path) -> bool:
