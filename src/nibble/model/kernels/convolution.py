@@ -47,7 +47,7 @@ class Convolve(torch.autograd.Function):
         return _summed(x_TC, ctx.weight_WC, forward)
 
     @staticmethod
-    def backward(ctx: Any, gradient_TC: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient_TC: Tensor) -> tuple[Tensor, None, None, None]:
         return _summed(gradient_TC, ctx.weight_WC, ctx.links), None, None, None
 
 
