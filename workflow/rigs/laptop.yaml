@@ -3,7 +3,7 @@ seed: 0
 threads: 1 # The matrices are too small to gain from more, and two jobs then fit two cores.
 pack: all
 memory_tokens: 768
-demos: sft # As in the recorded study, whose band the report draws. The study below is planned on `opening`.
+demos: opening # So that held-out loss has something to fall by.
 
 base:
   steps: 200
