@@ -51,7 +51,7 @@ def plan(setup: Setup) -> MemoryPlan:
         return MemoryPlan(weights, adapter, adapter, 2 * adapter, kept, buffers)
 
     # Kept apart, each term has a gradient of its own, and one more is being made or summed.
-    terms = 1 + bool(settings.entropy_bonus) + bool(settings.kl_coefficient)
+    terms = 1 + settings.extra_terms
     gradients = adapter * (terms + 1 if terms > 1 and settings.split_gradients else 1)
     # The best adapter so far, the KL term's reference and a swap stay in the host's memory.
     snapshots = adapter * (2 + bool(settings.kl_coefficient)) if setup.device == "cpu" else 0

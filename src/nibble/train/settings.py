@@ -175,3 +175,8 @@ class RlSettings(TrainSettings):
         if self.overlong_tokens > self.max_tokens:
             raise ValueError(f"overlong_tokens cannot exceed max_tokens, which is {self.max_tokens}")
         return self
+
+    @property
+    def extra_terms(self) -> int:
+        """How many terms the loss has beside the policy's. They act even where no token has an advantage."""
+        return bool(self.entropy_bonus) + bool(self.kl_coefficient)

@@ -45,7 +45,7 @@ class Policy:
             with self.as_it_was(self.reference):
                 experience.take_reference()
         # With no gradient, a step would only wear down Adam's estimates and make a later one too large.
-        if not (experience.has_advantages or settings.entropy_bonus or settings.kl_coefficient):
+        if not (experience.has_advantages or settings.extra_terms):
             with torch.no_grad():
                 figures = self._accumulate(experience, is_first=True)
             return figures | {"grad_norm": 0.0, "policy_grad_norm": 0.0}
@@ -60,7 +60,7 @@ class Policy:
     def _descend(self, step: int, experience: Experience, is_first: bool) -> dict[str, float]:
         figures = self._accumulate(experience, is_first)
         figures |= self.optimizer.step(step, figures["loss"])
-        if not (self.settings.entropy_bonus or self.settings.kl_coefficient):
+        if not self.settings.extra_terms:
             figures["policy_grad_norm"] = figures["grad_norm"]
         return figures
 
