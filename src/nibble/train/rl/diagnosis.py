@@ -63,7 +63,7 @@ class Detector:
 
     def __init__(self) -> None:
         self._uniform_steps = 0
-        self._last_said: State | None = None
+        self._said: set[State] = set()
         self._said_cut_off = False
 
     def observe(self, state: State, limits: Sequence[Limit] = ()) -> str | None:
@@ -72,8 +72,8 @@ class Detector:
             self._said_cut_off = True
             said.append(_cut_off_advice(limits))
         self._uniform_steps = 0 if state in ("learning", "cut-off") else self._uniform_steps + 1
-        if self._uniform_steps >= STEPS_BEFORE_SPEAKING and state != self._last_said:
-            self._last_said = state
+        if self._uniform_steps >= STEPS_BEFORE_SPEAKING and state not in self._said:
+            self._said.add(state)
             said.append(f"Groups have been uniform for {self._uniform_steps} steps. {ADVICE[state]}")
         return " ".join(said) or None
 
