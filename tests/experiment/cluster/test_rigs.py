@@ -59,7 +59,7 @@ def test_the_profile_alone_plans_the_whole_model_on_two_nodes(dry_run):
     assert dict(dapo.model.parallel) == {"tp": 4, "ep": 4, "etp": 2} and dapo.model.backend == "te"
     assert f"--prompt={dapo.mario.prompt}" in found["demos"][0]
     assert len(re.findall(r"resources:.*nodes=2.*--gpus-per-node=8", printed)) == 2
-    assert "about 2,875 GB" in printed and "Nodes: 2 of 8 GPUs" in printed
+    assert "about 2,875 GB" in printed and "Nodes: 2, with 8 GPUs each" in printed
 
 
 def test_a_users_own_profile_gives_its_account_and_partition_and_no_more(dry_run, tmp_path):
@@ -189,7 +189,7 @@ def test_by_the_planner_one_node_of_any_of_three_cards_holds_the_sampler_too(nib
     settings = [f"--set={setting}" for setting in overrides(runs.main.arguments("rl"))]
     plan = json.loads(nibble("memory", "glm52", "--rl", "--pack", runs.rig.pack, "--json", *settings))
     assert plan["cards"] == ["H100", "H200", "B200"] and plan["parts_gb"]["sampler"] > 0
-    assert any(line.startswith("Nodes: 1 of 8 GPUs") for line in describe_needs(runs))
+    assert any(line.startswith("Nodes: 1, with 8 GPUs each") for line in describe_needs(runs))
 
 
 def test_the_one_node_rig_runs_the_same_experiment():
@@ -197,3 +197,9 @@ def test_the_one_node_rig_runs_the_same_experiment():
     for stage in ("sft", "rl"):
         assert one[stage] | {"model": None} == two[stage] | {"model": None}
     assert all(one[key] == two[key] for key in ("model", "pack", "study", "default_arms"))
+
+
+def test_the_default_target_names_the_arms_that_it_adds():
+    [line] = describe_needs(rig("laptop"))
+    assert "arms to compare with: grpo-entropy, bf16." in line
+    assert describe_needs(rig("laptop", default_arms=[])) == []

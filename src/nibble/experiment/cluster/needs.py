@@ -29,12 +29,17 @@ def describe_needs(runs: Runs) -> list[str]:
         largest = max(jobs.values(), key=lambda job: (job.nodes, job.gpus))
         hours = sum(counts[name] * job.nodes * job.gpus * job.minutes for name, job in jobs.items()) / 60
         lines.append(
-            f"Nodes: {largest.nodes} of {largest.gpus} GPUs; the time limits add up to {hours:,.0f} GPU-hours"
-            " for the default target"
+            f"Nodes: {largest.nodes}, with {largest.gpus} GPUs each; the time limits add up to {hours:,.0f}"
+            " GPU-hours for the default target"
         )
         lines += [
             f"  {counts[name]} x {name:8}  {job.nodes} node{'s' if job.nodes > 1 else ' '}  {job.gpus} GPUs"
             f"  {job.cpus:3} cores  {job.memory_gb:4} GB  {job.minutes:4} minutes"
             for name, job in jobs.items()
         ]
+    if arms := [arm for arm in rig.default_arms if arm in runs.study]:
+        lines.append(
+            f"The default target has arms to compare with: {', '.join(arms)}. Their own settings override"
+            " yours, and their reward may fall. --config default_arms=[] leaves them out."
+        )
     return lines + [f"Left out, since {rig.model} has no bf16 weights: {arm}" for arm in runs.left_out]
