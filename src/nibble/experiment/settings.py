@@ -88,6 +88,7 @@ class BaseSettings(SftSettings):
     lr: PositiveFloat = 2e-3
     warmup_steps: NonNegativeInt = 10
     decay: Literal["none", "linear"] = "linear"
+    """Whether the rate falls in a line to zero at `steps`."""
     examples: PositiveInt = 1000
     """How many random examples to learn from, where no `--data` is given."""
     deviation: PositiveFloat = 0.02
