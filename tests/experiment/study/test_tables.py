@@ -31,14 +31,22 @@ def test_the_study_shows_its_gaps_and_how_far_the_two_bases_differ(folder):
     folder.expect("grpo", 3)
     folder.json("quantization.json", {"relative_error": 0.0943, "layers": {}, "modules": {}})
     arms = table(folder, "Arms of the study")
-    assert arms.rows == [("grpo", "2 of 3", "170, 500, -", "2", "1", "1 of 2 [3%, 97%]")]
+    assert arms.rows == [("grpo", "2 of 3", "170, 500, -", "335 [-707, 1377]", "2", "1", "1 of 2 [3%, 97%]")]
     assert "9.43%" in arms.note
 
 
 def test_the_guard_is_set_against_the_rate_that_it_amounts_to(folder):
     folder.arm("guarded", [[500, 600, 700, 1000], [500, 600, 700, 1200]], step_scale=[1, 0.5, 0.5, 0])
     folder.arm("slower", [[500, 600, 700, 800]] * 2)
-    assert table(folder, "What max_step_kl did").rows == [("guarded", "0.002", "75.0%", "25.0%", "0.001")]
+    assert table(folder, "What max_step_kl did").rows == [
+        ("guarded", "0.002", "75.0%", "25.0%", "1", "0.001")
+    ]
     # Differences of 200 and 400 have a standard error of 100, and Student's t with one degree is 6.31.
     [row] = table(folder, "What each change is worth").rows
     assert row[1:] == ("guarded less slower", "2", "+300 [-331, +931]", "+75 [-82.8, +233]")
+
+
+def test_a_stall_counts_the_updates_taken_back_in_a_row_within_one_run(folder):
+    folder.arm("guarded", [[500] * 7] * 2, step_scale=[0, 0, 1, 0, 0.5, 0, 0])
+    [row] = table(folder, "What max_step_kl did").rows
+    assert row[4] == "2"

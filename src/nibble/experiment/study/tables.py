@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 
@@ -97,24 +98,23 @@ def _arms(rig: RigFolder) -> Table:
         if "rl" not in rig.study.stages(arm):
             continue
         runs = rig.study.runs(arm)
+        ends = {seed: measures.last_tenth(run.reward) for seed, run in runs.items()}
         rows.append(
             (
                 arm,
                 f"{len(runs)} of {len(planned)}",
-                ", ".join(
-                    number(measures.last_tenth(runs[seed].reward)) if seed in runs else BLANK
-                    for seed in planned
-                ),
+                ", ".join(number(ends[seed]) if seed in ends else BLANK for seed in planned),
+                str(measures.interval(list(ends.values()))).replace("+", "") if runs else BLANK,
                 str(sum(bool(measures.plateaus(run)) for run in runs.values())) if runs else BLANK,
                 str(sum(bool(measures.find_collapse(run)) for run in runs.values())) if runs else BLANK,
                 measures.count_interval(sum(map(measures.fell, runs.values())), len(runs)) if runs else BLANK,
             )
         )
-    columns = ("arm", "whole logs", "reward in the last tenth, by seed", "with a plateau", "with a collapse")
+    columns = ("arm", "whole logs", "reward in the last tenth, by seed", "its mean")
     note = "A run fell if its last tenth is under half of its best tenth."
     if rig.quantization:
         note += f" Relative error of the NVFP4 weights against bf16: {rig.quantization.relative_error:.2%}."
-    return Table("Arms of the study", (*columns, "fell"), rows, note)
+    return Table("Arms of the study", (*columns, "with a plateau", "with a collapse", "fell"), rows, note)
 
 
 def _differences(rig: RigFolder) -> Table:
@@ -135,11 +135,15 @@ def _guard(rig: RigFolder) -> Table:
     rows: list[tuple[str, ...]] = []
     for arm in rig.study.plan:
         runs = list(rig.study.runs(arm).values())
-        if len(scales := np.concatenate([[], *(style.logged(run, "step_scale")[1] for run in runs)])):
+        by_run = [style.logged(run, "step_scale")[1] for run in runs]
+        if len(scales := np.concatenate([[], *by_run])):
             rate = runs[0].record.settings["lr"]
             shares = (f"{np.mean(scales < 1):.1%}", f"{np.mean(scales == 0):.1%}")
-            rows.append((arm, f"{rate:g}", *shares, number(rate * scales.mean())))
-    columns = ("arm", "learning rate", "updates shrunk", "taken back", "rate that this amounts to")
+            stalls = [len(list(steps)) for run in by_run for scale, steps in groupby(run) if scale == 0]
+            rows.append(
+                (arm, f"{rate:g}", *shares, str(max(stalls, default=0)), number(rate * scales.mean()))
+            )
+    columns = ("arm", "learning rate", "updates shrunk", "taken back", "most in a row", "rate in effect")
     return Table("What max_step_kl did", columns, rows, "The last is the rate times the mean of step_scale.")
 
 
