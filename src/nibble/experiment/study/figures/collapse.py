@@ -29,8 +29,9 @@ def cure(rig: RigFolder) -> Drawing | None:
     figure, axes = style.panels(2, len(arms), (max(2.6 * len(arms), 6), 5.4), sharey=True, sharex="row")
     for (top, bottom), (arm, runs) in zip(axes.T, arms.items(), strict=True):
         name, colour = style.ARMS[arm]
-        fallen = sum(measures.find_collapse(run) is not None for run in runs)
-        top.set_title(f"{name}\ncollapse in {fallen} of {len(runs)} seeds")
+        fallen = sum(map(measures.fell, runs))
+        collapsed = sum(measures.find_collapse(run) is not None for run in runs)
+        top.set_title(f"{name}\n{fallen} of {len(runs)} seeds fell\n{collapsed} collapsed to a plateau")
         for ax, key, label in ((top, "step", "RL step"), (bottom, "rollouts", "rollouts drawn")):
             style.draw_seeds(ax, [(run.series(key), run.reward) for run in runs], colour)
             for run in runs:
