@@ -141,7 +141,7 @@ class RlSettings(TrainSettings):
     """At 1, a step's first draw is made during the update before it. See
     docs/reference/sglang.md#drawing-while-training. It is refused with an environment."""
     max_step_kl: PositiveFloat | None = None
-    """The most nats by which a step may move each of its samples. See
+    """The most nats by which a step may move a sample, on average over its samples. See
     docs/reference/training.md#bounding-a-step. We recommend 1."""
     importance_cap: Annotated[float, Field(ge=1, le=LARGEST)] = 2.0
     """The cap of truncated importance sampling, for the gap between sampler and trainer."""

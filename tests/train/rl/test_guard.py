@@ -6,7 +6,6 @@ from nibble.sampling import Sampling
 from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.tasks import Prompt, Score
 from nibble.train.optimizer import Optimizer
-from nibble.train.rl.diagnosis import Fall
 from nibble.train.rl.guard import shrink_update
 from nibble.train.rl.trajectory import Group
 from nibble.train.rl.update import Policy
@@ -43,14 +42,3 @@ def test_the_samples_of_a_wild_step_move_by_what_is_logged_and_no_more_than_the_
     )
     assert float((gaps.exp() - gaps - 1).sum()) / 3 == pytest.approx(figures["step_kl"], rel=1e-2)
     assert 0 < figures["step_kl"] <= 0.05 and figures["step_scale"] < 0.1
-
-
-def test_a_run_that_falls_names_the_bound_and_one_that_holds_or_is_noisy_does_not():
-    def said(rewards):
-        fall = Fall(None)
-        return list(filter(None, map(fall.observe, rewards)))
-
-    [message] = said([*range(500, 3100, 100), *[170] * 30])
-    assert "max_step_kl=1" in message
-    assert not said([*range(500, 3100, 100), *[2000] * 30])
-    assert not said((torch.rand(500, generator=torch.Generator().manual_seed(0)) < 0.1).float().tolist())

@@ -8,7 +8,7 @@ from nibble.system import files
 from nibble.system.progress import notice
 from nibble.train.rl import figures, lag
 from nibble.train.rl.best import Best
-from nibble.train.rl.diagnosis import Detector, Fall, diagnose, limits_that_cut_all
+from nibble.train.rl.diagnosis import Detector, Fall, Stall, diagnose, limits_that_cut_all
 from nibble.train.rl.evaluation import evaluate
 from nibble.train.rl.groups import Player
 from nibble.train.rl.showing import shown_episodes
@@ -24,8 +24,8 @@ class Journal:
 
     def __init__(self, run: Run, player: Player, best: Best) -> None:
         self._run, self._player, self._best, self._counters = run, player, best, run.counters
-        self._settings, self._task, self._detector = player.settings, player.task, Detector()
-        self._fall = Fall(self._settings.max_step_kl)
+        self._settings, self._task, bound = player.settings, player.task, player.settings.max_step_kl
+        self._detector, self._fall, self._stall = Detector(bound), Fall(bound, run.job.out / "best"), Stall()
         self._held_out: dict[str, Any] | None = None
         self._task.remember_in(self._counters.setdefault("task", {}))
         if run.step == 0:
@@ -62,7 +62,9 @@ class Journal:
         self._counters["ahead"] = stored
         return {"lag": mean_lag}
 
-    def describe(self, step: int, drawn: Sequence[Group]) -> dict[str, Any]:
+    def describe(self, step: int, drawn: Sequence[Group], step_scale: float | None) -> dict[str, Any]:
+        if message := self._stall.observe(step_scale):
+            notice(f"Step {step}: {message}")
         found, state, first = figures.variety_figures(drawn), diagnose(drawn), drawn[0]
         if self._player.is_episodic:
             found |= figures.episode_figures(drawn)

@@ -54,7 +54,7 @@ def take_step(player: Player, policy: Policy, journal: Journal, step: int) -> di
         player.sampler.publish(step)
     if ahead:
         figures |= journal.keep_ahead(ahead(), lag.mean_lag(kept, step - 1))
-    return figures | journal.describe(step, drawn)
+    return figures | journal.describe(step, drawn, figures.get("step_scale"))
 
 
 def _check_episodic(task: EpisodicTask, template: Template, settings: RlSettings) -> None:

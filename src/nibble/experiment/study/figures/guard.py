@@ -31,5 +31,5 @@ def guard(rig: RigFolder) -> Drawing | None:
         figure,
         "GRPO with the entropy bonus, with and without a bound on each step. The lower rate is about what "
         "the bound amounts to on average. Thin lines are seeds, and thick lines their mean. A run that is "
-        "ruined in its first steps may have no best tenth to fall from, and then does not count as fallen.",
+        "ruined in its first steps has no good tenth to fall from, so there the count says little.",
     )

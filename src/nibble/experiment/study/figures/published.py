@@ -17,17 +17,21 @@ def collapse(rig: RigFolder, recorded: Recorded) -> Drawing | None:
     if not (own := rig.lone_runs.get(("rl", "grpo-entropy"))):
         return None
     figure, (axes,) = style.panels(1, 2, (9, 3.8), sharey=True)
+    bound = rig.main.run and rig.main.run.record.settings.get("max_step_kl")
+    main = f"your main run, with max_step_kl={bound:g}" if bound else "your main run"
     for ax, arm, run in zip(axes, ("grpo-entropy", "dapo"), (own, rig.main.run), strict=True):
-        _compare(ax, recorded, f"{rig.name}/rl", {arm: run}, {"dapo": "your main run"})
+        _compare(ax, recorded, f"{rig.name}/rl", {arm: run}, {"dapo": main})
         ax.set_title(style.ARMS[arm][0])
         style.count_axis(ax, "RL step")
         style.reward_axis(ax, own, "mean reward" if ax is axes[0] else None)
     style.legend_below(figure, *axes)
-    return Drawing(
-        figure,
+    caption = (
         "Published: GRPO with an entropy bonus collapses, and DAPO holds. "
-        f"{BANDS} The main run is DAPO at the rig's own settings, which are not the recorded arm's.",
+        f"{BANDS} The main run is DAPO at the rig's own settings, which are not the recorded arm's."
     )
+    if bound:
+        caption += " It alone bounds its steps with max_step_kl, so it does not show that DAPO holds."
+    return Drawing(figure, caption)
 
 
 def precision(rig: RigFolder, recorded: Recorded) -> Drawing | None:
