@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nibble.report.measures import interval, last_tenth
+from nibble.report.measures import has_fallen, interval, last_tenth
 
 RECORDS = Path(__file__).parents[2] / "results/reference"
 
@@ -69,3 +69,4 @@ def machine(hardware: dict[str, Any]) -> str:
 READERS = {each.__name__: each for each in (record, log, final_rewards)}
 FILTERS = {each.__name__: each for each in (where, only, fixed, percent, digits, span, over, machine)}
 FILTERS |= {"mean": mean, "interval": lambda differences: interval(list(differences))}
+FILTERS |= {each.__name__: each for each in (last_tenth, has_fallen)}

@@ -95,7 +95,11 @@ def best_tenth(values: np.ndarray) -> float:
 
 
 def fell(run: RunLog) -> bool:
-    return last_tenth(run.reward) < best_tenth(run.reward) / 2 > 0
+    return has_fallen(run.reward)
+
+
+def has_fallen(rewards: np.ndarray) -> bool:
+    return last_tenth(rewards) < best_tenth(rewards) / 2 > 0
 
 
 def reward_gain(run: RunLog) -> float:
