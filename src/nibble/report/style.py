@@ -69,10 +69,10 @@ def legend_entries(axes: Iterable[Axes]) -> list[Artist]:
     return list({handle.get_label(): handle for handle in handles}.values())
 
 
-def legend_below(figure: Figure, *axes: Axes) -> None:
-    """One legend for the figure, where it can hide no data."""
+def legend_below(figure: Figure, *axes: Axes, columns: int | None = None) -> None:
+    """One legend for the figure, where it can hide no data. By default it is one row."""
     if entries := legend_entries(axes):
-        figure.legend(handles=entries, loc="outside lower center", ncols=len(entries))
+        figure.legend(handles=entries, loc="outside lower center", ncols=columns or len(entries))
 
 
 def logged(run: RunLog, key: str) -> Curve:

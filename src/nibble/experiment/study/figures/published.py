@@ -24,7 +24,7 @@ def collapse(rig: RigFolder, recorded: Recorded) -> Drawing | None:
         ax.set_title(style.ARMS[arm][0])
         style.count_axis(ax, "RL step")
         style.reward_axis(ax, own, "mean reward" if ax is axes[0] else None)
-    style.legend_below(figure, *axes)
+    style.legend_below(figure, *axes, columns=2)
     caption = (
         "Published: GRPO with an entropy bonus collapses, and DAPO holds. "
         f"{BANDS} The main run is DAPO at the rig's own settings, which are not the recorded arm's."
