@@ -67,6 +67,8 @@ def machine(hardware: dict[str, Any]) -> str:
 
 
 READERS = {each.__name__: each for each in (record, log, final_rewards)}
-FILTERS = {each.__name__: each for each in (where, only, fixed, percent, digits, span, over, machine)}
-FILTERS |= {"mean": mean, "interval": lambda differences: interval(list(differences))}
-FILTERS |= {each.__name__: each for each in (last_tenth, has_fallen)}
+FILTERS = {
+    each.__name__: each
+    for each in (where, only, fixed, percent, digits, span, over, machine, mean, last_tenth, has_fallen)
+}
+FILTERS["interval"] = lambda differences: interval(list(differences))

@@ -66,9 +66,13 @@ def test_the_plan_of_one_long_sequence_is_within_5_percent_of_the_allocator(tmp_
     assert plan(setup).peak == pytest.approx(profiler.measure(setup).steps["balanced"][0].peak, rel=0.05)
 
 
-@pytest.mark.parametrize(("tokens", "scratch_gb"), [(128, 0), (32, 1)], ids=["the update", "the sampler"])
+@pytest.mark.parametrize(
+    ("tokens", "scratch_gb", "more"),
+    [(128, 0, ()), (32, 1, ()), (32, 0, ("lora.rank=64", "max_step_kl=1"))],
+    ids=["the update", "the sampler", "a bounded update"],
+)
 def test_the_plan_of_rl_is_within_5_percent_of_the_allocator_whichever_half_needs_more(
-    nibble, small, tokens, scratch_gb
+    nibble, small, tokens, scratch_gb, more
 ):
     settings = (
         "model.device=cpu",
@@ -76,6 +80,7 @@ def test_the_plan_of_rl_is_within_5_percent_of_the_allocator_whichever_half_need
         "group_size=16",
         "max_tokens=16",
         f"scratch_gb={scratch_gb}",
+        *more,
     )
     arguments = ("--pack=all", "--rl", "--measure", f"--tokens={tokens}", "--prompt-tokens=8", "--json")
     record = json.loads(nibble("memory", small, *arguments, *(f"--set={one}" for one in settings)))

@@ -53,7 +53,8 @@ def plan(setup: Setup) -> MemoryPlan:
     # Kept apart, each term has a gradient of its own, and one more is being made or summed.
     terms = 1 + settings.extra_terms
     gradients = adapter * (terms + 1 if terms > 1 and settings.split_gradients else 1)
-    # The best adapter so far, the KL term's reference and a swap stay in the host's memory.
+    # In the host's memory: the best adapter so far, the KL term's reference, and one copy that serves a swap
+    # or, under max_step_kl, holds the weights from before the update.
     snapshots = adapter * (2 + bool(settings.kl_coefficient)) if setup.device == "cpu" else 0
     sampler = 0
     if setup.prompt_tokens is not None:

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from nibble.report import measures
 from nibble.report.logs import read_run
@@ -47,6 +48,7 @@ def test_a_second_fall_is_named_only_after_a_recovery():
 
 def test_a_run_that_holds_or_is_only_noisy_has_not_fallen():
     assert not falls([*CLIMB, *[2000] * 30])
+    assert not falls((torch.rand(500, generator=torch.Generator().manual_seed(0)) < 0.1).float().tolist())
     random = np.random.default_rng(0)
     one_prompt_a_step = random.binomial(16, random.beta(0.5, 1, (100, 200))) / 16
     assert sum(bool(falls(rewards)) for rewards in one_prompt_a_step.tolist()) <= 3
