@@ -15,6 +15,7 @@ import tempfile
 import time
 import traceback
 from collections import Counter
+from contextlib import chdir
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -137,8 +138,7 @@ def drill(name, kills, moments):
 
 if __name__ == "__main__":
     record, total = [Path(name).resolve() for name in sys.argv[2:]], int(sys.argv[1])
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
         prepare()
         shares = {name: len(range(number, total, len(COMMANDS))) for number, name in enumerate(COMMANDS)}
         tallies = {name: drill(name, kills, random.Random(name)) for name, kills in shares.items()}
