@@ -2,6 +2,7 @@
 seed: 0
 pack: all
 memory_tokens: 768
+demos: opening # So that held-out loss has something to fall by.
 
 training:
   model: {device: cuda}
