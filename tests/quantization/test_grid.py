@@ -1,12 +1,16 @@
+from itertools import pairwise
+
 import pytest
 import torch
 
 from nibble.nvfp4 import Packed, dequantize, quantize
+from nibble.quantization import feedback
 from nibble.quantization.feedback import Metric, round_with_feedback
 from nibble.quantization.grid import search, snap, tensor_scale_for
 from nibble.quantization.statistics import Inputs
 
 GRID = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 def values(packed):
@@ -56,8 +60,9 @@ def test_extreme_weights_stay_finite_and_close(size):
         assert (values(packed) - weight).abs().max() <= max(0.7 * size, 1e-37)
 
 
-def test_feedback_is_gptq_as_published_given_its_scales():
+def test_the_first_pass_is_gptq_as_published_given_its_scales(monkeypatch):
     """The paper's form, in fp64: each column's error goes onward through the inverse of the moments."""
+    monkeypatch.setattr(feedback, "REVISITS", 0)
     weight, x = torch.randn(24, 160), correlated(1000, 160)
     moments = x.T @ x + 10 * torch.eye(160)
     metric = Metric.of(moments[None])
@@ -76,7 +81,25 @@ def test_feedback_is_gptq_as_published_given_its_scales():
     assert error < 0.25 * plain
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@each_device
+@pytest.mark.parametrize("loudest", [1, 1e4])
+def test_a_revisit_lowers_the_error_and_raises_no_rows(monkeypatch, device, loudest):
+    """Real inputs have a few columns that are thousands of times the others."""
+    weight, x = torch.randn(1, 96, 160), correlated(1000, 160) + 0.1 * torch.randn(1000, 160)
+    x[:, ::37] *= loudest
+    moments, costs = (x.T @ x)[None], []
+    moments[0].diagonal().mul_(1.01)
+    for revisits in range(3):
+        monkeypatch.setattr(feedback, "REVISITS", revisits)
+        scale = tensor_scale_for(weight.abs().amax((1, 2))).to(device)
+        packed = round_with_feedback(weight.to(device), Metric.of(moments.to(device)), scale)
+        error = (values(packed.to("cpu")) - weight).double()
+        costs.append((error @ moments.double() * error).sum(2))
+    for before, after in pairwise(costs):
+        assert (after <= 1.001 * before).all() and after.sum() < before.sum()
+
+
+@each_device
 def test_a_batch_of_experts_rounds_as_each_would_alone_on_the_cpu(device):
     weight = torch.randn(3, 32, 48) * torch.tensor([1, 10, 0.1])[:, None, None]
     moments = torch.stack([(x := correlated(200, 48, seed)).T @ x + torch.eye(48) for seed in range(3)])

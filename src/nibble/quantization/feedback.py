@@ -2,6 +2,7 @@
 
 A row's error e costs e H eᵀ, where H is the second moment of the inputs. With H = TᵀT and T lower triangular,
 that is a sum of squares whose k-th term has only columns up to k. Column k is rounded to make it least.
+That is greedy, so each block is then rounded again, knowing the errors of all the others.
 
 Shapes: E matrices at a time, each of O rows and I columns; a block has B columns and C candidate scales.
 """
@@ -16,6 +17,7 @@ from nibble.nvfp4.format import encode
 from nibble.quantization.grid import candidates, snap
 
 SPAN = 8 * BLOCK  # Columns that take the earlier ones' errors in one product.
+REVISITS = 2  # Together they take 4 to 5% off a Granite layer's error on unseen text. A third takes 0.6%.
 
 
 class Metric(NamedTuple):
@@ -32,10 +34,9 @@ class Metric(NamedTuple):
         order_EI = (
             within_ENB.take_along_dim(blocks_EN[..., None], 1) + BLOCK * blocks_EN[..., None]
         ).flatten(1)
-        # Cholesky gives L Lᵀ. Of the columns in reverse, that is Tᵀ T in reverse.
         backwards_EI = order_EI.flip(1)
         reversed_EII = _reorder(_reorder(moments_EII, backwards_EI).mT.contiguous(), backwards_EI)
-        return Metric(order_EI, torch.linalg.cholesky(reversed_EII).mT.flip(1, 2).contiguous())
+        return Metric(order_EI, _factor_of_reversed(reversed_EII))
 
 
 def round_with_feedback(
@@ -48,6 +49,7 @@ def round_with_feedback(
     """`own_scales_EON` is one more candidate for each block, which wins a tie.
 
     Each value is rounded as if `nudge_EOI` were added to it. The error that is fed back is the true one.
+    No block is then revisited, since that would take the nudges back.
     """
     order_EI, factor_EII = metric
     blocks_EN = order_EI[:, ::BLOCK] // BLOCK
@@ -77,8 +79,32 @@ def round_with_feedback(
         units_EIO[:, block], scale_E1O = _round_block(target_EBO, local_EBB, scales_ECO)
         work_EIO[:, block].addcmul_(units_EIO[:, block], scale_E1O, value=-1)
         scales.append(scale_E1O)
-    scales_ENO = _reorder(torch.cat(scales, 1), blocks_EN.argsort(1))
+    scales_ENO = torch.cat(scales, 1)
+    if nudge_EOI is None:
+        _revisit(units_EIO, scales_ENO, work_EIO, factor_EII.mT @ factor_EII)
+    scales_ENO = _reorder(scales_ENO, blocks_EN.argsort(1))
     return encode(_reorder(units_EIO, order_EI.argsort(1)).mT, scales_ENO.mT, tensor_scale_E)
+
+
+def _revisit(units_EIO: Tensor, scales_ENO: Tensor, errors_EIO: Tensor, moments_EII: Tensor) -> None:
+    """In place. A row takes a block's new codes and scale only if they cost it less."""
+    by_block = moments_EII.unflatten(2, (-1, BLOCK)).unflatten(1, (-1, BLOCK))
+    own_NEBB = by_block.diagonal(dim1=1, dim2=3).movedim(3, 0)
+    factors_NEBB, inverses_NEBB = _factor_of_reversed(own_NEBB.flip(-2, -1)), torch.linalg.inv(own_NEBB)
+    for number in [*range(len(own_NEBB))] * REVISITS:
+        block, local_EBB = slice(number * BLOCK, (number + 1) * BLOCK), factors_NEBB[number]
+        held_EBO, scale_E1O = units_EIO[:, block], scales_ENO[:, number, None]
+        old_EBO = held_EBO * scale_E1O
+        target_EBO = old_EBO.baddbmm(inverses_NEBB[number], moments_EII[:, block] @ errors_EIO)
+        scales_ECO = torch.cat((scale_E1O, candidates(target_EBO.abs().amax(1))), 1)
+        found_EBO, found_E1O = _round_block(target_EBO, local_EBB, scales_ECO)
+        new_E1O, old_E1O = (
+            (local_EBB @ (target_EBO - values)).square_().sum(1, keepdim=True)
+            for values in (found_EBO * found_E1O, old_EBO)
+        )
+        held_EBO.copy_(found_EBO.where(better_E1O := new_E1O < old_E1O, held_EBO))
+        scale_E1O.copy_(found_E1O.where(better_E1O, scale_E1O))
+        errors_EIO[:, block] += old_EBO - held_EBO * scale_E1O
 
 
 def _round_block(target_EBO: Tensor, local_EBB: Tensor, scales_ECO: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,6 +122,11 @@ def _round_block(target_EBO: Tensor, local_EBB: Tensor, scales_ECO: Tensor) -> t
     scale_E1O = scales_ECO.gather(1, best_E1O)
     errors_EBO = errors_EBCO.gather(2, best_E1O.unsqueeze(1).expand(-1, BLOCK, -1, -1)).squeeze(2)
     return snap(target_EBO / scale_E1O - errors_EBO), scale_E1O
+
+
+def _factor_of_reversed(moments: Tensor) -> Tensor:
+    """Cholesky gives L Lᵀ. Of the columns in reverse, that is Tᵀ T in reverse."""
+    return torch.linalg.cholesky(moments).mT.flip(-2, -1).contiguous()
 
 
 def _reorder(x_EIX: Tensor, order_EI: Tensor) -> Tensor:
