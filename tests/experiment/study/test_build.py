@@ -226,6 +226,18 @@ def test_one_seed_of_two_arms_is_drawn_over_the_recorded_ones_and_shows_their_ve
     assert "recorded, on the laptop rig" in Page(own.path / "report.html").text
 
 
+@pytest.mark.parametrize(("own", "shown"), [("gpu", "gpu"), ("laptop", "laptop"), ("glm52", "laptop")])
+def test_a_recorded_verdict_is_that_of_the_same_rig_or_else_of_the_most_seeds(
+    folder, tmp_path, monkeypatch, own, shown
+):
+    folder.arm("grpo-entropy", [FALL, FALL, WIN])
+    type(folder)(folder.path.with_name("gpu")).arm("grpo-entropy", [WIN, WIN])
+    report("--reference", folder.path.parent)
+    monkeypatch.setattr(recorded, "PLACES", [tmp_path / "results/recorded.json"])
+    (mine := type(folder)(tmp_path / "own" / own)).rl("rl", WIN)
+    assert f"reproduced, as recorded on the {shown} rig (collapse in" in report(mine.path).stdout
+
+
 def test_a_recorded_study_keeps_its_verdicts_and_no_file_that_nothing_reads(folder, tmp_path):
     for arm in ("grpo-entropy", "nvfp4"):
         folder.arm(arm, [FALL, FALL, WIN])

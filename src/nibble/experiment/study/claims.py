@@ -86,8 +86,8 @@ def judge(rig: RigFolder, recorded: Sequence[Claim] = ()) -> list[Claim]:
 
 
 def _as_recorded(known: Sequence[Claim], rig: str) -> Claim:
-    """That of the same rig if there is one, with the other rigs' verdicts beside it."""
-    nearest = max(known, key=lambda claim: claim.rig == rig)
+    """That of the same rig, or else of the most seeds, with the other rigs' verdicts beside it."""
+    nearest = max(known, key=lambda claim: (claim.rig == rig, len(claim.seeds)))
     beside = "".join(
         f" On the {claim.rig} rig: {claim.verdict} ({claim.measured})."
         for claim in known
