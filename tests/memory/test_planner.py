@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -39,6 +40,30 @@ def test_the_plan_names_the_cards_and_layouts_that_hold_it(nibble):
     assert record["weights_gb"] < 56 < record["peak_gb"] == pytest.approx(sum(record["parts_gb"].values()))
     assert record["cards"] == ["H100", "H200", "B200"]
     assert next(row["ranks"] for row in record["leanest_layouts"] if "H100" in row["cards"]) == 8
+
+
+SMALL = ("--set=lora.rank=8", "--set=lora.experts=shared-outer")
+
+
+@pytest.mark.parametrize(
+    ("options", "card", "by"),
+    [
+        ((), "H100", "recompute"),
+        (("--set=lora.rank=16",), "40 GB", "recompute"),
+        (SMALL, "24 GB", "recompute"),
+        (
+            (*SMALL, "--rl", "--set=max_tokens=2048", "--set=groups=8"),
+            "24 GB",
+            "recompute and a smaller cache",
+        ),
+    ],
+)
+def test_the_plan_names_the_cards_that_a_run_fits_by_its_own_choices(nibble, options, card, by):
+    """These are the manual's rows for small cards."""
+    command = ("memory", "qwen3-30b", "--pack=experts", *options)
+    planned, least = re.search(r"hold it: (.*)\n.* chooses (.*\n.*)", nibble(*command)).groups()
+    assert card not in planned and least.startswith(f"{by} by itself") and f"fits: {card}" in least
+    assert card not in json.loads(nibble(*command, "--set=model.recompute=false", "--json"))["least"]["cards"]
 
 
 @pytest.mark.parametrize("layout", ["modelopt", "compressed-tensors"])

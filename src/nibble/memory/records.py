@@ -23,6 +23,7 @@ def single(model: str, setup: Setup, measured: bool) -> dict[str, Any]:
     if setup.device == "cuda":
         record["cards"] = cards_that_hold(planned.peak)
     if setup.device == "cuda" and not measured:
+        record["least"] = _least(setup)
         record["leanest_layouts"] = _leanest_layouts(setup)
     return record
 
@@ -102,6 +103,15 @@ def _measured(setup: Setup) -> dict[str, Any]:
         "communication": "left out" if setup.ranks > 1 else "none needed",
         "steps": steps,
     }
+
+
+def _least(setup: Setup) -> dict[str, Any]:
+    """How far a run shrinks by itself on a card that is short of memory."""
+    model, least = setup.settings.model, replace(setup, least_cache=True)
+    is_open = model.recompute is None and model.recomputed_layers is None
+    peak = plan(least.changed("model", recompute=True) if is_open else least).peak
+    means = {"recompute": is_open, "a smaller cache": plan(least).peak < plan(setup).peak}
+    return {"peak_gb": peak / GB, "cards": cards_that_hold(peak), "by": [m for m in means if means[m]]}
 
 
 def _leanest_layouts(setup: Setup) -> list[dict[str, Any]]:

@@ -25,6 +25,9 @@ def _lines(record: dict[str, Any]) -> Iterator[str]:
         yield f"{'planned peak':13}{_size(record['planned_peak_gb'])}"
     if "cards" in record:
         yield f"Cards that hold it: {_cards(record)}"
+    if (least := record.get("least")) and least["cards"] != record["cards"]:
+        yield f"A run that is short of memory chooses {' and '.join(least['by'])} by itself."
+        yield f"It then needs {_size(least['peak_gb']).strip()} or more, which fits: {_cards(least)}"
     if "leanest_layouts" in record:
         yield "\nThe leanest layouts\nranks  tp  ep etp       peak  cards"
         for row in record["leanest_layouts"]:
