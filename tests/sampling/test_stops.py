@@ -49,3 +49,10 @@ def test_generate_with_only_the_likeliest_token_left_is_greedy(glm, cut):
 def test_bad_cuts_are_refused_by_name(glm, bad):
     with pytest.raises(Refusal, match=next(iter(bad))):
         api.generate(glm, ["yes"], **bad)
+
+
+@pytest.mark.parametrize("asked", [{"top_p": 0.9}, {"top_k": 5}, {"samples": 2}, {}])
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_generate_says_when_greedy_drawing_leaves_an_option_idle(glm, capsys, asked, temperature):
+    api.generate(glm, ["yes"], max_tokens=1, temperature=temperature, **asked)
+    assert ("temperature 0 is greedy" in capsys.readouterr().err) == (bool(asked) and not temperature)

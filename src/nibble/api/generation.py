@@ -55,6 +55,8 @@ def answer(
     from nibble.sampling.engine.sampler import EmbeddedSampler
     from nibble.sampling.stops import StopStrings
 
+    if not asked.temperature and (asked.top_k or asked.top_p < 1 or asked.samples > 1):
+        notice("Warning: temperature 0 is greedy, so samples are alike and top_k and top_p do nothing.")
     template = open_template(locate(base), adapter, asked)
     prompts = [template.prompt(messages) for messages in conversations]
     model = load_model(base, adapter, asked.model)

@@ -91,7 +91,7 @@ def test_a_request_that_can_never_fit_is_refused_with_the_sizes(glm):
     # A token has 3 latents of 16 + 8 and 2 index keys of 16, in fp32: 416 bytes, or 6,656 a page.
     sampler = EmbeddedSampler(model, settings=EngineSettings(cache_gb=4 * 6656e-9 + 1e-9))
     assert len(sampler.sample([[5] * 9], 3, Sampling(40, frozenset()), 0)[0][2].tokens) == 40
-    with pytest.raises(Refusal, match=r"up to 50 tokens.* 3.33e-05 GB.*engine.cache_gb.*\(48 tokens\)"):
+    with pytest.raises(Refusal, match=r"up to 50 tokens.* 3.33e-05 GB.*cache_gb is 2.66e-05.* 48 tokens"):
         sampler.sample([[5] * 9], 3, Sampling(41, frozenset()), 0)
     with pytest.raises(Refusal, match=r"1,000,000,000,001 tokens.*the free memory"):
         EmbeddedSampler(model).sample([[5]], 1, Sampling(10**12, frozenset()), 0)

@@ -137,9 +137,9 @@ class Engine:
                 source, remedy = "engine.cache_gb", "raise engine.cache_gb"
             raise Refusal(
                 f"a sample of up to {longest + 1:,} tokens, prompt included, needs a cache of "
-                f"{(needed * page + states * state) / 1e9:.3g} GB, and {source} holds "
-                f"{(pages * page + states * state) / 1e9:.3g} GB "
-                f"({max(pages - 1, 0) * PAGE:,} tokens); {remedy}, or lower max_tokens"
+                f"{(needed * page + states * state) / 1e9:.3g} GB, and {source} is "
+                f"{self.settings.cache_gb or max(pages * page + states * state, 0) / 1e9:.3g} GB, "
+                f"enough for {max(pages - 1, 0) * PAGE:,} tokens; {remedy}, or lower max_tokens"
             )
         return pages, states
 

@@ -60,7 +60,8 @@ class Player:
             if (length := len(self._checked(prompt))) + settings.max_tokens > self._longest:
                 raise Refusal(
                     f"{prompt.name}: {length} prompt tokens and max_tokens={settings.max_tokens} pass "
-                    f"{self._longest}, the lesser of max_length and the model's own limit"
+                    f"{self._longest}, the lesser of max_length={settings.max_length} and the model's own "
+                    "limit; lower max_tokens, or raise max_length if the model allows"
                 )
 
     def _checked(self, prompt: Prompt) -> list[int]:
