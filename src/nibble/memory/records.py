@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from nibble.memory.fit import MOST_RANKS, cards_that_hold, leanest_layout
+from nibble.memory.fit import MOST_RANKS, cards_that_hold, leanest_layout, with_recompute_chosen
 from nibble.memory.planner import GB, plan
 from nibble.memory.setup import Setup, is_full_size
 from nibble.system.progress import progress
@@ -107,10 +107,9 @@ def _measured(setup: Setup) -> dict[str, Any]:
 
 def _least(setup: Setup) -> dict[str, Any]:
     """How far a run shrinks by itself on a card that is short of memory."""
-    model, least = setup.settings.model, replace(setup, least_cache=True)
-    is_open = model.recompute is None and model.recomputed_layers is None
-    peak = plan(least.changed("model", recompute=True) if is_open else least).peak
-    means = {"recompute": is_open, "a smaller cache": plan(least).peak < plan(setup).peak}
+    recomputing = with_recompute_chosen(setup, room=0)
+    peak = plan(replace(recomputing, least_cache=True)).peak
+    means = {"recompute": recomputing is not setup, "a smaller cache": peak < plan(recomputing).peak}
     return {"peak_gb": peak / GB, "cards": cards_that_hold(peak), "by": [m for m in means if means[m]]}
 
 
