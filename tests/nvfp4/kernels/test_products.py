@@ -89,6 +89,27 @@ def test_every_hopper_tiling_matches_and_repeats_exactly(hopper, random_packed, 
 
 @pytest.mark.gpu
 @BOTH_WAYS
+@pytest.mark.parametrize("tokens", [4, 20, 48, 150, 500], ids="{} an expert".format)
+def test_twins_in_one_launch_give_both_products_or_their_sum(hopper, random_packed, tokens, transpose):
+    counts = [0, 1, tokens, 2 * tokens - 1, tokens + 1, 2 * tokens - 1]
+    for shape in ((6, 768, 2048), (6, 200, 256)):
+        both = random_packed((12, *shape[1:]), "cuda")
+        both.tensor_scale[[1, 8, 3, 9]] = 0  # Of the first weight, of the second, and of both.
+        twins = [Packed(*(field[half] for field in vars(both).values())) for half in (slice(6), slice(6, 12))]
+        (x, ends, first), (other, _, second) = (problem(w, counts, torch.bfloat16, transpose) for w in twins)
+        if transpose:
+            y = dispatch.multiply_twins(x, *twins, ends, True)
+            assert_every_row_close(y[0], first)
+            assert_every_row_close(dispatch.multiply_twins(other, *twins, ends, True)[1], second)
+        else:
+            y = dispatch.multiply_twins(x := torch.stack((x, other)), *twins, ends, False)
+            assert_every_row_close(y, first + second)
+        for _ in range(20):
+            assert torch.equal(dispatch.multiply_twins(x, *twins, ends, transpose), y)
+
+
+@pytest.mark.gpu
+@BOTH_WAYS
 def test_every_code_and_scale_is_decoded_exactly(random_packed, transpose):
     random = random_packed((1, 256, 256), "cuda")
     packed = Packed(random.codes, random.block_scales, torch.ones(1, device="cuda"))

@@ -28,16 +28,46 @@ def multiply(x: Tensor, packed: Packed, ends: Tensor | None, transpose: bool) ->
     if transpose and tokens_an_expert <= FEW_TOKENS and few_rows.suits(x, packed):
         tiling = few_rows.choose(tokens_an_expert, packed)
         return few_rows.multiply(x, [packed], ends, tiling)
-    if ends is None and packed.shape.numel() <= SMALL_MATRIX:
+    if _is_small(packed):
         return multiply_buffered(x, packed, ends, transpose)
     if suits_hopper(x, packed):
-        from nibble.nvfp4.kernels import hopper, tilings
-
-        reorder = transpose and tilings.worth_reordering(tokens_an_expert, packed.shape[-2])
-        return hopper.multiply(x, packed, ends, transpose, tilings.choose(tokens_an_expert), reorder)
+        return _on_hopper(x, packed, ends, transpose, tokens_an_expert)
     if tokens_an_expert <= MOST_TOKENS_TO_FUSE:
         return portable.multiply_packed(x, packed, ends, transpose)
     return multiply_buffered(x, packed, ends, transpose)
+
+
+def multiply_twins(
+    x: Tensor, first: Packed, second: Packed, ends: Tensor | None, transpose: bool
+) -> Tensor | None:
+    """The products with two weights of one shape, if one launch can give them.
+
+    Transposed, x is [tokens, in], and the result [2, tokens, out]. Otherwise x is [2, tokens, out], and the
+    result is the sum of the two products.
+    """
+    x, tokens = x.contiguous(), x.shape[-2]
+    if not tokens or _is_small(first) or not (suits_hopper(x, first) and suits_hopper(x, second)):
+        return None
+    y = _on_hopper(x.flatten(0, -2), first, ends, transpose, tokens / first.tensor_scale.numel(), second)
+    return y.unflatten(0, (2, tokens)) if transpose else y
+
+
+def _is_small(packed: Packed) -> bool:
+    return packed.codes.ndim == 2 and packed.shape.numel() <= SMALL_MATRIX
+
+
+def _on_hopper(
+    x: Tensor,
+    packed: Packed,
+    ends: Tensor | None,
+    transpose: bool,
+    tokens_an_expert: float,
+    twin: Packed | None = None,
+) -> Tensor:
+    from nibble.nvfp4.kernels import hopper, tilings
+
+    reorder = transpose and tilings.worth_reordering(tokens_an_expert, packed.shape[-2])
+    return hopper.multiply(x, packed, ends, transpose, tilings.choose(tokens_an_expert), reorder, twin)
 
 
 def multiply_buffered(x: Tensor, packed: Packed, ends: Tensor | None, transpose: bool) -> Tensor:

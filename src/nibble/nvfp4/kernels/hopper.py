@@ -3,6 +3,9 @@
 Each program stays on its multiprocessor and takes every n-th tile of the result. In it, one warp copies
 packed weights into a ring of shared memory and another copies tokens into a second ring. Two groups of
 four warps each decode half of the tile's columns, and multiply one step while they decode the next.
+
+A weight may have a twin, as gate has up. Forward, the tiles then take turns between the two. Backward, each
+tile goes through one and then the other, so that their sum is all that is written.
 """
 
 import math
@@ -31,17 +34,31 @@ REGISTERS = {1: (168, 232), 2: (80, 104)}
 
 
 def multiply(
-    x: Tensor, packed: Packed, ends: Tensor | None, transpose: bool, tiling: Tiling, reorder: bool = False
+    x: Tensor,
+    packed: Packed,
+    ends: Tensor | None,
+    transpose: bool,
+    tiling: Tiling,
+    reorder: bool = False,
+    twin: Packed | None = None,
 ) -> Tensor:
-    """As `dispatch.multiply`. `reorder`, for forward alone, takes the decoding that needs a reordered x."""
-    (tokens, width), (out_features, in_features) = x.shape, packed.shape[-2:]
+    """As in `dispatch`. `reorder`, for forward alone, takes the decoding that needs a reordered x."""
+    apart, summed = (1, 1) if twin is None else (2, 1) if transpose else (1, 2)
+    tokens, width, (out_features, in_features) = x.shape[0] // summed, x.shape[1], packed.shape[-2:]
     experts, columns = packed.tensor_scale.numel(), out_features if transpose else in_features
-    y = x.new_empty(tokens, columns)
+    y = x.new_empty(apart * tokens, columns)
     depth = tiling.weight_steps * STEP.value
     rows, values = (tiling.columns, depth) if transpose else (depth, tiling.columns)
     word = torch.int32 if transpose and not reorder else torch.int16
-    codes = packed.codes.view(-1, in_features // 2).view(word)
-    scales = packed.block_scales.view(-1, in_features // 16).view(torch.int32)
+
+    def described(weight: Packed | None) -> tuple[object, ...]:
+        if weight is None:
+            return None, None, None
+        codes = weight.codes.view(-1, in_features // 2).view(word)
+        scales = weight.block_scales.view(-1, in_features // 16).view(torch.int32)
+        words = values // 2 // word.itemsize
+        return _descriptor(codes, rows, words), _descriptor(scales, rows, 4), weight.tensor_scale
+
     # This descriptor lets a copy stop at the end of an expert's rows.
     ragged = create_ragged_descriptor(y, [tiling.tokens, tiling.columns // 2])
     first_registers, registers = REGISTERS[tiling.programs]
@@ -53,19 +70,18 @@ def multiply(
             decode.reorder[(x.numel() // count,)](given, x, count)
         _product[(multiprocessors(x.device) * tiling.programs,)](
             _descriptor(x, tiling.piece, STEP.value),
-            _descriptor(codes, rows, values // 2 // word.itemsize),
-            _descriptor(scales, rows, 4),
+            *described(packed),
+            *described(twin),
             TensorDescriptor(y, ragged.shape, ragged.strides, ragged.block_shape, _layout(128, 2, rank=4)),
-            packed.tensor_scale,
             ends,
             experts,
             tokens,
             out_features,
-            column_tiles=math.ceil(columns / tiling.columns),
+            column_tiles=apart * math.ceil(columns / tiling.columns),
             slabs=math.ceil(width / depth),
             FORWARD=transpose,
             SLOTS=max(64, 1 << (experts - 1).bit_length()),
-            T=tiling,
+            T=tiling._replace(apart=apart, summed=summed),
             REGISTERS=registers,
             maxnreg=first_registers,
         )
@@ -88,8 +104,11 @@ def _product(
     x: tma.tensor_descriptor,
     codes: tma.tensor_descriptor,
     scales: tma.tensor_descriptor,
-    y: tma.tensor_descriptor,
     tensor_scale: gl.tensor,
+    twin_codes: tma.tensor_descriptor,
+    twin_scales: tma.tensor_descriptor,
+    twin_scale: gl.tensor,
+    y: tma.tensor_descriptor,
     ends: gl.tensor,
     experts: gl.tensor,
     tokens: gl.tensor,
@@ -118,9 +137,9 @@ def _product(
     hopper.fence_async_shared()
     gl.warp_specialize(
         [
-            (_multiply_tiles, (work, y, results, tensor_scale, FORWARD, SLOTS, T, 0)),
-            (_multiply_tiles, (work, y, results, tensor_scale, FORWARD, SLOTS, T, 1)),
-            (rings.copy_weights, (work, codes, scales, FORWARD, SLOTS, T)),
+            (_multiply_tiles, (work, y, results, tensor_scale, twin_scale, FORWARD, SLOTS, T, 0)),
+            (_multiply_tiles, (work, y, results, tensor_scale, twin_scale, FORWARD, SLOTS, T, 1)),
+            (rings.copy_weights, (work, codes, scales, twin_codes, twin_scales, FORWARD, SLOTS, T)),
             (rings.copy_tokens, (work, x, SLOTS, T)),
         ],
         worker_num_warps=[4, 1, 1],
@@ -134,6 +153,7 @@ def _multiply_tiles(
     y: tma.tensor_descriptor,
     results: gl.shared_memory_descriptor,
     tensor_scale: gl.tensor,
+    twin_scale: gl.tensor,
     FORWARD: gl.constexpr,
     SLOTS: gl.constexpr,
     T: gl.constexpr,
@@ -142,17 +162,33 @@ def _multiply_tiles(
     result = results.index(HALF)
     tile_ends, use = rings.count_tiles(work, SLOTS, T), gl.to_tensor(0).to(gl.uint32)
     for number in range(gl.program_id(0), gl.max(tile_ends, 0), gl.num_programs(0)):
-        expert, first, end, column = rings.locate(work, tile_ends, number, T)
-        scale = gl.load(tensor_scale + expert) * SHORTFALL
+        expert, first, end, column, side = rings.locate(work, tile_ends, number, T)
+        ratio, scale = _scales(tensor_scale, twin_scale, expert, side, T)
         rows = gl.minimum(gl.maximum(end - first, T.piece), T.tokens)
         for halvings in gl.static_range(3):
             if T.tokens >> halvings >= T.piece:  # noqa: SIM102 (the compiler decides this one)
                 if (rows <= T.tokens >> halvings) & (2 * rows > T.tokens >> halvings):
-                    _multiply_tile(work, result, use, column, scale, FORWARD, T, HALF, T.tokens >> halvings)
-        a, b, c = to_ragged_indices(first, end - first, 0)
+                    _multiply_tile(
+                        work, result, use, column, ratio, scale, FORWARD, T, HALF, T.tokens >> halvings
+                    )
+        a, b, c = to_ragged_indices(side * work.tokens + first, end - first, 0)
         tma.async_copy_shared_to_global(y, [a, b, c, column + HALF * (T.columns // 2)], result)
-        use += work.slabs
+        use += T.summed * work.slabs
     tma.store_wait(0)
+
+
+@gluon.jit
+def _scales(
+    tensor_scale: gl.tensor, twin_scale: gl.tensor, expert: gl.tensor, side: gl.tensor, T: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """What multiplies a tile's total before a twin's products are added to it, and at the end."""
+    first = gl.load(tensor_scale + expert)
+    last = first
+    if T.apart == 2:
+        last = gl.where(side == 0, first, gl.load(twin_scale + expert))
+    if T.summed == 2:  # A scale may be zero, and then this adds too little of the twin to show.
+        last = gl.maximum(gl.load(twin_scale + expert), first * 2.0**-60)
+    return gl.where(last > 0, first / last, 0.0), last * SHORTFALL
 
 
 @gluon.jit
@@ -161,6 +197,7 @@ def _multiply_tile(
     result: gl.shared_memory_descriptor,
     use: gl.tensor,
     column: gl.tensor,
+    ratio: gl.tensor,
     scale: gl.tensor,
     FORWARD: gl.constexpr,
     T: gl.constexpr,
@@ -176,33 +213,36 @@ def _multiply_tile(
     x = work.pieces._reinterpret(gl.bfloat16, [BUFFERS, TOKENS, STEP], work.pieces.layout)
     total = gl.zeros([COLUMNS, TOKENS], gl.float32, LAYOUT)
     gl.assume(work.slabs > 0)
-    for slab in range(work.slabs):
-        stage = rings.wait_filled(work.weight_ring, use + slab)
-        codes, copied = work.codes.index(stage), work.scales.index(stage)
-        if (STEPS * STEP if FORWARD else T.columns) == 128:  # Twice the scales needed were copied.
-            scales = copied.slice(0, 2, dim=1)
-            if (slab if FORWARD else column // 128) % 2 == 1:
-                scales = copied.slice(2, 2, dim=1)
-        else:
-            scales = copied
-        weights = decode.operand(codes, scales, FORWARD, COLUMNS, HALF, 0, OPERAND)
-        for step in gl.static_range(STEPS):
-            if step % T.token_steps == 0:
-                token_use = (use + slab) * (STEPS // T.token_steps) + step // T.token_steps
-                token_stage = rings.wait_filled(work.token_ring, token_use)
-            place = token_stage * T.token_steps + step % T.token_steps
-            tokens = x.index(place * (T.tokens // TOKENS)).permute([1, 0])
-            pending = hopper.warpgroup_mma(weights, tokens, total, is_async=True)
-            # The tensor cores read `weights` until the wait, so naming it there keeps its registers intact.
-            if step + 1 < STEPS:
-                following = decode.operand(codes, scales, FORWARD, COLUMNS, HALF, step + 1, OPERAND)
-                total, _, weights = hopper.warpgroup_mma_wait(0, [pending, weights, following])
+    for term in range(T.summed):
+        for slab in range(work.slabs):
+            stage = rings.wait_filled(work.weight_ring, use + slab)
+            codes, copied = work.codes.index(stage), work.scales.index(stage)
+            if (STEPS * STEP if FORWARD else T.columns) == 128:  # Twice the scales needed were copied.
+                scales = copied.slice(0, 2, dim=1)
+                if (slab if FORWARD else column // 128) % 2 == 1:
+                    scales = copied.slice(2, 2, dim=1)
             else:
-                total, _ = hopper.warpgroup_mma_wait(0, [pending, weights])
-            if (step + 1) % T.token_steps == 0:
-                mbarrier.arrive(work.token_ring.emptied.index(token_stage))
-        mbarrier.arrive(work.weight_ring.emptied.index(stage))
-    values = (total * scale).to(gl.bfloat16)
+                scales = copied
+            weights = decode.operand(codes, scales, FORWARD, COLUMNS, HALF, 0, OPERAND)
+            for step in gl.static_range(STEPS):
+                if step % T.token_steps == 0:
+                    token_use = (use + slab) * (STEPS // T.token_steps) + step // T.token_steps
+                    token_stage = rings.wait_filled(work.token_ring, token_use)
+                place = token_stage * T.token_steps + step % T.token_steps
+                tokens = x.index(place * (T.tokens // TOKENS)).permute([1, 0])
+                pending = hopper.warpgroup_mma(weights, tokens, total, is_async=True)
+                # The tensor cores read `weights` until the wait. Naming it there keeps its registers intact.
+                if step + 1 < STEPS:
+                    following = decode.operand(codes, scales, FORWARD, COLUMNS, HALF, step + 1, OPERAND)
+                    total, _, weights = hopper.warpgroup_mma_wait(0, [pending, weights, following])
+                else:
+                    total, _ = hopper.warpgroup_mma_wait(0, [pending, weights])
+                if (step + 1) % T.token_steps == 0:
+                    mbarrier.arrive(work.token_ring.emptied.index(token_stage))
+            mbarrier.arrive(work.weight_ring.emptied.index(stage))
+        total *= gl.where(term + 1 < T.summed, ratio, scale)
+        use += work.slabs
+    values = total.to(gl.bfloat16)
     ordered = values if FORWARD else decode.unshuffle(values)
     tma.store_wait(0)  # The last tile may still be on its way out.
     gl.thread_barrier()

@@ -28,7 +28,7 @@ class Work(NamedTuple):
     tokens: gl.tensor
     out_features: gl.tensor
     column_tiles: gl.tensor
-    slabs: gl.tensor  # stages of weights that one tile takes
+    slabs: gl.tensor  # stages that one tile takes of one weight
     codes: gl.shared_memory_descriptor
     scales: gl.shared_memory_descriptor
     pieces: gl.shared_memory_descriptor  # of x
@@ -81,12 +81,13 @@ def count_tiles(work: Work, SLOTS: gl.constexpr, T: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def locate(work: Work, tile_ends: gl.tensor, number: gl.tensor, T: gl.constexpr) -> tuple[gl.tensor, ...]:
-    """A tile's expert, its first row, the end of the expert's rows, and its first column."""
+    """A tile's expert, its first row, where the expert's rows end, its first column, and 1 for the twin's."""
     passed = tile_ends <= number
     expert = gl.sum(passed.to(gl.int32), 0)
     start, end = _rows(work, expert)
     tile = number - gl.max(gl.where(passed, tile_ends, 0), 0)
-    return expert, start + tile // work.column_tiles * T.tokens, end, tile % work.column_tiles * T.columns
+    first, across = start + tile // work.column_tiles * T.tokens, tile % work.column_tiles
+    return expert, first, end, across // T.apart * T.columns, across % T.apart
 
 
 @gluon.jit
@@ -105,27 +106,47 @@ def copy_weights(
     work: Work,
     codes: tma.tensor_descriptor,
     scales: tma.tensor_descriptor,
+    twin_codes: tma.tensor_descriptor,
+    twin_scales: tma.tensor_descriptor,
     FORWARD: gl.constexpr,
     SLOTS: gl.constexpr,
     T: gl.constexpr,
 ) -> None:
-    """A slab may run into the next expert's rows. Those meet zeros in x, or columns that are not stored."""
     tile_ends, use = count_tiles(work, SLOTS, T), gl.to_tensor(0).to(gl.uint32)
     for number in range(gl.program_id(0), gl.max(tile_ends, 0), gl.num_programs(0)):
-        expert, _first, _end, across = locate(work, tile_ends, number, T)
-        for slab in range(work.slabs):
-            along = slab * T.weight_steps * STEP
-            row = expert * work.out_features + (across if FORWARD else along)
-            column = along if FORWARD else across
-            stage = wait_emptied(work.weight_ring, use)
-            filled = work.weight_ring.filled.index(stage)
-            mbarrier.expect(filled, codes.block_type.nbytes + scales.block_type.nbytes)
-            word = column // (codes.dtype.primitive_bitwidth // 4)
-            tma.async_copy_global_to_shared(codes, [row, word], filled, work.codes.index(stage))
-            # The narrowest copy is four words, the scales of 256 columns.
-            word = column // 256 * 4
-            tma.async_copy_global_to_shared(scales, [row, word], filled, work.scales.index(stage))
-            use += 1
+        expert, _first, _end, across, side = locate(work, tile_ends, number, T)
+        for term in range(T.summed):
+            if twin_codes is None or side + term == 0:
+                _copy_slabs(work, codes, scales, use, expert, across, FORWARD, T)
+            else:
+                _copy_slabs(work, twin_codes, twin_scales, use, expert, across, FORWARD, T)
+            use += work.slabs
+
+
+@gluon.jit
+def _copy_slabs(
+    work: Work,
+    codes: tma.tensor_descriptor,
+    scales: tma.tensor_descriptor,
+    use: gl.tensor,
+    expert: gl.tensor,
+    across: gl.tensor,
+    FORWARD: gl.constexpr,
+    T: gl.constexpr,
+) -> None:
+    """A slab may run into the next expert's rows. Those meet zeros in x, or columns that are not stored."""
+    for slab in range(work.slabs):
+        along = slab * T.weight_steps * STEP
+        row = expert * work.out_features + (across if FORWARD else along)
+        column = along if FORWARD else across
+        stage = wait_emptied(work.weight_ring, use + slab)
+        filled = work.weight_ring.filled.index(stage)
+        mbarrier.expect(filled, codes.block_type.nbytes + scales.block_type.nbytes)
+        word = column // (codes.dtype.primitive_bitwidth // 4)
+        tma.async_copy_global_to_shared(codes, [row, word], filled, work.codes.index(stage))
+        # The narrowest copy is four words, the scales of 256 columns.
+        word = column // 256 * 4
+        tma.async_copy_global_to_shared(scales, [row, word], filled, work.scales.index(stage))
 
 
 @gluon.jit
@@ -135,16 +156,17 @@ def copy_tokens(work: Work, x: tma.tensor_descriptor, SLOTS: gl.constexpr, T: gl
     STEPS: gl.constexpr = T.token_steps
     tile_ends, use = count_tiles(work, SLOTS, T), gl.to_tensor(0).to(gl.uint32)
     for number in range(gl.program_id(0), gl.max(tile_ends, 0), gl.num_programs(0)):
-        _expert, first, end, _column = locate(work, tile_ends, number, T)
+        _expert, first, end, _column, _side = locate(work, tile_ends, number, T)
         pieces = gl.minimum(gl.cdiv(end - first, T.piece), PIECES)
-        for first_step in range(0, work.slabs * T.weight_steps, STEPS):
-            stage = wait_emptied(work.token_ring, use)
-            filled = work.token_ring.filled.index(stage)
-            for count in gl.static_range(1, PIECES + 1):  # `expect` takes only a constant size.
-                mbarrier.expect(filled, count * STEPS * x.block_type.nbytes, pred=count == pieces)
-            for piece in range(pieces):
-                for step in gl.static_range(STEPS):
-                    buffer = work.pieces.index((stage * STEPS + step) * PIECES + piece)
-                    corner = [first + piece * T.piece, (first_step + step) * STEP]
-                    tma.async_copy_global_to_shared(x, corner, filled, buffer)
-            use += 1
+        for term in range(T.summed):
+            for first_step in range(0, work.slabs * T.weight_steps, STEPS):
+                stage = wait_emptied(work.token_ring, use)
+                filled = work.token_ring.filled.index(stage)
+                for count in gl.static_range(1, PIECES + 1):  # `expect` takes only a constant size.
+                    mbarrier.expect(filled, count * STEPS * x.block_type.nbytes, pred=count == pieces)
+                for piece in range(pieces):
+                    for step in gl.static_range(STEPS):
+                        buffer = work.pieces.index((stage * STEPS + step) * PIECES + piece)
+                        corner = [term * work.tokens + first + piece * T.piece, (first_step + step) * STEP]
+                        tma.async_copy_global_to_shared(x, corner, filled, buffer)
+                use += 1

@@ -16,6 +16,9 @@ class Tiling(NamedTuple):
     token_steps: int  # The same for the ring of tokens. It divides `weight_steps`.
     token_stages: int
     programs: int  # on each multiprocessor
+    # A launch with a twin sets one of these to 2:
+    apart: int = 1  # weights whose results follow each other in y
+    summed: int = 1  # weights whose rows follow each other in x
 
 
 # By the most tokens an expert, on average. A tile is about twice that, since routing is never even.
