@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from nibble.model.fused.kernels.permutation import logits_gradient, sort
-from nibble.model.fused.mlp import gated_mlp
+from nibble.model.fused.mlp import EVERY_TOKEN, gated_mlp
 from nibble.model.kernels import routing
 from nibble.model.layers.choices import best_experts, mixing_weights, router_logits
 from nibble.model.layers.mlp import GatedMlp, GatedSharedExpert, Mixture
@@ -15,24 +15,23 @@ from nibble.model.layers.router import Router
 from nibble.model.megatron import tensor_parallel
 
 
-def feed_forward(block: GatedMlp | Mixture, x_SD: Tensor) -> Tensor:
+def feed_forward(block: GatedMlp | Mixture, x_SD: Tensor, is_read: bool) -> Tensor:
+    """A result that nobody reads has its graph, and no values."""
     if isinstance(block, GatedMlp):
-        return _for_every_token(block, x_SD)
-    routed_SD = _routed(block.router, block.experts, x_SD)
-    return (
-        routed_SD + _for_every_token(block.shared_experts, x_SD)
-        if block.router.shape.shared_width
-        else routed_SD
-    )
+        return _for_every_token(block, x_SD, is_read)
+    y_SD = _routed(block.router, block.experts, x_SD, is_read)
+    if block.router.shape.shared_width:
+        return y_SD + _for_every_token(block.shared_experts, x_SD, is_read)
+    return y_SD
 
 
-def _for_every_token(mlp: GatedMlp, x_SD: Tensor) -> Tensor:
+def _for_every_token(mlp: GatedMlp, x_SD: Tensor, is_read: bool) -> Tensor:
     x_TD = mlp.ranks.gather_tokens(x_SD)
     gates_T1 = functional.linear(x_TD, mlp.gate_1D).sigmoid() if isinstance(mlp, GatedSharedExpert) else None
-    return mlp.ranks.scatter_tokens(gated_mlp(mlp, x_TD, gates_T1), len(x_SD))
+    return mlp.ranks.scatter_tokens(gated_mlp(mlp, x_TD, gates_T1, EVERY_TOKEN, is_read), len(x_SD))
 
 
-def _routed(router: Router, experts: GatedMlp, x_SD: Tensor) -> Tensor:
+def _routed(router: Router, experts: GatedMlp, x_SD: Tensor, is_read: bool) -> Tensor:
     groups = experts.ranks.groups
     share, is_spread = router.shape.count // groups.ep.size(), groups.tp_ep.size() > 1
     x_ND, chosen_NK, mixing_NK = (
@@ -40,7 +39,7 @@ def _routed(router: Router, experts: GatedMlp, x_SD: Tensor) -> Tensor:
         for own in (x_SD, *_Choice.apply(x_SD, router))
     )
     order = sort(chosen_NK, range(first := share * groups.ep.rank(), first + share))
-    y_ND = gated_mlp(experts, x_ND, mixing_NK, order)
+    y_ND = gated_mlp(experts, x_ND, mixing_NK, order, is_read)
     return (
         tensor_parallel.reduce_scatter_to_sequence_parallel_region(y_ND, group=groups.tp_ep)
         if is_spread

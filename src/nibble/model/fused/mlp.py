@@ -16,13 +16,13 @@ EVERY_TOKEN = Permutation()
 
 
 def gated_mlp(
-    mlp: GatedMlp, x_ND: Tensor, mixing_NK: Tensor | None = None, order: Permutation = EVERY_TOKEN
+    mlp: GatedMlp, x_ND: Tensor, mixing_NK: Tensor | None, order: Permutation, is_read: bool
 ) -> Tensor:
     """This rank's part of each token's weighted sum."""
     loras = [projection.lora for projection in (mlp.gate_proj, mlp.up_proj, mlp.down_proj)]
     factors = [factor for lora in loras for factor in ((lora.a, lora.b) if lora else (None, None))]
     ranks = (Rank(lora.b.shape[-1], lora.scale, lora.dtype == torch.bfloat16) for lora in loras if lora)
-    return _GatedMlp.apply(mlp, order, next(ranks, Rank()), x_ND.contiguous(), mixing_NK, *factors)
+    return _GatedMlp.apply(mlp, order, next(ranks, Rank()), is_read, x_ND.contiguous(), mixing_NK, *factors)
 
 
 class _GatedMlp(torch.autograd.Function):
@@ -34,22 +34,25 @@ class _GatedMlp(torch.autograd.Function):
         mlp: GatedMlp,
         order: Permutation,
         rank: Rank,
+        is_read: bool,
         x_ND: Tensor,
         mixing_NK: Tensor | None,
         *factors: Tensor | None,
     ) -> Tensor:
         (gate_a, gate_b, up_a, up_b, down_a, down_b), ends_E = factors, order.ends_E
         x_PD, narrow = spread(x_ND, order, (gate_a, up_a), True, rank)
-        gate_PF, up_PF = frozen.output(mlp.gate_proj, x_PD, ends_E), frozen.output(mlp.up_proj, x_PD, ends_E)
+        gate_PF, up_PF = frozen.outputs((mlp.gate_proj, mlp.up_proj), x_PD, ends_E)
         del x_PD
         inner_PF, down_narrow = activate(
             gate_PF, up_PF, narrow, (gate_b, up_b, down_a), mixing_NK, order, rank
         )
-        y_PD = frozen.output(mlp.down_proj, inner_PF, ends_E)
-        del inner_PF
         kept_ND = None if gate_a is None and up_a is None else x_ND
         ctx.save_for_backward(kept_ND, mixing_NK, gate_PF, up_PF, *narrow, down_narrow, *order, *factors)
         ctx.mlp, ctx.rank = mlp, rank
+        if not is_read:
+            return torch.empty_like(x_ND)
+        y_PD = frozen.output(mlp.down_proj, inner_PF, ends_E)
+        del inner_PF
         return combine(add_expanded(y_PD, order, (down_narrow, None), (down_b, None), False, rank), order)
 
     @staticmethod
@@ -61,10 +64,11 @@ class _GatedMlp(torch.autograd.Function):
         grad_PD, (down_grad, _) = spread(grad_ND, order, (down_b, None), False, rank)
         grad_PF = frozen.input_gradient(mlp.down_proj, grad_PD, ends_E)
         del grad_PD
-        inner_PF, (gate_grad, up_grad), narrow_grads, mixing_grad = through_activation(
+        inner_PF, grads_2PF, narrow_grads, mixing_grad = through_activation(
             gate_PF, up_PF, grad_PF, down_grad, (gate_b, up_b, down_a), mixing_NK, order, rank
         )
         del grad_PF
+        gate_grad, up_grad = grads_2PF
         factor_grads = (
             factor_gradient(gate_a, True, x_ND, narrow_grads[0], order, gathers=True),
             factor_gradient(gate_b, False, gate_grad, gate_narrow, order),
@@ -75,9 +79,10 @@ class _GatedMlp(torch.autograd.Function):
         )
         del inner_PF
         x_grad = None
-        if ctx.needs_input_grad[3]:  # Gate and then up, so that only one has a hidden state for each row.
-            rows_PD = frozen.input_gradient(mlp.gate_proj, gate_grad, ends_E)
-            x_grad = combine(add_expanded(rows_PD, order, narrow_grads, (gate_a, up_a), True, rank), order)
-            del rows_PD
-            x_grad = combine(frozen.input_gradient(mlp.up_proj, up_grad, ends_E), order, x_grad)
-        return None, None, None, x_grad, mixing_grad, *factor_grads
+        if ctx.needs_input_grad[4]:
+            for rows_PD in frozen.input_gradients((mlp.gate_proj, mlp.up_proj), grads_2PF, ends_E):
+                if x_grad is None:
+                    add_expanded(rows_PD, order, narrow_grads, (gate_a, up_a), True, rank)
+                x_grad = combine(rows_PD, order, x_grad)
+                del rows_PD  # So that only one term at a time has a hidden state for each row.
+        return None, None, None, None, x_grad, mixing_grad, *factor_grads

@@ -1,14 +1,15 @@
 """The walk through the layers. A block's output is added to the residual stream by the norm after it."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
-from torch.utils.checkpoint import checkpoint
 
 from nibble.model.context import Context
 from nibble.model.fused.kernels.norm import AddAndNorm
 from nibble.model.fused.kernels.rotation import NormAndRotate
 from nibble.model.fused.mixture import feed_forward
+from nibble.model.fused.recompute import recomputed
 from nibble.model.layers.norm import NormOverHeads, RmsNorm
 from nibble.model.settings import ModelSettings
 
@@ -21,24 +22,22 @@ def walk(
     def norm(module: RmsNorm, x_SD: Tensor, added_SD: Tensor | None) -> tuple[Tensor, Tensor]:
         return AddAndNorm.apply(x_SD, added_SD, scale, module.gains, module.eps)
 
-    def through(layer: Any, x_SD: Tensor, added_SD: Tensor | None) -> tuple[Tensor, Tensor]:
+    def through(
+        layer: Any, added_SD: Tensor | None, x_SD: Tensor, is_read: bool = True
+    ) -> tuple[Tensor, Tensor]:
         x_SD, normed_SD = norm(layer.input_layernorm, x_SD, added_SD)
         mixed_S1D, _ = layer.self_attention(normed_SD.unsqueeze(1), context, turns, turn=_turn)
         x_SD, normed_SD = norm(layer.pre_mlp_layernorm, x_SD, mixed_S1D.squeeze(1))
-        return x_SD, feed_forward(layer.mlp, normed_SD)
+        return x_SD, feed_forward(layer.mlp, normed_SD, is_read)
 
     added_SD = None
     for number, layer in enumerate(trunk.layers):
         if settings.recomputes(number) and is_grad_enabled():
-            x_SD = (
-                x_SD if added_SD is None else x_SD.add(added_SD, alpha=scale)
-            )  # So that one tensor is kept.
-            # Stopping early could leave one rank out of an exchange that the others enter.
-            x_SD, added_SD = checkpoint(
-                through, layer, x_SD, None, use_reentrant=False, preserve_rng_state=False, early_stop=False
-            )
+            # Added now, so that one tensor is kept.
+            x_SD = x_SD if added_SD is None else x_SD.add(added_SD, alpha=scale)
+            x_SD, added_SD = recomputed(partial(through, layer, None), x_SD, layer)
         else:
-            x_SD, added_SD = through(layer, x_SD, added_SD)
+            x_SD, added_SD = through(layer, added_SD, x_SD)
     return norm(trunk.final_layernorm, x_SD, added_SD)[1]
 
 

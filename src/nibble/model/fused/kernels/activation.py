@@ -44,19 +44,19 @@ def through_activation(
     mixing: Tensor | None,
     order: Permutation,
     rank: Rank,
-) -> tuple[Tensor | None, Sequence[Tensor], Pair, Tensor | None]:
+) -> tuple[Tensor | None, Tensor, Pair, Tensor | None]:
     """Down's input, if it has a LoRA, and the gradients of gate and up, their narrow rows and `mixing`."""
     inner_PF = None if factors[2] is None else torch.empty_like(gate_PF)
-    grads = torch.empty_like(gate_PF), torch.empty_like(up_PF)
+    grads_2PF = gate_PF.new_empty(2, *gate_PF.shape)
     narrow = [narrow_like(gate_PF, len(gate_PF), factor, rank) for factor in factors[:2]]
     mixing_grad = None if mixing is None else torch.zeros_like(mixing)
     inputs = (up_PF, grad_PF, narrow_grad_PR, *factors, mixing, order.choices_P)
-    outputs = (inner_PF, *grads, *narrow, mixing_grad)
+    outputs = (inner_PF, *grads_2PF, *narrow, mixing_grad)
     sizes = (len(gate_PF), order.ends_E, order.topk, rank)
     tiles.launch(
         _through_activation, gate_PF, *sizes, *inputs, *outputs, _stride(factors), columns=BACKWARD_COLUMNS
     )
-    return inner_PF, grads, narrow, mixing_grad
+    return inner_PF, grads_2PF, narrow, mixing_grad
 
 
 def _stride(factors: Sequence[Tensor | None]) -> int:
