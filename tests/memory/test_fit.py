@@ -119,7 +119,7 @@ def test_left_unset_the_micro_batch_doubles_where_a_card_has_room(on_h100s, pack
         return fit.choose_micro_batch(packed_glm52, SftSettings.load(None, [NODE, *overrides]), 8, None, 0)
 
     small = "lora.experts=none"
-    assert (tokens(small), tokens(*LEAN)) == (8192, 4096)
+    assert (tokens(small), tokens(*LEAN), tokens(*LEAN, "lora.rank=72")) == (8192, 8192, 4096)
     for setting in ("micro_batch_tokens=4096", "model.fused=false", "model.recompute=false"):
         assert tokens(small, setting) == 4096
 

@@ -55,17 +55,23 @@ def qwen(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model", "overrides"),
+    ("model", "overrides", "passes"),
     [
-        ("qwen", ()),
-        ("qwen", ("model.recompute=true",)),
-        ("small", ()),
-        ("small", (*EIGHT_RANKS, "model.recompute=true")),
+        ("qwen", (), 1),
+        ("qwen", ("model.recompute=true",), 1),
+        ("small", (), 1),
+        ("small", (*EIGHT_RANKS, "model.recompute=true"), 1),
+        ("small", (*EIGHT_RANKS, "model.recompute=true"), 4),
     ],
 )
-def test_the_plan_of_a_micro_batch_is_within_10_percent_of_the_allocator(request, model, overrides):
+def test_the_plan_of_a_micro_batch_is_within_10_percent_of_the_allocator(
+    request, monkeypatch, model, overrides, passes
+):
     settings = SftSettings.load(None, ["lora.rank=8", "model={device: cpu, fused: true}", *overrides])
     setup = replace(read_setup(request.getfixturevalue(model), settings, 509), device="cpu", stored_bytes=4)
+    rows = setup.ranks * setup.padded().own_tokens * setup.architecture.experts.topk
+    monkeypatch.setattr(fused, "ROW_VALUES_A_PASS", rows * setup.architecture.hidden // passes)
+    assert setup.padded().own_tokens == passes * setup.padded().tokens_a_pass
     with absent_peers(setup.ranks):
         built = LanguageModel(StandIn(setup), setup.architecture, settings.model, settings.lora)
         for held in built.trainable.values():

@@ -54,11 +54,13 @@ class FusedActivations(Activations):
         if experts.shared_width:
             shared = self._gated(f"{prefix}.{experts.shared}", self.tokens, self.tokens)
         routed = self._gated(f"{prefix}.experts", self.gathered, rows)
+        at_once = self.gathered // self.own_tokens * self.setup.tokens_a_pass
+        one_pass = self._gated(f"{prefix}.experts", at_once, at_once * experts.topk)
         # Where nothing is gathered, both keep the same input.
         twice = self._keeps_input(f"{prefix}.experts") and experts.shared_width and self.setup.ranks == 1
         routing = self.own_tokens * experts.count * FP32 + rows * (3 * INT32 + FP32)
         kept = shared.kept + routed.kept + routing - bool(twice) * self.tokens * self.hidden
-        return Cost(kept, max(shared.passing, routed.passing))
+        return Cost(kept, max(shared.passing, one_pass.passing))
 
     def _gated(self, prefix: str, tokens: int, rows: int) -> Cost:
         modules = [f"{prefix}.{name}_proj" for name in ("gate", "up", "down")]

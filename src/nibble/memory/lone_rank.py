@@ -80,7 +80,8 @@ def steered(model: LanguageModel, setup: Setup) -> Iterator[dict[str, int]]:
             )
         yield seen
     if ends:  # Read only now, so that no step waits for the card.
-        ends_NE = torch.stack(ends).cpu()
+        passes = -(-setup.padded().own_tokens // setup.padded().tokens_a_pass)
+        ends_NE = torch.stack(ends).cpu().unflatten(0, (-1, passes)).sum(1)
         busiest = ends_NE.diff(prepend=ends_NE.new_zeros(len(ends_NE), 1)).max()
         seen.update(rows=int(ends_NE.max()), busiest_expert=int(busiest))
 

@@ -78,6 +78,14 @@ class Setup:
         return -(-self.tokens // self.layout.tp)
 
     @property
+    def tokens_a_pass(self) -> int:
+        """How many of `own_tokens` go to the experts at a time."""
+        if not (self.is_fused and (experts := self.architecture.experts)):
+            return self.own_tokens
+        ranks = self.layout.ep * self.layout.etp
+        return min(fused.tokens_a_pass(ranks, experts.topk, self.architecture.hidden), self.own_tokens)
+
+    @property
     def choices_here(self) -> int:
         """How many of the choices of `own_tokens` tokens fall on this rank's experts."""
         if not (experts := self.architecture.experts):

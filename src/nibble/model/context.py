@@ -37,6 +37,9 @@ class Context(Recurrent, Protocol):
     is_fused: bool
     """Whether the layers take the kernels of `nibble.model.fused`."""
 
+    def has_selected(self, layer: int) -> bool:
+        """A recomputed layer keeps its choice."""
+
     def select(self, layer: int, q_THI: Tensor, k_TI: Tensor, say_TH: Tensor, topk: int) -> None:
         """Chooses and remembers each query's keys."""
 
@@ -146,12 +149,14 @@ class TreeContext:
             index = slice(int(keys[0]), stop) if unbroken else torch.from_numpy(keys).to(device)
             self._chunks.append((slice(start, stop), index))
 
+    def has_selected(self, layer: int) -> bool:
+        return layer in self._chosen
+
     def select(self, layer: int, q_THI: Tensor, k_TI: Tensor, say_TH: Tensor, topk: int) -> None:
-        if layer not in self._chosen:  # A recomputed layer keeps its choice.
-            self._chosen[layer] = [
-                best_keys(q_THI[queries], k_TI[keys], say_TH[queries], self._visible(queries, keys), topk)
-                for queries, keys in self._chunks
-            ]
+        self._chosen[layer] = [
+            best_keys(q_THI[queries], k_TI[keys], say_TH[queries], self._visible(queries, keys), topk)
+            for queries, keys in self._chunks
+        ]
 
     def attend(
         self,

@@ -6,7 +6,7 @@ fp32 scale for the matrix. The even column is the low nibble of its byte.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -36,7 +36,7 @@ class Packed:
     block_scales: Tensor  # uint8 [..., out, in / 16], the bits of E4M3 numbers
     tensor_scale: Tensor  # fp32 [...]; it multiplies
 
-    @property
+    @cached_property
     def shape(self) -> torch.Size:
         return torch.Size((*self.codes.shape[:-1], 2 * self.codes.shape[-1]))
 

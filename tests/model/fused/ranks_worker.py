@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from made_up_models import CONFIGS, forking, made_up, worst_error
 
+from nibble.model import fused
 from nibble.train.optimizer import Optimizer
 from nibble.train.settings import TrainSettings
 from nibble.train.sft.loop import mean_loss
@@ -42,6 +43,7 @@ def work(rank, folder, expected):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     fused_on_cpu.stand_in(pytest.MonkeyPatch())
+    fused.ROW_VALUES_A_PASS = 2**13  # So the experts take a rank's tokens 8 at a time.
     # Autograd cannot be used on both sides of a fork if it has started a card's threads.
     with tempfile.TemporaryDirectory() as folder, torch.autograd.set_multithreading_enabled(False):
         torch.multiprocessing.start_processes(work, (folder, results(4096)), 4, start_method="fork")

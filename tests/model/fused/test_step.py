@@ -91,6 +91,7 @@ def test_rows_and_columns_that_take_several_tiles_and_chunks(device, monkeypatch
     monkeypatch.setattr(lora, "EXPANDED_COLUMNS", 48)
     monkeypatch.setattr(logits, "COLUMNS", 128)
     monkeypatch.setattr(scores, "LOGITS_A_CHUNK", 320 * 7)
+    monkeypatch.setattr("nibble.model.fused.ROW_VALUES_A_PASS", 2**13)
     config = CONFIGS["glm_moe_dsa"] | {"moe_intermediate_size": 40, "index_topk": 12}
     assert error_of(device, config, examples=forking(36)) < 1e-4
 

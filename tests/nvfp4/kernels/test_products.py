@@ -95,7 +95,10 @@ def test_twins_in_one_launch_give_both_products_or_their_sum(hopper, random_pack
     for shape in ((6, 768, 2048), (6, 200, 256)):
         both = random_packed((12, *shape[1:]), "cuda")
         both.tensor_scale[[1, 8, 3, 9]] = 0  # Of the first weight, of the second, and of both.
-        twins = [Packed(*(field[half] for field in vars(both).values())) for half in (slice(6), slice(6, 12))]
+        twins = [
+            Packed(*(field[half] for field in (both.codes, both.block_scales, both.tensor_scale)))
+            for half in (slice(6), slice(6, 12))
+        ]
         (x, ends, first), (other, _, second) = (problem(w, counts, torch.bfloat16, transpose) for w in twins)
         if transpose:
             y = dispatch.multiply_twins(x, *twins, ends, True)

@@ -16,6 +16,7 @@ MOST_RANK = 128
 """Beyond it, a tile of the LoRA's factors outgrows a multiprocessor."""
 LOGITS_A_CHUNK = 2**28
 INDEX_SCORES_A_CHUNK = 2**23
+ROW_VALUES_A_PASS = 2**29
 
 
 def is_asked_for(settings: ModelSettings, lora: LoraSettings | None) -> bool:
@@ -29,6 +30,11 @@ def runs(settings: ModelSettings, lora: LoraSettings | None, device: torch.devic
 def padded_length(tokens: int, device: str) -> int:
     """In whole blocks. The compiler would make another kernel for a lone one."""
     return max(-(-tokens // BLOCK[device]), 2) * BLOCK[device]
+
+
+def tokens_a_pass(ranks: int, topk: int, hidden: int) -> int:
+    """How many of its tokens each of `ranks` sends to the experts at a time. Every choice needs a row."""
+    return 2 ** max(ROW_VALUES_A_PASS // (ranks * topk * hidden), 1).bit_length() // 2
 
 
 def flex_suits(key_size: int, value_size: int, tokens: int, topk: int | None) -> bool:

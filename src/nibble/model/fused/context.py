@@ -27,10 +27,13 @@ class FusedContext(TreeContext):
         self._widened: dict[int | None, Tensor] = {}
         self._lists: dict[tuple[int | None, int | None], list[Tensor]] = {}
 
+    def has_selected(self, layer: int) -> bool:
+        return layer in self._bits or super().has_selected(layer)
+
     def select(self, layer: int, q_THI: Tensor, k_TI: Tensor, say_TH: Tensor, topk: int) -> None:
         if not self._suits:
             super().select(layer, q_THI, k_TI, say_TH, topk)
-        elif layer not in self._bits:  # A recomputed layer keeps its choice.
+        else:
             count = len(k_TI)
             self._bits[layer] = bits_TB = k_TI.new_zeros(count, count // 8, dtype=torch.uint8)
             size = max(INDEX_SCORES_A_CHUNK // count // self._block, 1) * self._block

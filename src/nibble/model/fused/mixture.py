@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nibble.model.fused import tokens_a_pass
 from nibble.model.fused.kernels.permutation import logits_gradient, sort
 from nibble.model.fused.mlp import EVERY_TOKEN, gated_mlp
 from nibble.model.kernels import routing
@@ -33,18 +34,23 @@ def _for_every_token(mlp: GatedMlp, x_SD: Tensor, is_read: bool) -> Tensor:
 
 def _routed(router: Router, experts: GatedMlp, x_SD: Tensor, is_read: bool) -> Tensor:
     groups = experts.ranks.groups
-    share, is_spread = router.shape.count // groups.ep.size(), groups.tp_ep.size() > 1
-    x_ND, chosen_NK, mixing_NK = (
-        tensor_parallel.gather_from_sequence_parallel_region(own, group=groups.tp_ep) if is_spread else own
-        for own in (x_SD, *_Choice.apply(x_SD, router))
-    )
-    order = sort(chosen_NK, range(first := share * groups.ep.rank(), first + share))
-    y_ND = gated_mlp(experts, x_ND, mixing_NK, order, is_read)
-    return (
-        tensor_parallel.reduce_scatter_to_sequence_parallel_region(y_ND, group=groups.tp_ep)
-        if is_spread
-        else y_ND
-    )
+    share, ranks = router.shape.count // groups.ep.size(), groups.tp_ep.size()
+    held = range(first := share * groups.ep.rank(), first + share)
+
+    def one_pass(*own: Tensor) -> Tensor:
+        x_ND, chosen_NK, mixing_NK = (
+            tensor_parallel.gather_from_sequence_parallel_region(x, group=groups.tp_ep) if ranks > 1 else x
+            for x in own
+        )
+        y_ND = gated_mlp(experts, x_ND, mixing_NK, sort(chosen_NK, held), is_read)
+        if ranks == 1:
+            return y_ND
+        return tensor_parallel.reduce_scatter_to_sequence_parallel_region(y_ND, group=groups.tp_ep)
+
+    own, size = (x_SD, *_Choice.apply(x_SD, router)), tokens_a_pass(ranks, router.shape.topk, x_SD.shape[1])
+    if len(x_SD) <= size:
+        return one_pass(*own)
+    return torch.cat([one_pass(*part) for part in zip(*(x.split(size) for x in own), strict=True)])
 
 
 class _Choice(torch.autograd.Function):

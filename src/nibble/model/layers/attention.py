@@ -222,8 +222,9 @@ class LatentAttention(nn.Module):
         )
 
         # Up to topk keys, sparse attention is dense attention.
-        if self.indexer is not None and context.longest > (topk := self.indexer.shape.topk):
-            q_THI, k_TI, say_TH = self.indexer(x_SD, q_latent_TQ, turns)
+        indexer = None if context.has_selected(self.layer) else self.indexer
+        if indexer is not None and context.longest > (topk := indexer.shape.topk):
+            q_THI, k_TI, say_TH = indexer(x_SD, q_latent_TQ, turns)
             context.select(self.layer, q_THI, k_TI, say_TH, topk)
         out_THV = context.attend(self.layer, q_THK, k_THK, v_THV, shape.scale, self.index_source)
         return self.ranks.scatter_tokens(self.o_proj(out_THV.flatten(1)), x_SD.shape[0]).unsqueeze(1), None

@@ -46,7 +46,7 @@ def dequantize(packed: Packed, dtype: torch.dtype = torch.bfloat16, out: Tensor 
 
 def _launch(kernel: triton.JITFunction, values: Tensor, packed: Packed) -> None:
     blocks = packed.block_scales.shape[-2:].numel()
-    programs = triton.cdiv(blocks, BLOCKS_IN_A_PROGRAM) * packed.tensor_scale.numel()
+    programs = math.ceil(blocks / BLOCKS_IN_A_PROGRAM) * packed.tensor_scale.numel()
     fields = (field.contiguous() for field in (packed.codes, packed.block_scales, packed.tensor_scale))
     with torch.cuda.device_of(values):
         kernel[(programs,)](values, *fields, blocks, BLOCKS_IN_A_PROGRAM)

@@ -10,6 +10,9 @@ import torch
 import triton
 import triton.language as tl
 
+# On the host, Triton's own `cdiv` and `next_power_of_2` take microseconds, which adds up over a step.
+power_of_2 = cache(triton.next_power_of_2)
+
 
 @cache
 def multiprocessors(device: torch.device) -> int:

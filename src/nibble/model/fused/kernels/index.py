@@ -1,11 +1,14 @@
 """The indexer's scores, summed over its heads as they are made."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from nibble.nvfp4.kernels.portable import dot
+from nibble.nvfp4.kernels.schedule import power_of_2
 
 TILE = 64
 
@@ -17,8 +20,8 @@ def index_scores(
     scores_QK = k_TI.new_empty(stop - start, stop, dtype=torch.float32)
     _, heads, size = q_THI.shape
     inputs = (q_THI.contiguous(), k_TI.contiguous(), say_TH.contiguous(), ends_T)
-    _index_scores[(triton.cdiv(stop - start, TILE), triton.cdiv(stop, TILE))](
-        *inputs, scores_QK, start, stop, heads, size, max(triton.next_power_of_2(size), 16), TILE
+    _index_scores[(math.ceil((stop - start) / TILE), math.ceil(stop / TILE))](
+        *inputs, scores_QK, start, stop, heads, size, max(power_of_2(size), 16), TILE
     )
     return scores_QK
 

@@ -1,5 +1,7 @@
 """One pass over a chunk of logits for the loss, and one that turns them into their gradient."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -17,7 +19,7 @@ def summarize(logits_NV: Tensor, targets_N: Tensor, temperature: float, summary_
 def to_gradient(logits_NV: Tensor, targets_N: Tensor, temperature: float, figures_N4: Tensor) -> None:
     """In place. The figures are the log of the sum, the entropy, and the gradients of both scores."""
     count, width = logits_NV.shape
-    _to_gradient[(count, triton.cdiv(width, COLUMNS))](
+    _to_gradient[(count, math.ceil(width / COLUMNS))](
         logits_NV, targets_N, figures_N4, 1 / temperature, width, COLUMNS, num_warps=8
     )
 

@@ -3,6 +3,7 @@
 Forward shrinks by A and expands by B. Backward shrinks by B and expands by A, with the same kernels.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -129,7 +130,7 @@ def factor_gradient(
     (count, rank), width, is_shared = narrow_PR.shape, wide.shape[1], not tiles.stride(factor)
     parts = factor.new_empty(SLICES, *factor.shape) if is_shared else torch.empty_like(factor)
     sizes = (0 if order.ends_E is None else len(order.ends_E), order.topk, width, rank, Rank(rank).padded)
-    _factor_gradient[(triton.cdiv(width, GRADIENT_COLUMNS), len(parts))](
+    _factor_gradient[(math.ceil(width / GRADIENT_COLUMNS), len(parts))](
         wide,
         narrow_PR,
         parts,

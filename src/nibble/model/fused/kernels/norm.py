@@ -1,11 +1,14 @@
 """Adding a block's output to the residual stream and norming the sum, in one pass each way."""
 
+import math
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from nibble.nvfp4.kernels.schedule import power_of_2
 
 VALUES_A_PROGRAM = 4096
 
@@ -45,9 +48,9 @@ class AddAndNorm(torch.autograd.Function):
 
 def _launch(kernel: Any, x_SD: Tensor, *arguments: Any) -> None:
     count, width = x_SD.shape
-    padded = triton.next_power_of_2(width)
+    padded = power_of_2(width)
     rows = max(VALUES_A_PROGRAM // padded, 1)
-    kernel[(triton.cdiv(count, rows),)](x_SD, *arguments, count, width, padded, rows, num_warps=8)
+    kernel[(math.ceil(count / rows),)](x_SD, *arguments, count, width, padded, rows, num_warps=8)
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -4,6 +4,7 @@ A token has K choices, and P counts those of all tokens. There is room for P row
 learn how many choices fall on this rank. The rows beyond the last expert's are never written or read.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nibble.model.architecture import Experts
+from nibble.nvfp4.kernels.schedule import power_of_2
 
 CHOICES_A_PASS = 4096
 VALUES_A_PROGRAM = 2048
@@ -80,9 +82,9 @@ def combine(y_PD: Tensor, permutation: Permutation, onto_ND: Tensor | None = Non
         return y_PD if onto_ND is None else onto_ND.add_(y_PD)
     (count, topk), width = rows_NK.shape, y_PD.shape[1]
     out_ND = y_PD.new_empty(count, width) if onto_ND is None else onto_ND
-    columns = min(triton.next_power_of_2(width), 512)
+    columns = min(power_of_2(width), 512)
     tokens = VALUES_A_PROGRAM // columns
-    _combine[(triton.cdiv(count, tokens), triton.cdiv(width, columns))](
+    _combine[(math.ceil(count / tokens), math.ceil(width / columns))](
         y_PD, rows_NK, out_ND, count, onto_ND is not None, width, topk, tokens, columns
     )
     return out_ND
@@ -120,11 +122,11 @@ def logits_gradient(
     dtype: torch.dtype,
 ) -> Tensor:
     """From the gradient of the mixing weights."""
-    out_SE, padded = torch.empty_like(logits_SE, dtype=dtype), triton.next_power_of_2(shape.count)
+    out_SE, padded = torch.empty_like(logits_SE, dtype=dtype), power_of_2(shape.count)
     tokens = max(VALUES_A_PROGRAM // 2 // padded, 1)
     inputs = (logits_SE, chosen_SK, mixing_SK, grad_SK.contiguous())
     constants = (shape.scoring == "sigmoid", shape.normalized, shape.count, shape.topk, padded, tokens)
-    _logits_gradient[(triton.cdiv(len(out_SE), tokens),)](
+    _logits_gradient[(math.ceil(len(out_SE) / tokens),)](
         *inputs, out_SE, len(out_SE), float(shape.scaling), *constants
     )
     return out_SE

@@ -1,11 +1,14 @@
 """A head's norm and its rotation, in one pass each way. Pairs come out as neighbours, as from `rotate`."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from nibble.nvfp4.kernels.schedule import power_of_2
 
 VALUES_A_PROGRAM = 2048
 
@@ -53,11 +56,11 @@ def _launch(
     start: int,
 ) -> Tensor:
     (tokens, heads, size), out = x_THK.shape, x_THK.new_empty(x_THK.shape)
-    pairs, padded = turns_T1F2.shape[2], triton.next_power_of_2(size)
+    pairs, padded = turns_T1F2.shape[2], power_of_2(size)
     rows = max(VALUES_A_PROGRAM // padded, 1)
-    head = Head(size, padded, start, pairs, triton.next_power_of_2(pairs))
+    head = Head(size, padded, start, pairs, power_of_2(pairs))
     sizes = (*x_THK.stride()[:2], heads, head, rows)
-    _rotate[(triton.cdiv(tokens * heads, rows),)](
+    _rotate[(math.ceil(tokens * heads / rows),)](
         x_THK, grad, turns_T1F2, gains_K, out, tokens * heads, eps, interleaved, *sizes
     )
     return out

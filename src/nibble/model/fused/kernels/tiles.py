@@ -3,6 +3,7 @@
 They read the fp32 master weights and round them on the way, so no copy of a factor is made or kept.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nibble.nvfp4.kernels.portable import dot
+from nibble.nvfp4.kernels.schedule import power_of_2
 
 EXPERT_ROWS = 64
 DENSE_ROWS = 32  # A dense MLP has fewer rows, and still needs a program for each multiprocessor.
@@ -27,7 +29,7 @@ class Rank(NamedTuple):
 
     @property
     def padded(self) -> int:
-        return max(triton.next_power_of_2(self.size), 16)
+        return max(power_of_2(self.size), 16)
 
 
 class Tile(NamedTuple):
@@ -59,9 +61,9 @@ def launch(
     experts, rows = (0, DENSE_ROWS) if ends_E is None else (len(ends_E), EXPERT_ROWS)
     # Wide factors and wide values get narrow tiles, which keeps them within any card's shared memory.
     columns = max(min(columns or MOST_COLUMNS, 4096 // rank.padded // x.element_size()), 16)
-    padded = triton.next_power_of_2(experts)
+    padded = power_of_2(experts)
     tile = Tile(x.shape[1], rows, columns, experts, padded, topk, rank.size, rank.padded, rank.in_bf16)
-    kernel[(triton.cdiv(count, rows) + experts, parts)](
+    kernel[(math.ceil(count / rows) + experts, parts)](
         x,
         *arguments,
         ends_E,
