@@ -16,7 +16,7 @@ from nibble.model.streams import together
 
 
 class GatedMlp(nn.Module):
-    """Gate and up stay apart, because a checkpoint may give them different tensor scales."""
+    """Gate and up are stored apart, because a checkpoint may give them different tensor scales."""
 
     def __init__(self, loader: Loader, prefix: str, *_: Any, **__: Any) -> None:
         super().__init__()
