@@ -5,6 +5,7 @@ OMP_NUM_THREADS=1 python tests/train/sft/time_turns.py MODEL RECORD.json
 
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -32,14 +33,14 @@ def talk(turns, start=0):
     )
 
 
-def timed(work, repeats):
-    runs = []
-    for _ in range(repeats):
-        cpu, wall = time.process_time(), time.perf_counter()
+def timed(works, rounds):
+    """They take turns, so that a change in the machine's speed reaches all alike."""
+    runs = [[] for _ in works]
+    for work, times in [*zip(works, runs, strict=True)] * rounds:
+        start = time.process_time()
         work()
-        runs.append((time.process_time() - cpu, time.perf_counter() - wall))
-    cpu, wall = (round(median(each), 5) for each in zip(*runs, strict=True))
-    return {"cpu_seconds": cpu, "wall_seconds": wall, "median_of": repeats}
+        times.append(round(time.process_time() - start, 5))
+    return [{"cpu_seconds": median(times), "rounds": times} for times in runs]
 
 
 def bare_attention(tokens):
@@ -51,18 +52,20 @@ def bare_attention(tokens):
         functional.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True).sum().backward()
 
 
-def measure(turns):
-    chat = talk(turns)
-    [[example]] = tokenize(template, [chat])
-    tokens = len(example.prompt) + len(example.completion)
-    return {
-        "turns": turns,
-        "tokens": tokens,
-        "bare_attention": timed(lambda: bare_attention(tokens), 3),
-        "tokenizing": timed(lambda: list(tokenize(template, [chat])), 21),
-        "tokenizing_turn_by_turn": timed(lambda: list(template.examples(chat)), 5),
-        "forward_and_backward": timed(lambda: mean_loss(model, [example], 4096), 3),
-    }
+def measure(*lengths):
+    chats = [talk(turns) for turns in lengths]
+    examples = [example for [example] in tokenize(template, chats)]
+    tokens = [len(example.prompt) + len(example.completion) for example in examples]
+    found = [{"turns": turns, "tokens": count} for turns, count in zip(lengths, tokens, strict=True)]
+    for name, work, inputs, rounds in (
+        ("bare_attention", bare_attention, tokens, 5),
+        ("tokenizing", lambda chat: list(tokenize(template, [chat])), chats, 21),
+        ("tokenizing_turn_by_turn", lambda chat: list(template.examples(chat)), chats, 5),
+        ("forward_and_backward", lambda example: mean_loss(model, [example], 4096), examples, 9),
+    ):
+        for row, times in zip(found, timed([partial(work, x) for x in inputs], rounds), strict=True):
+            row[name] = times
+    return found
 
 
 name, record = sys.argv[1:]
@@ -71,8 +74,8 @@ model = load_model(name, None, ModelSettings(device="cpu"), LoraSettings(rank=16
 chats = [talk(1, start) for start in range(MANY)]
 found = {
     "command": f"OMP_NUM_THREADS=1 python tests/train/sft/time_turns.py {name} {record}",
-    "chats": [measure(25), measure(100)],
-    "many_chats": {"chats": MANY, **timed(lambda: list(tokenize(template, chats)), 3)},
+    "chats": measure(25, 100),
+    "many_chats": {"chats": MANY, **timed([lambda: list(tokenize(template, chats))], 3)[0]},
 }
 print(found)
 write_json(Path(record), {"format_version": 1, **provenance(), **found})
