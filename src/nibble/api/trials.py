@@ -16,7 +16,7 @@ from nibble.system.progress import progress
 from nibble.system.seeds import derive_seed
 from nibble.tasks import Task
 from nibble.tasks.environment import EpisodicTask, Messages
-from nibble.train.rl.groups import Player
+from nibble.train.rl.groups import Player, check_prompts
 from nibble.train.rl.trajectory import Group, Trajectory
 from nibble.train.sft.losses import chat_losses
 
@@ -38,6 +38,7 @@ class TaskTrial:
 
     def measure(self, model: LanguageModel, title: str) -> Rewards:
         task, settings, size = self._task, self._settings, self._settings.group_size
+        check_prompts(task, self._template, settings, model.architecture.max_positions)
         task.remember_in({})
         task.begin_step(settings.steps, settings.steps, 1.0)  # A reward on a schedule is as it ends.
         sampler = EmbeddedSampler(model, settings.scratch_gb, settings.engine)

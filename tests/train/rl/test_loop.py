@@ -203,7 +203,8 @@ def test_a_failing_reward_never_reaches_the_weights_and_loses_no_step(glm, promp
     assert log_of(tmp_path / "out") == log_of(tmp_path / "alone")
 
 
-def test_a_prompt_too_long_for_its_answer_is_refused_before_the_first_step(train):
+def test_a_prompt_too_long_for_its_answer_is_refused_before_a_weight_is_read(train, monkeypatch):
+    monkeypatch.setattr("nibble.train.rl.loop.load_model", None)
     with pytest.raises(Refusal, match="4 prompt tokens and max_tokens=3 pass 6"):
         train(Toy(low_tokens), max_length=6)
 

@@ -28,6 +28,24 @@ LATE = (
 )
 
 
+def check_prompts(
+    task: Task | EpisodicTask, template: Template, settings: RlSettings, positions: int
+) -> None:
+    """Each must leave room for its answer. An episode is cut instead."""
+    longest = min(settings.max_length, positions)
+    for prompt in () if isinstance(task, EpisodicTask) else task.prompts:
+        try:
+            length = len(template.prompt(prompt.messages, prompt.tools))
+        except Refusal as refusal:
+            raise Refusal(f"{prompt.name}: {refusal}") from None
+        if length + settings.max_tokens > longest:
+            raise Refusal(
+                f"{prompt.name}: {length} prompt tokens and max_tokens={settings.max_tokens} pass "
+                f"{longest}, the lesser of max_length={settings.max_length} and the model's own "
+                "limit; lower max_tokens, or raise max_length if the model allows"
+            )
+
+
 class Player:
     """The policy set to a task."""
 
@@ -56,19 +74,6 @@ class Player:
         self._longest = min(settings.max_length, model.architecture.max_positions)
         self._said_late = False
         self.is_episodic = isinstance(task, EpisodicTask)
-        for prompt in () if self.is_episodic else task.prompts:
-            if (length := len(self._checked(prompt))) + settings.max_tokens > self._longest:
-                raise Refusal(
-                    f"{prompt.name}: {length} prompt tokens and max_tokens={settings.max_tokens} pass "
-                    f"{self._longest}, the lesser of max_length={settings.max_length} and the model's own "
-                    "limit; lower max_tokens, or raise max_length if the model allows"
-                )
-
-    def _checked(self, prompt: Prompt) -> list[int]:
-        try:
-            return self.template.prompt(prompt.messages, prompt.tools)
-        except Refusal as refusal:
-            raise Refusal(f"{prompt.name}: {refusal}") from None
 
     def play(
         self,

@@ -4,15 +4,17 @@ from functools import partial
 from typing import Any
 
 from nibble.checkpoint import locate
+from nibble.checkpoint.folder import CONFIG, read_json
 from nibble.data.template import Template
 from nibble.errors import Refusal
+from nibble.model.families import read_architecture
 from nibble.model.load import load_model
 from nibble.tasks import Task
 from nibble.tasks.environment import EpisodicTask
 from nibble.train.order import hold_out
 from nibble.train.rl import lag
 from nibble.train.rl.best import Best
-from nibble.train.rl.groups import Player
+from nibble.train.rl.groups import Player, check_prompts
 from nibble.train.rl.journal import Journal
 from nibble.train.rl.sampling import open_sampler
 from nibble.train.rl.update import Policy
@@ -23,9 +25,10 @@ from nibble.train.settings import RlSettings
 
 def train_rl(job: Job, task: Task | EpisodicTask, settings: RlSettings) -> dict[str, Any]:
     """Returns what it writes to evaluation.json."""
-    template = Template.from_settings(locate(job.model), settings)
+    template = Template.from_settings(folder := locate(job.model), settings)
     if isinstance(task, EpisodicTask):
         _check_episodic(task, template, settings)
+    check_prompts(task, template, settings, read_architecture(read_json(folder / CONFIG)).max_positions)
     settings = settings.lasting(len(hold_out(task.prompts, settings.held_out)[0]), settings.groups)
     model = load_model(job.model, job.adapter, settings.model, settings.lora, settings.seed)
     prompts = [
