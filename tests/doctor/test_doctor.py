@@ -14,7 +14,7 @@ from sampling.sglang.mock_server import KEY, MockServer
 from typer.testing import CliRunner
 
 from nibble.cli import app
-from nibble.doctor import machine, room, round_trip, site
+from nibble.doctor import kernels, machine, room, round_trip, site
 from nibble.doctor.small_model import write_small_model
 from nibble.errors import Refusal
 from nibble.nvfp4 import blackwell
@@ -79,6 +79,15 @@ def test_a_wrong_kernel_fails(doctor, monkeypatch, method, factor):
     right = getattr(PackedLayer, method)
     monkeypatch.setattr(PackedLayer, method, lambda *arguments: factor * right(*arguments))
     assert doctor()["kernels, torch"].startswith("failed: relative error")
+
+
+def test_a_hopper_card_without_its_tuned_kernel_is_told_so(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(kernels, "_errors", lambda *_, **__: [0.0])
+    for card, is_told in (((9, 0), True), ((8, 0), False)):
+        monkeypatch.setattr(kernels, "capability", lambda _, card=card: card)
+        [finding] = kernels._compare("kernels", "triton", torch.device("cpu"))
+        assert (finding.verdict, "needs Triton 3.6" in finding.detail) == ("ok", is_told)
 
 
 def test_too_few_cards_fail():

@@ -52,6 +52,14 @@ def test_one_card_is_told_how_many_it_takes(on_h100s, packed_glm52):
     assert "8 ranks with model.parallel" in refusal(packed_glm52, SftSettings.load(None, LEAN), ranks=1)
 
 
+def test_a_small_card_is_told_to_lower_the_rank_and_not_to_find_another():
+    setup = read_setup("qwen3-30b", SftSettings.load(None, ["model.recompute=true"]), 4096).repacked(
+        "experts"
+    )
+    advice = fit.advice(setup, 1, fit.CARDS["24 GB"] - fit.CARD_RESERVE)
+    assert re.search(r"lora.rank=(\d+) lora.alpha=\1\b", advice) and "ranks" not in advice
+
+
 def test_rl_is_refused_only_if_the_cache_cannot_hold_one_sample(on_h100s, packed_glm52):
     check_fits(
         packed_glm52, RlSettings.load(None, [NODE, *LEAN, "max_tokens=8192", "groups=64"]), 8, 4096, None

@@ -66,6 +66,23 @@ def test_the_plan_names_the_cards_that_a_run_fits_by_its_own_choices(nibble, opt
     assert card not in json.loads(nibble(*command, "--set=model.recompute=false", "--json"))["least"]["cards"]
 
 
+def test_no_layout_is_listed_that_needs_more_than_fewer_ranks_do(nibble):
+    record = json.loads(
+        nibble("memory", "glm52", "--pack=experts", "--set=lora.experts=shared-outer", "--json")
+    )
+    assert [row["ranks"] for row in record["leanest_layouts"]] == [1, 2, 4, 8, 16, 32]
+
+
+def test_the_plan_lists_what_a_run_chooses_on_each_card(nibble):
+    """The choices for 40 GB and for an H100 are those that `nibble bench steps` recorded."""
+    command = ("memory", "qwen3-30b", "--pack=experts", "--set=lora.rank=16")
+    assert re.search(
+        r"recomputed +peak\n40 GB +8192 +48 +35.54 GB\n48 GB.*\nH100 +8192 +0 +59.07 GB", nibble(*command)
+    )
+    fixed = json.loads(nibble(*command, "--tokens=4096", "--set=model.recompute=true", "--json"))["chosen"]
+    assert {(row["tokens"], row["recomputed_layers"]) for row in fixed} == {(4096, 48)}
+
+
 @pytest.mark.parametrize("layout", ["modelopt", "compressed-tensors"])
 @pytest.mark.parametrize("pack", ["experts", "all"])
 def test_the_checkpoints_packing_is_followed_with_or_without_its_weights(nibble, glm, tmp_path, layout, pack):

@@ -21,7 +21,7 @@ training:
   model:
     backend: triton # W4A16. Or te, on B200s.
     recompute: true
-    parallel: {tp: 8, ep: 8, etp: 1} # The leanest on eight cards. The published one is too large for H100s.
+    parallel: {tp: 8, ep: 8, etp: 1} # The published layout is too large for H100s.
 
 sft:
   steps: 30

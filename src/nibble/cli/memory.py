@@ -17,7 +17,9 @@ TOKENS_MEASURED_ON_A_CPU = 256
 
 @commands.command()
 def memory(
-    model: Annotated[str, typer.Argument(help="A folder, a Hub name or glm52. No weight is read.")],
+    model: Annotated[
+        str, typer.Argument(help="A folder, a Hub name, glm52, qwen3-30b or qwen3.5-35b. No weight is read.")
+    ],
     tp: Annotated[int | None, typer.Option(help="Tensor parallelism.")] = None,
     ep: Annotated[int | None, typer.Option(help="Expert parallelism.")] = None,
     etp: Annotated[int | None, typer.Option(help="Tensor parallelism within an expert.")] = None,

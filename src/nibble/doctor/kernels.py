@@ -8,6 +8,7 @@ import torch
 from nibble.doctor import Finding, guarded
 from nibble.errors import Refusal
 from nibble.nvfp4 import dequantize_reference, quantize_reference
+from nibble.nvfp4.cards import capability
 from nibble.nvfp4.layers import Backend, packed_layer, resolve_backend
 
 BACKENDS: tuple[Backend, ...] = ("torch", "triton", "te")
@@ -42,7 +43,13 @@ def _lack(backend: Backend, device: torch.device) -> str | None:
 def _compare(check: str, backend: Backend, device: torch.device) -> Iterator[Finding]:
     errors = torch.tensor([*_errors(backend, device, stacked=False), *_errors(backend, device, stacked=True)])
     worst, tolerance = float(errors.max()), TOLERANCE[backend]
-    yield Finding.judge(check, worst <= tolerance, f"relative error {worst:.2g}; tolerance {tolerance:g}")
+    detail = f"relative error {worst:.2g}; tolerance {tolerance:g}"
+    if backend == "triton" and capability(device) == (9, 0):
+        from nibble.nvfp4.kernels.dispatch import runs_hopper_kernel
+
+        if not runs_hopper_kernel(device):
+            detail += "; the kernel tuned for this card is off, since it needs Triton 3.6, as in torch 2.11"
+    yield Finding.judge(check, worst <= tolerance, detail)
 
 
 def _errors(backend: Backend, device: torch.device, stacked: bool) -> Iterator[float]:

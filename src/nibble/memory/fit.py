@@ -31,6 +31,7 @@ CARDS = {
 CARD_RESERVE = 2 * GB
 PROCESS_RESERVE = 0.5 * GB
 MOST_RANKS = 64
+LEAST_RANK_TO_ADVISE = 8
 # Recomputing too much costs a little time, and too little costs the run. The plan errs by a few percent.
 SHARE_TO_FILL = 0.85
 SHARE_TO_DOUBLE_IN = 0.95  # Only with every layer recomputed is it reached, and then little is left to err.
@@ -185,6 +186,9 @@ def _changes(setup: Setup, ranks: int, new_adapter: bool) -> Iterator[tuple[str,
         yield setting("micro_batch_tokens", setup.tokens // 2, replace(setup, tokens=setup.tokens // 2))
     if new_adapter and settings.lora.experts == "each":
         yield setting("lora.experts", "shared-outer", setup.changed("lora", experts="shared-outer"))
+    if new_adapter and (rank := settings.lora.rank // 2) >= LEAST_RANK_TO_ADVISE:
+        alpha = settings.lora.alpha * rank / settings.lora.rank
+        yield "rank", f"lora.rank={rank} lora.alpha={alpha:g}", setup.changed("lora", rank=rank, alpha=alpha)
     try:
         (packed := setup.repacked("all")).check()
     except Refusal:

@@ -4,7 +4,15 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from nibble.memory.fit import MOST_RANKS, cards_that_hold, leanest_layout, with_recompute_chosen
+from nibble.memory.fit import (
+    CARD_RESERVE,
+    CARDS,
+    MOST_RANKS,
+    cards_that_hold,
+    leanest_layout,
+    with_micro_batch_chosen,
+    with_recompute_chosen,
+)
 from nibble.memory.planner import GB, plan
 from nibble.memory.setup import Setup, is_full_size
 from nibble.system.progress import progress
@@ -24,6 +32,7 @@ def single(model: str, setup: Setup, measured: bool) -> dict[str, Any]:
         record["cards"] = cards_that_hold(planned.peak)
     if setup.device == "cuda" and not measured:
         record["least"] = _least(setup)
+        record["chosen"] = [_chosen(setup, card) for card in record["least"]["cards"]]
         record["leanest_layouts"] = _leanest_layouts(setup)
     return record
 
@@ -61,7 +70,7 @@ def _heading(model: str, setup: Setup, measured: bool) -> dict[str, Any]:
         "pack": setup.pack,
         "load": setup.load,
         "recompute": bool(settings.model.recompute),
-        "recomputed_layers": sum(map(settings.model.recomputes, range(setup.architecture.layers))),
+        "recomputed_layers": setup.recomputed_layers,
         "lora": settings.lora.model_dump(mode="json"),
         **origin,
     }
@@ -113,12 +122,24 @@ def _least(setup: Setup) -> dict[str, Any]:
     return {"peak_gb": peak / GB, "cards": cards_that_hold(peak), "by": [m for m in means if means[m]]}
 
 
+def _chosen(setup: Setup, card: str) -> dict[str, Any]:
+    """What a run on that card takes, where no setting decides. RL's cache gets the room that is left."""
+    room, lean = CARDS[card] - CARD_RESERVE, replace(setup, least_cache=True)
+    tokens = with_micro_batch_chosen(replace(lean, tokens=setup.settings.micro_batch_tokens), room).tokens
+    chosen = with_recompute_chosen(replace(lean, tokens=max(tokens, setup.tokens)), room)
+    figures = {"tokens": chosen.tokens, "recomputed_layers": chosen.recomputed_layers}
+    return {"card": card, **figures, "peak_gb": plan(chosen).peak / GB}
+
+
 def _leanest_layouts(setup: Setup) -> list[dict[str, Any]]:
-    """For 1, 2, 4 and more ranks, until the smallest card is enough."""
-    rows, ranks = [], 1
+    """For 1, 2, 4 and more ranks, until the smallest card is enough or more ranks save nothing."""
+    rows: list[dict[str, Any]] = []
+    ranks = 1
     while ranks <= MOST_RANKS:
         leanest = leanest_layout(setup, ranks)
         cards = cards_that_hold(peak := plan(leanest).peak)
+        if rows and peak / GB >= rows[-1]["peak_gb"]:
+            break
         rows.append({"ranks": ranks, **dict(leanest.layout), "peak_gb": peak / GB, "cards": cards})
         if cards == cards_that_hold(0):
             break

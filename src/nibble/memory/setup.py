@@ -68,6 +68,10 @@ class Setup:
         return replace(self, tokens=fused.padded_length(self.tokens, self.device)) if self.is_fused else self
 
     @property
+    def recomputed_layers(self) -> int:
+        return sum(map(self.settings.model.recomputes, range(self.architecture.layers)))
+
+    @property
     def value_bytes(self) -> int:
         """Of an activation."""
         return {"bf16": 2, "fp32": 4, "auto": 2 if self.device == "cuda" else 4}[self.settings.model.dtype]

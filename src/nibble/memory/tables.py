@@ -28,8 +28,12 @@ def _lines(record: dict[str, Any]) -> Iterator[str]:
     if (least := record.get("least")) and least["cards"] != record["cards"]:
         yield f"A run that is short of memory chooses {' and '.join(least['by'])} by itself."
         yield f"It then needs {_size(least['peak_gb']).strip()} or more, which fits: {_cards(least)}"
+    if record.get("chosen"):
+        yield "\nWhat a run chooses on each card\ncard   micro-batch  layers recomputed       peak"
+        for row in record["chosen"]:
+            yield f"{row['card']:7}{row['tokens']:11}{row['recomputed_layers']:19}{_size(row['peak_gb'])}"
     if "leanest_layouts" in record:
-        yield "\nThe leanest layouts\nranks  tp  ep etp       peak  cards"
+        yield f"\nThe leanest layouts, with recompute {recompute}\nranks  tp  ep etp       peak  cards"
         for row in record["leanest_layouts"]:
             ways = "".join(f"{row[name]:4}" for name in record["layout"])
             yield f"{row['ranks']:5}{ways}{_size(row['peak_gb'])}  {_cards(row)}"

@@ -84,6 +84,6 @@ def _heading(shape: Shape) -> dict[str, Any]:
         "sequences": recipe.sequences,
         "length": recipe.length,
         "micro_batch_tokens": setup.tokens,
-        "recomputed_layers": sum(map(setup.settings.model.recomputes, range(setup.architecture.layers))),
+        "recomputed_layers": setup.recomputed_layers,
         "planned_peak_gb": round(plan(setup).peak / GB, 2),
     }
