@@ -46,24 +46,24 @@ SMALL = ("--set=lora.rank=8", "--set=lora.experts=shared-outer")
 
 
 @pytest.mark.parametrize(
-    ("options", "card", "by"),
+    ("options", "card"),
     [
-        ((), "H100", "recompute"),
-        (("--set=lora.rank=16",), "40 GB", "recompute"),
-        (SMALL, "24 GB", "recompute"),
-        (
-            (*SMALL, "--rl", "--set=max_tokens=2048", "--set=groups=8"),
-            "24 GB",
-            "recompute and a smaller cache",
-        ),
+        ((), "H100"),
+        (("--set=lora.rank=16",), "40 GB"),
+        (SMALL, "24 GB"),
+        ((*SMALL, "--rl", "--set=max_tokens=2048", "--set=groups=8"), "24 GB"),
     ],
 )
-def test_the_plan_names_the_cards_that_a_run_fits_by_its_own_choices(nibble, options, card, by):
-    """These are the manual's rows for small cards."""
-    command = ("memory", "qwen3-30b", "--pack=experts", *options)
-    planned, least = re.search(r"hold it: (.*)\n.* chooses (.*\n.*)", nibble(*command)).groups()
-    assert card not in planned and least.startswith(f"{by} by itself") and f"fits: {card}" in least
-    assert card not in json.loads(nibble(*command, "--set=model.recompute=false", "--json"))["least"]["cards"]
+def test_the_plan_names_the_cards_that_a_run_fits_by_its_own_choices(nibble, options, card):
+    """These are the manual's rows for small cards. In RL it takes a smaller cache too."""
+    command = ("memory", "qwen3-30b", "--pack=experts", "--json", *options)
+    record = json.loads(nibble(*command))
+    assert card not in record["cards"]
+    assert (record["chosen"][0]["card"], record["chosen"][0]["recomputed_layers"]) == (card, 48)
+    without = json.loads(nibble(*command, "--set=model.recompute=false"))["chosen"]
+    assert card not in [row["card"] for row in without]
+    recomputing = json.loads(nibble(*command, "--set=model.recompute=true"))
+    assert (card in recomputing["cards"]) == ("--rl" not in options)
 
 
 def test_no_layout_is_listed_that_needs_more_than_fewer_ranks_do(nibble):

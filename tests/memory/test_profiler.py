@@ -15,6 +15,7 @@ from nibble.memory.setup import read_setup
 from nibble.model import context, language_model
 from nibble.model.load import load_model
 from nibble.model.settings import ModelSettings
+from nibble.nvfp4 import dequantize, quantize
 from nibble.report.records import Memory, read_record
 from nibble.train.optimizer import Optimizer
 from nibble.train.settings import TrainSettings
@@ -50,9 +51,9 @@ def test_the_cpus_meter_reads_a_case_worked_out_on_paper():
 )
 def test_the_plan_is_within_5_percent_of_the_allocator(small, overrides):
     setup = on_cpu(small, 256, *overrides)
+    dequantize(quantize(torch.ones(16, 16)))  # Or the format's tables, made once, might count as weights.
     measurement = profiler.measure(setup)
-    # A process's first product also makes the tables of the format's values, which take 3 KB.
-    assert plan(setup).weights == pytest.approx(measurement.weights, abs=4096)
+    assert plan(setup).weights == pytest.approx(measurement.weights, rel=0.002)
     assert measurement.steps
     for load, (reading, _) in measurement.steps.items():
         assert plan(replace(setup, load=load)).peak == pytest.approx(reading.peak, rel=0.05)

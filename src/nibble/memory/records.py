@@ -31,8 +31,7 @@ def single(model: str, setup: Setup, measured: bool) -> dict[str, Any]:
     if setup.device == "cuda":
         record["cards"] = cards_that_hold(planned.peak)
     if setup.device == "cuda" and not measured:
-        record["least"] = _least(setup)
-        record["chosen"] = [_chosen(setup, card) for card in record["least"]["cards"]]
+        record["chosen"] = [row for card in CARDS if (row := _chosen(setup, card))]
         record["leanest_layouts"] = _leanest_layouts(setup)
     return record
 
@@ -114,21 +113,14 @@ def _measured(setup: Setup) -> dict[str, Any]:
     }
 
 
-def _least(setup: Setup) -> dict[str, Any]:
-    """How far a run shrinks by itself on a card that is short of memory."""
-    recomputing = with_recompute_chosen(setup, room=0)
-    peak = plan(replace(recomputing, least_cache=True)).peak
-    means = {"recompute": recomputing is not setup, "a smaller cache": peak < plan(recomputing).peak}
-    return {"peak_gb": peak / GB, "cards": cards_that_hold(peak), "by": [m for m in means if means[m]]}
-
-
-def _chosen(setup: Setup, card: str) -> dict[str, Any]:
-    """What a run on that card takes, where no setting decides. RL's cache gets the room that is left."""
+def _chosen(setup: Setup, card: str) -> dict[str, Any] | None:
+    """What a run on that card takes, if it fits. RL's cache gets the room that is left."""
     room, lean = CARDS[card] - CARD_RESERVE, replace(setup, least_cache=True)
     tokens = with_micro_batch_chosen(replace(lean, tokens=setup.settings.micro_batch_tokens), room).tokens
     chosen = with_recompute_chosen(replace(lean, tokens=max(tokens, setup.tokens)), room)
     figures = {"tokens": chosen.tokens, "recomputed_layers": chosen.recomputed_layers}
-    return {"card": card, **figures, "peak_gb": plan(chosen).peak / GB}
+    peak = plan(chosen).peak
+    return {"card": card, **figures, "peak_gb": peak / GB} if peak <= room else None
 
 
 def _leanest_layouts(setup: Setup) -> list[dict[str, Any]]:

@@ -25,11 +25,9 @@ def _lines(record: dict[str, Any]) -> Iterator[str]:
         yield f"{'planned peak':13}{_size(record['planned_peak_gb'])}"
     if "cards" in record:
         yield f"Cards that hold it: {_cards(record)}"
-    if (least := record.get("least")) and least["cards"] != record["cards"]:
-        yield f"A run that is short of memory chooses {' and '.join(least['by'])} by itself."
-        yield f"It then needs {_size(least['peak_gb']).strip()} or more, which fits: {_cards(least)}"
     if record.get("chosen"):
-        yield "\nWhat a run chooses on each card\ncard   micro-batch  layers recomputed       peak"
+        yield "\nThe cards that a run fits by its own choices"
+        yield "card   micro-batch  layers recomputed       peak"
         for row in record["chosen"]:
             yield f"{row['card']:7}{row['tokens']:11}{row['recomputed_layers']:19}{_size(row['peak_gb'])}"
     if "leanest_layouts" in record:
