@@ -16,7 +16,8 @@ def test_modelopts_gptq_and_calibration_both_beat_nearest(tiny, glm, nibble, tmp
         "--method=nearest",
         "--method=calibrated",
         "--peer",
-        "--tokens=512",
+        "--tokens=1024",
+        "--seed=3",
         f"--calibration={json.__file__}",
     )
     nibble("bench", "rounding", "--model", model, *options, "--out", tmp_path / "record.json")
@@ -24,6 +25,10 @@ def test_modelopts_gptq_and_calibration_both_beat_nearest(tiny, glm, nibble, tmp
     kl = {name: row["code"]["kl"] for name, row in record["methods"].items()}
     assert record["source"]["code"]["kl"] == 0
     assert 0 < kl["calibrated"] < kl["nearest"] and 0 < kl["modelopt"] < kl["nearest"]
+    calibrated = record["methods"]["calibrated"]
+    assert calibrated["report"]["calibration"]["seed"] == 3
+    first, second = calibrated["code"]["kl_sums_by_window"]
+    assert first != second and (first + second) / (2 * 511) == pytest.approx(kl["calibrated"])
 
 
 @pytest.mark.parametrize(

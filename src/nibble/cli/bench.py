@@ -197,13 +197,16 @@ def rounding(
     keep: Annotated[Path | None, typer.Option(help="A new folder in which to leave the checkpoints.")] = None,
     peer: Annotated[bool, typer.Option("--peer", help="Also ModelOpt's GPTQ, for a dense model.")] = False,
     calibration: Calibration = None,
+    seed: Annotated[int, typer.Option(help="Of the calibration text.")] = 0,
     out: Out = None,
 ) -> None:
     """Each way of rounding: its KL from the source on prose and on code, its time and its memory."""
     from nibble.bench.rounding import measure, table
+    from nibble.quantization.settings import RoundingSettings
 
     methods = [choice.value for choice in dict.fromkeys(method or Rounding)]
-    _show(record := measure(model, methods, tokens, keep, peer, calibration), table(record), out)
+    text = RoundingSettings(calibration=calibration, seed=seed)
+    _show(record := measure(model, methods, tokens, keep, peer, text), table(record), out)
 
 
 @commands.command()

@@ -13,7 +13,7 @@ import sys
 import tarfile
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -26,6 +26,7 @@ from nibble.checkpoint import locate
 from nibble.checkpoint.convert import dequantize_checkpoint
 from nibble.checkpoint.folder import REPORT, require_new
 from nibble.errors import Refusal
+from nibble.quantization.settings import RoundingSettings
 from nibble.system.provenance import provenance
 
 WINDOW = 512
@@ -36,15 +37,15 @@ TEXTS = {
 
 
 def measure(
-    model: str, methods: Sequence[str], tokens: int, keep: Path | None, peer: bool, calibration: Path | None
+    model: str, methods: Sequence[str], tokens: int, keep: Path | None, peer: bool, text: RoundingSettings
 ) -> dict[str, Any]:
     """The texts ship with Python, so they vary with its version. Calibration sees neither."""
     if keep:
         require_new(keep)
     source, rows = locate(model), {}
-    given = [f"--calibration={calibration}"] if calibration else []
+    given = [f"--seed={text.seed}", *([f"--calibration={text.calibration}"] if text.calibration else [])]
     tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    windows = {kind: _windows(tokenizer, text, -(-tokens // WINDOW)) for kind, text in TEXTS.items()}
+    windows = {kind: _windows(tokenizer, scored, -(-tokens // WINDOW)) for kind, scored in TEXTS.items()}
     with tempfile.TemporaryDirectory() as scratch:
         folder = keep or Path(scratch)
         for method in methods:
@@ -52,16 +53,18 @@ def measure(
             rows[method] = timed("-m", "nibble", "quantize", model, folder / method, *flags)
             report = json.loads((folder / method / REPORT).read_bytes())
             rows[method]["report"] = {k: v for k, v in report.items() if k not in ("layers", "modules")}
-        wanted = _predictions(load(source), windows)
+        exact = load(source)
+        wanted = {kind: list(_predictions(exact, found)) for kind, found in windows.items()}
+        del exact
         for method in methods:
             with tempfile.TemporaryDirectory() as unpacked:
                 dequantize_checkpoint(folder / method, Path(unpacked, "bf16"))
-                rows[method] |= _scores(_predictions(load(Path(unpacked, "bf16")), windows), wanted, windows)
+                rows[method] |= _scores(load(Path(unpacked, "bf16")), wanted, windows)
         if peer:
             from nibble.bench.rounding.peer import round_with_modelopt
 
-            version = round_with_modelopt(theirs := load(source), source, Path(scratch), calibration)
-            rows["modelopt"] = {"version": version, **_scores(_predictions(theirs, windows), wanted, windows)}
+            version = round_with_modelopt(theirs := load(source), source, Path(scratch), text)
+            rows["modelopt"] = {"version": version, **_scores(theirs, wanted, windows)}
     flags = [f"--model={model}", f"--tokens={tokens}", *(f"--method={method}" for method in methods), *given]
     return {
         "format_version": 1,
@@ -71,7 +74,7 @@ def measure(
         "texts": {"prose": "pydoc_data.topics", "code": "the source of argparse, ast and tarfile"},
         "texts_sha256": hashlib.sha256("".join(TEXTS.values()).encode()).hexdigest(),
         "tokens": {kind: sum(map(len, found)) for kind, found in windows.items()},
-        "source": _scores(wanted, wanted, windows),
+        "source": {kind: _score(wanted[kind], wanted[kind], windows[kind]) for kind in windows},
         "methods": rows,
     }
 
@@ -114,23 +117,25 @@ def _windows(tokenizer: Any, text: str, count: int) -> list[Tensor]:
 
 
 @torch.no_grad()
-def _predictions(model: Any, windows: dict[str, list[Tensor]]) -> dict[str, Tensor]:
+def _predictions(model: Any, windows: list[Tensor]) -> Iterator[Tensor]:
+    for window in windows:
+        yield model(window[None], use_cache=False).logits[0, :-1].log_softmax(-1)
+
+
+def _scores(model: Any, wanted: dict[str, list[Tensor]], windows: dict[str, list[Tensor]]) -> dict[str, Any]:
+    return {kind: _score(_predictions(model, windows[kind]), wanted[kind], windows[kind]) for kind in windows}
+
+
+def _score(found: Iterable[Tensor], wanted: list[Tensor], windows: list[Tensor]) -> dict[str, Any]:
+    divergences, agreed, surprise = [], 0, 0.0
+    for found_NV, wanted_NV, window in zip(found, wanted, windows, strict=True):
+        divergences.append(float((wanted_NV.exp() * (wanted_NV - found_NV)).sum()))
+        agreed += int((wanted_NV.argmax(1) == found_NV.argmax(1)).sum())
+        surprise -= float(found_NV.gather(1, window[1:, None]).sum())
+    count = sum(map(len, wanted))
     return {
-        kind: torch.cat([model(w[None], use_cache=False).logits[0, :-1].log_softmax(-1) for w in found])
-        for kind, found in windows.items()
+        "kl": sum(divergences) / count,
+        "top_token_agreement": agreed / count,
+        "perplexity": math.exp(surprise / count),
+        "kl_sums_by_window": divergences,
     }
-
-
-def _scores(
-    found: dict[str, Tensor], wanted: dict[str, Tensor], windows: dict[str, list[Tensor]]
-) -> dict[str, Any]:
-    scores = {}
-    for kind, found_NV in found.items():
-        targets_N1 = torch.cat([window[1:, None] for window in windows[kind]])
-        pairs = zip(wanted[kind].split(64), found_NV.split(64), strict=True)
-        scores[kind] = {
-            "kl": sum(float((p.exp() * (p - q)).sum()) for p, q in pairs) / len(found_NV),
-            "top_token_agreement": float((wanted[kind].argmax(1) == found_NV.argmax(1)).float().mean()),
-            "perplexity": math.exp(-found_NV.gather(1, targets_N1).mean()),
-        }
-    return scores

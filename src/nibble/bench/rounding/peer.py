@@ -24,7 +24,7 @@ STATIC_NVFP4 = {"num_bits": (2, 1), "block_sizes": {-1: BLOCK, "type": "static",
 
 
 @torch.no_grad()
-def round_with_modelopt(model: Any, source: Path, scratch: Path, calibration: Path | None) -> str:
+def round_with_modelopt(model: Any, source: Path, scratch: Path, settings: RoundingSettings) -> str:
     """Overwrites the weights of a dense transformers model with their rounded values. Gives the version."""
     try:
         import modelopt
@@ -36,7 +36,7 @@ def round_with_modelopt(model: Any, source: Path, scratch: Path, calibration: Pa
     plan = plan_packing(source, scratch / "unwritten", "modelopt", None)
     if (architecture := read_architecture(plan.source.config)).experts:
         raise Refusal("--peer takes a dense model")
-    text = Calibrator(plan, architecture, RoundingSettings(calibration=calibration)).choose_text().calibration
+    text = Calibrator(plan, architecture, settings).choose_text().calibration
     update = calib_utils.gptq_blockwise_update
 
     def update_by_column(weight: Tensor, inverse: Tensor, span: int, quantizer: Any) -> None:
