@@ -41,19 +41,20 @@ def mlp(hidden, width, experts, rank, outer, dtype=torch.bfloat16):
     rows, narrow = lora.spread(x, order, (outer_a, outer_a), True, size)
     lora.spread(x, order, (outer_b, None), False, size)
     gate = empty(len(rows), width, dtype=dtype)
-    activation.activate(gate, gate, narrow, inner, mixing, order, size)
+    for due in (narrow, (None, None)):
+        activation.activate(gate, gate, due, inner, mixing, order, size)
     activation.through_activation(gate, gate, gate, narrow[0], inner, mixing, order, size)
     permutation.combine(
         lora.add_expanded(rows, order, (narrow[0], None), (outer_b, None), False, size), order
     )
     permutation.combine(lora.add_expanded(rows, order, narrow, (outer_a, outer_a), True, size), order, x)
     for each, is_a, wide in (
-        (outer_a, True, x),
-        (outer_b, False, x),
-        (inner[0], False, gate),
-        (inner[2], True, gate),
+        ([outer_a, outer_a], True, x),
+        ([outer_b], False, x),
+        ([inner[0]], False, gate),
+        ([inner[2]], True, gate),
     ):
-        lora.factor_gradient(each, is_a, wide, narrow[0], order, wide is x)
+        lora.factor_gradients(each, is_a, wide, narrow[: len(each)], order, wide is x)
 
 
 def the_rest(hidden, heads, size, start, normed, shape, vocabulary, dtype=torch.bfloat16):

@@ -88,6 +88,7 @@ def test_rows_and_columns_that_take_several_tiles_and_chunks(device, monkeypatch
     for module, name in [*small, (permutation, "CHOICES_A_PASS"), (context, "INDEX_SCORES_A_CHUNK")]:
         monkeypatch.setattr(module, name, 16)
     monkeypatch.setattr(lora, "GRADIENT_COLUMNS", 32)
+    monkeypatch.setattr(lora, "SPREAD_COLUMNS", 16)
     monkeypatch.setattr(lora, "EXPANDED_COLUMNS", 48)
     monkeypatch.setattr(logits, "COLUMNS", 128)
     monkeypatch.setattr(scores, "LOGITS_A_CHUNK", 320 * 7)

@@ -101,14 +101,50 @@ def test_twins_in_one_launch_give_both_products_or_their_sum(hopper, random_pack
         ]
         (x, ends, first), (other, _, second) = (problem(w, counts, torch.bfloat16, transpose) for w in twins)
         if transpose:
-            y = dispatch.multiply_twins(x, *twins, ends, True)
+            y = dispatch.multiply_at_once(x, twins, ends, True)
             assert_every_row_close(y[0], first)
-            assert_every_row_close(dispatch.multiply_twins(other, *twins, ends, True)[1], second)
+            assert_every_row_close(dispatch.multiply_at_once(other, twins, ends, True)[1], second)
         else:
-            y = dispatch.multiply_twins(x := torch.stack((x, other)), *twins, ends, False)
+            y = dispatch.multiply_at_once(x := torch.stack((x, other)), twins, ends, False)
             assert_every_row_close(y, first + second)
         for _ in range(20):
-            assert torch.equal(dispatch.multiply_twins(x, *twins, ends, transpose), y)
+            assert torch.equal(dispatch.multiply_at_once(x, twins, ends, transpose), y)
+
+
+@pytest.mark.gpu
+@BOTH_WAYS
+@pytest.mark.parametrize("count", [1, 2], ids=["alone", "twins"])
+@pytest.mark.parametrize(
+    ("tokens", "rank", "is_shared"),
+    [(24, 8, True), (48, 24, False), (150, 64, True), (500, 16, False), (500, 64, True)],
+)
+def test_an_update_is_added_in_the_same_launch(
+    hopper, random_packed, tokens, rank, is_shared, count, transpose
+):
+    counts = [0, 1, tokens, 2 * tokens - 1, tokens + 1, 2 * tokens - 1]
+    for shape in ((6, 4096, 1024), (6, 200, 256)):
+        weights, updates, sums = [random_packed(shape, "cuda") for _ in range(count)], [], []
+        weights[-1].tensor_scale[2] = 0
+        for weight in weights:
+            x, ends, exact = problem(weight, counts, torch.bfloat16, transpose)
+            narrow = torch.randn(len(x), rank, device="cuda").bfloat16()
+            factor = torch.randn(1 if is_shared else 6, rank, exact.shape[1], device="cuda")
+            factor *= exact.std() / rank**0.5
+            pairs = zip(narrow.split(counts), factor.bfloat16().expand(6, -1, -1), strict=True)
+            added = torch.cat([rows.double() @ matrix.double() for rows, matrix in pairs])
+            updates.append((narrow, factor.mT.contiguous() if transpose else factor))
+            sums.append((x, exact + added))
+        xs, wanted = (torch.stack(each) for each in zip(*sums, strict=True))
+        if transpose:
+            found = [dispatch.multiply_at_once(x, weights, ends, True, updates)[n] for n, x in enumerate(xs)]
+            assert_every_row_close(torch.cat(found), wanted.flatten(0, 1))
+        else:
+            assert_every_row_close(
+                dispatch.multiply_at_once(xs, weights, ends, False, updates), wanted.sum(0)
+            )
+        x = xs[0] if transpose else xs
+        first, *again = (dispatch.multiply_at_once(x, weights, ends, transpose, updates) for _ in range(20))
+        assert all(first.equal(other) for other in again)
 
 
 @pytest.mark.gpu

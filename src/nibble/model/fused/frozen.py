@@ -1,12 +1,16 @@
-"""A frozen weight's two products, outside autograd. Each gives a new tensor."""
+"""A frozen weight's two products, outside autograd. Each gives a new tensor.
+
+Where the kernel can, a product comes with its LoRA's narrow rows expanded by their factor, and added.
+"""
 
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
+from nibble.model.fused.kernels.lora import Pair
 from nibble.model.projection import Projection
 from nibble.nvfp4.grouped import multiply_groups
-from nibble.nvfp4.kernels.dispatch import multiply_twins
+from nibble.nvfp4.kernels.dispatch import multiply_at_once
 from nibble.nvfp4.layers import PackedLayer
 
 
@@ -24,24 +28,37 @@ def input_gradient(projection: Projection, grad: Tensor, ends: Tensor | None = N
     return grad @ weight if ends is None else multiply_groups(grad, weight, ends, transpose=False)
 
 
-def outputs(twins: Sequence[Projection], x: Tensor, ends: Tensor | None) -> Sequence[Tensor]:
-    """Of two projections of one shape."""
-    both = _at_once(twins, x, ends, transpose=True)
-    return [output(projection, x, ends) for projection in twins] if both is None else both.unbind()
+def outputs(
+    projections: Sequence[Projection], x: Tensor, ends: Tensor | None, narrow: Pair, factors: Pair
+) -> tuple[Sequence[Tensor], Pair]:
+    """Of one projection, or two of one shape. With them come the narrow rows that are still to expand."""
+    found, due = _at_once(projections, x, ends, True, narrow, factors)
+    return [output(each, x, ends) for each in projections] if found is None else found.unbind(), due
 
 
-def input_gradients(twins: Sequence[Projection], grads_2PF: Tensor, ends: Tensor | None) -> Iterator[Tensor]:
-    """Their sum, or else its terms one at a time."""
-    if (total := _at_once(twins, grads_2PF, ends, transpose=False)) is not None:
-        yield total
-        return
-    for projection, grad in zip(twins, grads_2PF, strict=True):
-        yield input_gradient(projection, grad, ends)
+def input_gradients(
+    twins: Sequence[Projection], grads_2PF: Tensor, ends: Tensor | None, narrow: Pair, factors: Pair
+) -> tuple[Iterator[Tensor], Pair]:
+    """Their sum, or else its terms one at a time. And the narrow rows that are still to expand."""
+    total, due = _at_once(twins, grads_2PF, ends, False, narrow, factors)
+    terms = (input_gradient(each, grad, ends) for each, grad in zip(twins, grads_2PF, strict=True))
+    return terms if total is None else iter([total]), due
 
 
-def _at_once(twins: Sequence[Projection], x: Tensor, ends: Tensor | None, transpose: bool) -> Tensor | None:
-    first, second = (projection.packed for projection in twins)
+def _at_once(
+    projections: Sequence[Projection],
+    x: Tensor,
+    ends: Tensor | None,
+    transpose: bool,
+    narrow: Pair,
+    factors: Pair,
+) -> tuple[Tensor | None, Pair]:
+    weights = [packed for projection in projections if (packed := projection.packed)]
     # With two layouts, backward must read the second.
-    if not (first and second and (transpose or twins[0].base.columnwise is None)):
-        return None
-    return multiply_twins(x, first, second, ends, transpose)
+    if len(weights) < len(projections) or not (transpose or projections[0].base.columnwise is None):
+        return None, narrow
+    updates = [(a, b) for a, b in zip(narrow, factors, strict=True) if a is not None and b is not None]
+    found = multiply_at_once(x, weights, ends, transpose, updates) if len(updates) == len(weights) else None
+    if found is not None:
+        return found, (None, None)
+    return multiply_at_once(x, weights, ends, transpose) if len(weights) == 2 else None, narrow

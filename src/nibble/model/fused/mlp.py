@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nibble.model.fused import frozen
 from nibble.model.fused.kernels.activation import activate, through_activation
-from nibble.model.fused.kernels.lora import add_expanded, factor_gradient, spread
+from nibble.model.fused.kernels.lora import add_expanded, factor_gradients, spread
 from nibble.model.fused.kernels.permutation import Permutation, combine
 from nibble.model.fused.kernels.tiles import Rank
 from nibble.model.layers.mlp import GatedMlp
@@ -41,19 +41,18 @@ class _GatedMlp(torch.autograd.Function):
     ) -> Tensor:
         (gate_a, gate_b, up_a, up_b, down_a, down_b), ends_E = factors, order.ends_E
         x_PD, narrow = spread(x_ND, order, (gate_a, up_a), True, rank)
-        gate_PF, up_PF = frozen.outputs((mlp.gate_proj, mlp.up_proj), x_PD, ends_E)
+        twins = (mlp.gate_proj, mlp.up_proj)
+        (gate_PF, up_PF), due = frozen.outputs(twins, x_PD, ends_E, narrow, (gate_b, up_b))
         del x_PD
-        inner_PF, down_narrow = activate(
-            gate_PF, up_PF, narrow, (gate_b, up_b, down_a), mixing_NK, order, rank
-        )
+        inner_PF, down_narrow = activate(gate_PF, up_PF, due, (gate_b, up_b, down_a), mixing_NK, order, rank)
         kept_ND = None if gate_a is None and up_a is None else x_ND
         ctx.save_for_backward(kept_ND, mixing_NK, gate_PF, up_PF, *narrow, down_narrow, *order, *factors)
         ctx.mlp, ctx.rank = mlp, rank
         if not is_read:
             return torch.empty_like(x_ND)
-        y_PD = frozen.output(mlp.down_proj, inner_PF, ends_E)
+        [y_PD], due = frozen.outputs([mlp.down_proj], inner_PF, ends_E, (down_narrow, None), (down_b, None))
         del inner_PF
-        return combine(add_expanded(y_PD, order, (down_narrow, None), (down_b, None), False, rank), order)
+        return combine(add_expanded(y_PD, order, due, (down_b, None), False, rank), order)
 
     @staticmethod
     def backward(ctx: Any, grad_ND: Tensor) -> tuple[Tensor | None, ...]:
@@ -69,20 +68,25 @@ class _GatedMlp(torch.autograd.Function):
         )
         del grad_PF
         gate_grad, up_grad = grads_2PF
+        gate_a_grad, up_a_grad = factor_gradients(
+            (gate_a, up_a), True, x_ND, narrow_grads, order, gathers=True
+        )
         factor_grads = (
-            factor_gradient(gate_a, True, x_ND, narrow_grads[0], order, gathers=True),
-            factor_gradient(gate_b, False, gate_grad, gate_narrow, order),
-            factor_gradient(up_a, True, x_ND, narrow_grads[1], order, gathers=True),
-            factor_gradient(up_b, False, up_grad, up_narrow, order),
-            factor_gradient(down_a, True, inner_PF, down_grad, order),
-            factor_gradient(down_b, False, grad_ND, down_narrow, order, gathers=True),
+            gate_a_grad,
+            *factor_gradients([gate_b], False, gate_grad, [gate_narrow], order),
+            up_a_grad,
+            *factor_gradients([up_b], False, up_grad, [up_narrow], order),
+            *factor_gradients([down_a], True, inner_PF, [down_grad], order),
+            *factor_gradients([down_b], False, grad_ND, [down_narrow], order, gathers=True),
         )
         del inner_PF
         x_grad = None
         if ctx.needs_input_grad[4]:
-            for rows_PD in frozen.input_gradients((mlp.gate_proj, mlp.up_proj), grads_2PF, ends_E):
+            twins = (mlp.gate_proj, mlp.up_proj)
+            terms, due = frozen.input_gradients(twins, grads_2PF, ends_E, narrow_grads, (gate_a, up_a))
+            for rows_PD in terms:
                 if x_grad is None:
-                    add_expanded(rows_PD, order, narrow_grads, (gate_a, up_a), True, rank)
+                    add_expanded(rows_PD, order, due, (gate_a, up_a), True, rank)
                 x_grad = combine(rows_PD, order, x_grad)
                 del rows_PD  # So that only one term at a time has a hidden state for each row.
         return None, None, None, None, x_grad, mixing_grad, *factor_grads

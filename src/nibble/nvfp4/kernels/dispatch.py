@@ -1,5 +1,6 @@
 """Chooses the kernel for a packed product, from the card and the shapes alone."""
 
+from collections.abc import Sequence
 from functools import cache
 
 import torch
@@ -7,7 +8,7 @@ import triton
 from torch import Tensor
 
 from nibble.nvfp4.format import Packed
-from nibble.nvfp4.kernels import few_rows, portable
+from nibble.nvfp4.kernels import few_rows, portable, tilings
 from nibble.nvfp4.kernels.codec import dequantize
 
 FEW_TOKENS = 16
@@ -31,25 +32,33 @@ def multiply(x: Tensor, packed: Packed, ends: Tensor | None, transpose: bool) ->
     if _is_small(packed):
         return multiply_buffered(x, packed, ends, transpose)
     if suits_hopper(x, packed):
-        return _on_hopper(x, packed, ends, transpose, tokens_an_expert)
+        return _on_hopper(x, [packed], ends, transpose, tokens_an_expert)
     if tokens_an_expert <= MOST_TOKENS_TO_FUSE:
         return portable.multiply_packed(x, packed, ends, transpose)
     return multiply_buffered(x, packed, ends, transpose)
 
 
-def multiply_twins(
-    x: Tensor, first: Packed, second: Packed, ends: Tensor | None, transpose: bool
+def multiply_at_once(
+    x: Tensor,
+    weights: Sequence[Packed],
+    ends: Tensor | None,
+    transpose: bool,
+    updates: Sequence[tuple[Tensor, Tensor]] = (),
 ) -> Tensor | None:
-    """The products with two weights of one shape, if one launch can give them.
+    """The products with W weights of one shape, one or two, if one launch can give them.
 
-    Transposed, x is [tokens, in], and the result [2, tokens, out]. Otherwise x is [2, tokens, out], and the
-    result is the sum of the two products.
+    Transposed, x is [tokens, in], and the result [W, tokens, out]. Otherwise x is [W, tokens, out], and the
+    result is the sum of the products. Each weight may bring an update, which is a second product to add:
+    of narrow rows [tokens, rank] in place of x, and a factor in place of the weight, which experts may share.
     """
     x, tokens = x.contiguous(), x.shape[-2]
-    if not tokens or _is_small(first) or not (suits_hopper(x, first) and suits_hopper(x, second)):
+    if not tokens or _is_small(weights[0]) or not all(suits_hopper(x, weight) for weight in weights):
         return None
-    y = _on_hopper(x.flatten(0, -2), first, ends, transpose, tokens / first.tensor_scale.numel(), second)
-    return y.unflatten(0, (2, tokens)) if transpose else y
+    tokens_an_expert = tokens / weights[0].tensor_scale.numel()
+    if updates and not tilings.takes_update(tokens_an_expert, rank=updates[0][0].shape[1]):
+        return None
+    y = _on_hopper(x.flatten(0, -2), weights, ends, transpose, tokens_an_expert, updates)
+    return y.unflatten(0, (len(weights), tokens)) if transpose else y
 
 
 def _is_small(packed: Packed) -> bool:
@@ -58,16 +67,19 @@ def _is_small(packed: Packed) -> bool:
 
 def _on_hopper(
     x: Tensor,
-    packed: Packed,
+    weights: Sequence[Packed],
     ends: Tensor | None,
     transpose: bool,
     tokens_an_expert: float,
-    twin: Packed | None = None,
+    updates: Sequence[tuple[Tensor, Tensor]] = (),
 ) -> Tensor:
-    from nibble.nvfp4.kernels import hopper, tilings
+    from nibble.nvfp4.kernels import hopper
 
+    packed, twin, *_ = *weights, None
     reorder = transpose and tilings.worth_reordering(tokens_an_expert, packed.shape[-2])
-    return hopper.multiply(x, packed, ends, transpose, tilings.choose(tokens_an_expert), reorder, twin)
+    return hopper.multiply(
+        x, packed, ends, transpose, tilings.choose(tokens_an_expert), reorder, twin, updates
+    )
 
 
 def multiply_buffered(x: Tensor, packed: Packed, ends: Tensor | None, transpose: bool) -> Tensor:

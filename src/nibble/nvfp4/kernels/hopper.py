@@ -6,9 +6,11 @@ four warps each decode half of the tile's columns, and multiply one step while t
 
 A weight may have a twin, as gate has up. Forward, the tiles then take turns between the two. Backward, each
 tile goes through one and then the other, so that their sum is all that is written.
+Each weight may also bring a low-rank update, which is added before the tile is rounded.
 """
 
 import math
+from collections.abc import Sequence
 from functools import cache
 
 import torch
@@ -23,9 +25,11 @@ from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from nibble.nvfp4.format import Packed
 from nibble.nvfp4.kernels import hopper_decode as decode
 from nibble.nvfp4.kernels import hopper_rings as rings
+from nibble.nvfp4.kernels import hopper_update as update
 from nibble.nvfp4.kernels.hopper_decode import SHORTFALL, STEP
 from nibble.nvfp4.kernels.hopper_rings import Work
-from nibble.nvfp4.kernels.schedule import multiprocessors
+from nibble.nvfp4.kernels.hopper_update import Factors
+from nibble.nvfp4.kernels.schedule import multiprocessors, power_of_2
 from nibble.nvfp4.kernels.tilings import Tiling
 
 # Registers of a thread, by programs on a multiprocessor: at the start, and for the warps that multiply
@@ -41,6 +45,7 @@ def multiply(
     tiling: Tiling,
     reorder: bool = False,
     twin: Packed | None = None,
+    updates: Sequence[tuple[Tensor, Tensor]] = (),
 ) -> Tensor:
     """As in `dispatch`. `reorder`, for forward alone, takes the decoding that needs a reordered x."""
     apart, summed = (1, 1) if twin is None else (2, 1) if transpose else (1, 2)
@@ -59,6 +64,13 @@ def multiply(
         words = values // 2 // word.itemsize
         return _descriptor(codes, rows, words), _descriptor(scales, rows, 4), weight.tensor_scale
 
+    narrow: list[TensorDescriptor | None] = [None, None]
+    factors = None
+    if updates:
+        narrow[: len(updates)] = (_descriptor(each, tiling.piece, STEP.value) for each, _ in updates)
+        rank, first, last = updates[0][0].shape[1], updates[0][1], updates[-1][1]
+        factors = Factors(first, last, rank * columns if first.numel() > rank * columns else 0, columns)
+        tiling = tiling._replace(rank=rank, padded_rank=max(power_of_2(rank), 16))
     # This descriptor lets a copy stop at the end of an expert's rows.
     ragged = create_ragged_descriptor(y, [tiling.tokens, tiling.columns // 2])
     first_registers, registers = REGISTERS[tiling.programs]
@@ -72,6 +84,8 @@ def multiply(
             _descriptor(x, tiling.piece, STEP.value),
             *described(packed),
             *described(twin),
+            *narrow,
+            factors,
             TensorDescriptor(y, ragged.shape, ragged.strides, ragged.block_shape, _layout(128, 2, rank=4)),
             ends,
             experts,
@@ -108,6 +122,9 @@ def _product(
     twin_codes: tma.tensor_descriptor,
     twin_scales: tma.tensor_descriptor,
     twin_scale: gl.tensor,
+    narrow: tma.tensor_descriptor,
+    twin_narrow: tma.tensor_descriptor,
+    factors: Factors,
     y: tma.tensor_descriptor,
     ends: gl.tensor,
     experts: gl.tensor,
@@ -137,10 +154,10 @@ def _product(
     hopper.fence_async_shared()
     gl.warp_specialize(
         [
-            (_multiply_tiles, (work, y, results, tensor_scale, twin_scale, FORWARD, SLOTS, T, 0)),
-            (_multiply_tiles, (work, y, results, tensor_scale, twin_scale, FORWARD, SLOTS, T, 1)),
+            (_multiply_tiles, (work, y, results, tensor_scale, twin_scale, factors, FORWARD, SLOTS, T, 0)),
+            (_multiply_tiles, (work, y, results, tensor_scale, twin_scale, factors, FORWARD, SLOTS, T, 1)),
             (rings.copy_weights, (work, codes, scales, twin_codes, twin_scales, FORWARD, SLOTS, T)),
-            (rings.copy_tokens, (work, x, SLOTS, T)),
+            (rings.copy_tokens, (work, x, narrow, twin_narrow, SLOTS, T)),
         ],
         worker_num_warps=[4, 1, 1],
         worker_num_regs=[REGISTERS, 32, 32],
@@ -154,6 +171,7 @@ def _multiply_tiles(
     results: gl.shared_memory_descriptor,
     tensor_scale: gl.tensor,
     twin_scale: gl.tensor,
+    factors: Factors,
     FORWARD: gl.constexpr,
     SLOTS: gl.constexpr,
     T: gl.constexpr,
@@ -161,19 +179,36 @@ def _multiply_tiles(
 ) -> None:
     result = results.index(HALF)
     tile_ends, use = rings.count_tiles(work, SLOTS, T), gl.to_tensor(0).to(gl.uint32)
+    updated = use  # Uses of the ring of tokens that had no weights.
     for number in range(gl.program_id(0), gl.max(tile_ends, 0), gl.num_programs(0)):
         expert, first, end, column, side = rings.locate(work, tile_ends, number, T)
         ratio, scale = _scales(tensor_scale, twin_scale, expert, side, T)
+        own = None
+        if factors is not None:
+            own = update.of_tile(factors, expert, side)
         rows = gl.minimum(gl.maximum(end - first, T.piece), T.tokens)
         for halvings in gl.static_range(3):
             if T.tokens >> halvings >= T.piece:  # noqa: SIM102 (the compiler decides this one)
                 if (rows <= T.tokens >> halvings) & (2 * rows > T.tokens >> halvings):
                     _multiply_tile(
-                        work, result, use, column, ratio, scale, FORWARD, T, HALF, T.tokens >> halvings
+                        work,
+                        result,
+                        use,
+                        updated,
+                        own,
+                        column,
+                        ratio,
+                        scale,
+                        FORWARD,
+                        T,
+                        HALF,
+                        T.tokens >> halvings,
                     )
         a, b, c = to_ragged_indices(side * work.tokens + first, end - first, 0)
         tma.async_copy_shared_to_global(y, [a, b, c, column + HALF * (T.columns // 2)], result)
         use += T.summed * work.slabs
+        if factors is not None:
+            updated += T.summed
     tma.store_wait(0)
 
 
@@ -196,6 +231,8 @@ def _multiply_tile(
     work: Work,
     result: gl.shared_memory_descriptor,
     use: gl.tensor,
+    updated: gl.tensor,
+    factors: Factors,
     column: gl.tensor,
     ratio: gl.tensor,
     scale: gl.tensor,
@@ -226,7 +263,7 @@ def _multiply_tile(
             weights = decode.operand(codes, scales, FORWARD, COLUMNS, HALF, 0, OPERAND)
             for step in gl.static_range(STEPS):
                 if step % T.token_steps == 0:
-                    token_use = (use + slab) * (STEPS // T.token_steps) + step // T.token_steps
+                    token_use = updated + (use + slab) * (STEPS // T.token_steps) + step // T.token_steps
                     token_stage = rings.wait_filled(work.token_ring, token_use)
                 place = token_stage * T.token_steps + step % T.token_steps
                 tokens = x.index(place * (T.tokens // TOKENS)).permute([1, 0])
@@ -242,6 +279,9 @@ def _multiply_tile(
             mbarrier.arrive(work.weight_ring.emptied.index(stage))
         total *= gl.where(term + 1 < T.summed, ratio, scale)
         use += work.slabs
+    if factors is not None:
+        token_use = updated + use * (STEPS // T.token_steps)
+        total = update.add(total, work, x, token_use, factors, column + HALF * COLUMNS, FORWARD, T)
     values = total.to(gl.bfloat16)
     ordered = values if FORWARD else decode.unshuffle(values)
     tma.store_wait(0)  # The last tile may still be on its way out.

@@ -150,23 +150,51 @@ def _copy_slabs(
 
 
 @gluon.jit
-def copy_tokens(work: Work, x: tma.tensor_descriptor, SLOTS: gl.constexpr, T: gl.constexpr) -> None:
+def copy_tokens(
+    work: Work,
+    x: tma.tensor_descriptor,
+    narrow: tma.tensor_descriptor,
+    twin_narrow: tma.tensor_descriptor,
+    SLOTS: gl.constexpr,
+    T: gl.constexpr,
+) -> None:
     """Copies only the pieces that hold the expert's rows. What the others give is never stored."""
-    PIECES: gl.constexpr = T.tokens // T.piece
-    STEPS: gl.constexpr = T.token_steps
     tile_ends, use = count_tiles(work, SLOTS, T), gl.to_tensor(0).to(gl.uint32)
     for number in range(gl.program_id(0), gl.max(tile_ends, 0), gl.num_programs(0)):
-        _expert, first, end, _column, _side = locate(work, tile_ends, number, T)
-        pieces = gl.minimum(gl.cdiv(end - first, T.piece), PIECES)
+        _expert, first, end, _column, side = locate(work, tile_ends, number, T)
+        pieces = gl.minimum(gl.cdiv(end - first, T.piece), T.tokens // T.piece)
         for term in range(T.summed):
-            for first_step in range(0, work.slabs * T.weight_steps, STEPS):
-                stage = wait_emptied(work.token_ring, use)
-                filled = work.token_ring.filled.index(stage)
-                for count in gl.static_range(1, PIECES + 1):  # `expect` takes only a constant size.
-                    mbarrier.expect(filled, count * STEPS * x.block_type.nbytes, pred=count == pieces)
-                for piece in range(pieces):
-                    for step in gl.static_range(STEPS):
-                        buffer = work.pieces.index((stage * STEPS + step) * PIECES + piece)
-                        corner = [term * work.tokens + first + piece * T.piece, (first_step + step) * STEP]
-                        tma.async_copy_global_to_shared(x, corner, filled, buffer)
+            for step in range(0, work.slabs * T.weight_steps, T.token_steps):
+                _copy_pieces(work, x, use, term * work.tokens + first, pieces, step, T.token_steps, T)
                 use += 1
+        if narrow is not None:
+            for term in range(T.summed):
+                if twin_narrow is None or side + term == 0:
+                    _copy_pieces(work, narrow, use, first, pieces, 0, 1, T)
+                else:
+                    _copy_pieces(work, twin_narrow, use, first, pieces, 0, 1, T)
+                use += 1
+
+
+@gluon.jit
+def _copy_pieces(
+    work: Work,
+    x: tma.tensor_descriptor,
+    use: gl.tensor,
+    first: gl.tensor,
+    pieces: gl.tensor,
+    first_step: gl.tensor,
+    STEPS: gl.constexpr,
+    T: gl.constexpr,
+) -> None:
+    """Fills a stage's first STEPS steps. Beyond the width of x they get zeros."""
+    PIECES: gl.constexpr = T.tokens // T.piece
+    stage = wait_emptied(work.token_ring, use)
+    filled = work.token_ring.filled.index(stage)
+    for count in gl.static_range(1, PIECES + 1):  # `expect` takes only a constant size.
+        mbarrier.expect(filled, count * STEPS * x.block_type.nbytes, pred=count == pieces)
+    for piece in range(pieces):
+        for step in gl.static_range(STEPS):
+            buffer = work.pieces.index((stage * T.token_steps + step) * PIECES + piece)
+            corner = [first + piece * T.piece, (first_step + step) * STEP]
+            tma.async_copy_global_to_shared(x, corner, filled, buffer)

@@ -19,6 +19,9 @@ class Tiling(NamedTuple):
     # A launch with a twin sets one of these to 2:
     apart: int = 1  # weights whose results follow each other in y
     summed: int = 1  # weights whose rows follow each other in x
+    # A launch with low-rank updates sets these:
+    rank: int = 0
+    padded_rank: int = 0
 
 
 # By the most tokens an expert, on average. A tile is about twice that, since routing is never even.
@@ -40,3 +43,8 @@ def choose(tokens_an_expert: float) -> Tiling:
 def worth_reordering(tokens_an_expert: float, out_features: int) -> bool:
     """Reordering x makes forward's decoding cheaper, which pays while x is small beside the weights."""
     return tokens_an_expert <= max(20, min(128, out_features / 64))
+
+
+def takes_update(tokens_an_expert: float, rank: int) -> bool:
+    """Narrow rows must start at multiples of 16 bytes, and fit in a step. Two programs lack the registers."""
+    return rank % 8 == 0 and rank <= 64 and choose(tokens_an_expert).programs == 1

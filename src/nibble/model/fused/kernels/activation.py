@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nibble.model.fused.kernels import tiles
-from nibble.model.fused.kernels.lora import Pair, narrow_like
+from nibble.model.fused.kernels.lora import Pair, narrow_like, still_due
 from nibble.model.fused.kernels.permutation import Permutation
 from nibble.model.fused.kernels.tiles import Rank
 
@@ -28,9 +28,10 @@ def activate(
     order: Permutation,
     rank: Rank,
 ) -> tuple[Tensor, Tensor | None]:
-    """Down's input, and its scaled product with down's A. Gate and up get their LoRAs added in place."""
+    """Down's input, and its scaled product with down's A. Gate and up get `narrow` expanded, in place."""
     inner_PF, shrunk_PR = torch.empty_like(gate_PF), narrow_like(gate_PF, len(gate_PF), factors[2], rank)
-    arguments = (up_PF, *narrow, *factors, mixing, order.choices_P, inner_PF, shrunk_PR, _stride(factors))
+    used = (*still_due(narrow, factors[:2]), factors[2])
+    arguments = (up_PF, *narrow, *used, mixing, order.choices_P, inner_PF, shrunk_PR, _stride(factors))
     tiles.launch(_activate, gate_PF, len(gate_PF), order.ends_E, order.topk, rank, *arguments)
     return inner_PF, shrunk_PR
 

@@ -21,11 +21,17 @@ Pair = Sequence[Tensor | None]
 
 SLICES = 16  # So many programs share the rows of a factor that all of them take.
 EXPANDED_COLUMNS = 512  # For each program. With whole rows, too few would run to keep the memory busy.
-GRADIENT_ROWS, GRADIENT_COLUMNS = 64, 128
+GRADIENT_ROWS, GRADIENT_COLUMNS = 64, 64
+SPREAD_COLUMNS = 128
 
 
 def narrow_like(x: Tensor, count: int, factor: Tensor | None, rank: Rank) -> Tensor | None:
     return None if factor is None else x.new_empty(count, rank.size)
+
+
+def still_due(narrow: Pair, factors: Pair) -> Pair:
+    """The factors whose narrow rows are given. A frozen product has taken in the others."""
+    return [None if rows is None else factor for rows, factor in zip(narrow, factors, strict=True)]
 
 
 def spread(x_ND: Tensor, order: Permutation, factors: Pair, are_a: bool, rank: Rank) -> tuple[Tensor, Pair]:
@@ -35,7 +41,7 @@ def spread(x_ND: Tensor, order: Permutation, factors: Pair, are_a: bool, rank: R
     narrow = [narrow_like(x_ND, count, factor, rank) for factor in factors]
     if any(result is not None for result in (x_PD, *narrow)):
         arguments = (order.choices_P, x_PD, *factors, *narrow, max(map(tiles.stride, factors)), are_a)
-        tiles.launch(_spread, x_ND, count, order.ends_E, order.topk, rank, *arguments)
+        tiles.launch(_spread, x_ND, count, order.ends_E, order.topk, rank, *arguments, columns=SPREAD_COLUMNS)
     return x_ND if x_PD is None else x_PD, narrow
 
 
@@ -78,7 +84,8 @@ def add_expanded(
     y_PD: Tensor, order: Permutation, narrow: Pair, factors: Pair, are_a: bool, rank: Rank
 ) -> Tensor:
     """In place."""
-    if any(factor is not None for factor in factors):
+    if any(rows is not None for rows in narrow):
+        factors = still_due(narrow, factors)
         arguments = (*factors, *narrow, max(map(tiles.stride, factors)), are_a, EXPANDED_COLUMNS)
         parts = -(-y_PD.shape[1] // EXPANDED_COLUMNS)
         tiles.launch(_add_expanded, y_PD, len(y_PD), order.ends_E, order.topk, rank, *arguments, parts=parts)
@@ -116,42 +123,43 @@ def _add_expanded(
             tl.store(y + place, total, inside)
 
 
-def factor_gradient(
-    factor: Tensor | None,
-    is_a: bool,
-    wide: Tensor | None,
-    narrow_PR: Tensor | None,
-    order: Permutation,
-    gathers: bool = False,
-) -> Tensor | None:
-    """In fp32. If it `gathers`, `wide` has the tokens and not the rows."""
-    if factor is None or wide is None or narrow_PR is None:
-        return None
+def factor_gradients(
+    factors: Pair, are_a: bool, wide: Tensor | None, narrow: Pair, order: Permutation, gathers: bool = False
+) -> Pair:
+    """In fp32, of one factor or two that met the same wide rows. If it `gathers`, `wide` has the tokens."""
+    given = [(a, b) for a, b in zip(factors, narrow, strict=True) if a is not None and b is not None]
+    if wide is None or not given:
+        return [None] * len(factors)
+    factor, narrow_PR = given[0]
     (count, rank), width, is_shared = narrow_PR.shape, wide.shape[1], not tiles.stride(factor)
-    parts = factor.new_empty(SLICES, *factor.shape) if is_shared else torch.empty_like(factor)
+    shape = (SLICES, *factor.shape) if is_shared else factor.shape
+    parts = [None if each is None else each.new_empty(shape) for each in factors]
     sizes = (0 if order.ends_E is None else len(order.ends_E), order.topk, width, rank, Rank(rank).padded)
-    _factor_gradient[(math.ceil(width / GRADIENT_COLUMNS), len(parts))](
+    _factor_gradients[(math.ceil(width / GRADIENT_COLUMNS), shape[0])](
         wide,
-        narrow_PR,
-        parts,
+        *(*narrow, None)[:2],
+        *(*parts, None)[:2],
         order.choices_P if gathers else None,
         order.ends_E,
         count,
-        is_a,
+        are_a,
         is_shared,
         *sizes,
         GRADIENT_ROWS if wide.dtype != torch.float32 else 16,
         GRADIENT_COLUMNS,
-        num_warps=4 if rank <= 64 else 8,
+        count if triton.knobs.runtime.interpret else 0,
+        num_stages=tiles.stages(wide, Rank(rank)),
     )
-    return parts.sum(0) if is_shared else parts
+    return [part.sum(0) if is_shared and part is not None else part for part in parts]
 
 
 @triton.jit(do_not_specialize=["count"])
-def _factor_gradient(
+def _factor_gradients(
     wide: tl.tensor,
-    narrow: tl.tensor,
-    parts: tl.tensor,
+    first_narrow: tl.tensor,
+    second_narrow: tl.tensor,
+    first_parts: tl.tensor,
+    second_parts: tl.tensor,
     choices: tl.tensor,
     ends: tl.tensor,
     count: tl.tensor,
@@ -164,6 +172,7 @@ def _factor_gradient(
     PADDED_RANK: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    LONGEST: tl.constexpr,
 ) -> None:
     """A part is an expert's rows, or for a shared factor a slice of all rows."""
     part, column, rank = (
@@ -178,16 +187,23 @@ def _factor_gradient(
         start, end = part * share, tl.minimum(part * share + share, count)
     else:
         start, end = tl.load(ends + part - 1, part > 0, 0), tl.load(ends + part)
-    total = tl.zeros((COLUMNS, PADDED_RANK), tl.float32)
-    while start < end:
-        row = (start + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    first = tl.zeros((COLUMNS, PADDED_RANK), tl.float32)
+    second = first
+    # A `while` loop would not read ahead. So the interpreter gets a limit, and goes to it behind the mask.
+    for along in range(0, LONGEST if LONGEST else end - start, ROWS):
+        row = (start + along + tl.arange(0, ROWS)).to(tl.int64)[:, None]
         source = row
         if choices is not None:
             source = (tl.load(choices + row, row < end, 0) // TOPK).to(tl.int64)
-        values = tl.load(wide + source * WIDTH + column, (row < end) & (column < WIDTH), 0.0)
-        total = dot(values.T, tl.load(narrow + row * RANK + rank, (row < end) & (rank < RANK), 0.0), total)
-        start += ROWS
+        values = tl.load(wide + source * WIDTH + column, (row < end) & (column < WIDTH), 0.0).T
+        near, inside = row * RANK + rank, (row < end) & (rank < RANK)
+        if first_narrow is not None:
+            first = dot(values, tl.load(first_narrow + near, inside, 0.0), first)
+        if second_narrow is not None:
+            second = dot(values, tl.load(second_narrow + near, inside, 0.0), second)
     place = rank * WIDTH + column[:, None] if IS_A else column[:, None] * RANK + rank
-    tl.store(
-        parts + part.to(tl.int64) * (WIDTH * RANK) + place, total, (column < WIDTH)[:, None] & (rank < RANK)
-    )
+    offset, stored = part.to(tl.int64) * (WIDTH * RANK), (column < WIDTH)[:, None] & (rank < RANK)
+    if first_parts is not None:
+        tl.store(first_parts + offset + place, first, stored)
+    if second_parts is not None:
+        tl.store(second_parts + offset + place, second, stored)

@@ -71,8 +71,13 @@ def launch(
         rank.scale,
         tile,
         num_warps=4,
-        num_stages=1 if x.dtype == torch.float32 else STAGES if rank.padded <= 64 else 2,
+        num_stages=stages(x, rank, columns),
     )
+
+
+def stages(x: Tensor, rank: Rank, columns: int = MOST_COLUMNS) -> int:
+    """How far a loop reads ahead. Large tiles take less, so that a multiprocessor holds more programs."""
+    return 1 if x.dtype == torch.float32 else STAGES if max(rank.padded, columns) <= 64 else 2
 
 
 def stride(factor: Tensor | None) -> int:
