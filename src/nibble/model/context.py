@@ -131,13 +131,13 @@ class TreeContext:
     def __init__(self, tree: TokenTree, device: torch.device) -> None:
         # cuDNN's attention compiles a kernel for each pair of lengths, and here hardly any pair comes twice.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        self.positions = torch.from_numpy(tree.depths).to(device)
+        self.positions = torch.from_numpy(tree.depths).to(device, non_blocking=True)
         self.longest = int(tree.depths.max()) + 1
         self._tree = tree
         self._is_one_long_sequence = (
             device.type == "cpu" and len(tree) == self.longest > KEYS_WORTH_RECOMPUTING
         )
-        self._ends = torch.from_numpy(tree.ends).to(device)
+        self._ends = torch.from_numpy(tree.ends).to(device, non_blocking=True)
         self._chosen: dict[int | None, list[Tensor]] = {}
         self._chunks: list[tuple[slice, slice | Tensor]] = []
         self._numbers = torch.arange(len(tree), device=device)
@@ -145,8 +145,9 @@ class TreeContext:
         for start in range(0, len(tree), size):
             stop = min(start + size, len(tree))
             keys = np.flatnonzero(tree.ends[:stop] > start)  # The chunk, and its first token's ancestors.
-            unbroken = len(keys) == stop - keys[0]
-            index = slice(int(keys[0]), stop) if unbroken else torch.from_numpy(keys).to(device)
+            index: slice | Tensor = slice(int(keys[0]), stop)
+            if len(keys) < stop - keys[0]:
+                index = torch.from_numpy(keys).to(device, non_blocking=True)
             self._chunks.append((slice(start, stop), index))
 
     def has_selected(self, layer: int) -> bool:

@@ -35,7 +35,7 @@ class MicroBatch:
     def score(self, temperature: float = 1.0, entropy: bool = True, truncation: Truncation = WHOLE) -> Scores:
         """The log-probability of each trained token, and the entropy where it was drawn."""
         device = self.model.ranks.device
-        tokens_T = torch.from_numpy(self.tree.tokens).to(device)
+        tokens_T = torch.from_numpy(self.tree.tokens).to(device, non_blocking=True)
         hidden_TD = self.model(tokens_T, self.model.context(self.tree), self.padded, self.routes)
         scores = self.model.score(
             hidden_TD.index_select(0, self.nodes), self.targets, temperature, entropy, truncation

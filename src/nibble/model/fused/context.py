@@ -58,7 +58,7 @@ class FusedContext(TreeContext):
         window = window if window and window < self.longest else None
         if (kind := (window, None if chosen_TB is None else self._topk)) not in self._lists:
             lists = blocks_of(self._tree, self._block, *kind).lists()
-            self._lists[kind] = [torch.from_numpy(numbers).to(q_THK.device) for numbers in lists]
+            self._lists[kind] = [torch.from_numpy(each).to(q_THK.device, non_blocking=True) for each in lists]
         mask = flex.Mask(self._lists[kind], self._ends_T, self._depths_T, window, chosen_TB)
         return flex.attend(q_THK, k_THK, v_THV, mask, scale)
 

@@ -11,7 +11,6 @@ Each weight may also bring a low-rank update, which is added before the tile is 
 
 import math
 from collections.abc import Sequence
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -19,14 +18,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
-from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
+from triton.tools.ragged_tma import to_ragged_indices
 
 from nibble.nvfp4.format import Packed
 from nibble.nvfp4.kernels import hopper_decode as decode
 from nibble.nvfp4.kernels import hopper_rings as rings
 from nibble.nvfp4.kernels import hopper_update as update
 from nibble.nvfp4.kernels.hopper_decode import SHORTFALL, STEP
+from nibble.nvfp4.kernels.hopper_descriptors import for_reading, for_writing
 from nibble.nvfp4.kernels.hopper_rings import Work
 from nibble.nvfp4.kernels.hopper_update import Factors
 from nibble.nvfp4.kernels.schedule import multiprocessors, power_of_2
@@ -59,20 +58,15 @@ def multiply(
     def described(weight: Packed | None) -> tuple[object, ...]:
         if weight is None:
             return None, None, None
-        codes = weight.codes.view(-1, in_features // 2).view(word)
-        scales = weight.block_scales.view(-1, in_features // 16).view(torch.int32)
-        words = values // 2 // word.itemsize
-        return _descriptor(codes, rows, words), _descriptor(scales, rows, 4), weight.tensor_scale
+        codes = for_reading(weight.codes, word, (rows, values // 2 // word.itemsize))
+        return codes, for_reading(weight.block_scales, torch.int32, (rows, 4)), weight.tensor_scale
 
-    narrow: list[TensorDescriptor | None] = [None, None]
-    factors = None
+    narrow: list[object] = [None, None]
+    factors, rank, piece = None, 0, (tiling.piece, STEP.value)
     if updates:
-        narrow[: len(updates)] = (_descriptor(each, tiling.piece, STEP.value) for each, _ in updates)
+        narrow[: len(updates)] = (for_reading(each, x.dtype, piece) for each, _ in updates)
         rank, first, last = updates[0][0].shape[1], updates[0][1], updates[-1][1]
         factors = Factors(first, last, rank * columns if first.numel() > rank * columns else 0, columns)
-        tiling = tiling._replace(rank=rank, padded_rank=max(power_of_2(rank), 16))
-    # This descriptor lets a copy stop at the end of an expert's rows.
-    ragged = create_ragged_descriptor(y, [tiling.tokens, tiling.columns // 2])
     first_registers, registers = REGISTERS[tiling.programs]
     with torch.cuda.device_of(x):
         # A descriptor needs a CUDA context, which autograd's thread may lack until this call.
@@ -81,12 +75,12 @@ def multiply(
             x, given, count = torch.empty_like(x), x, math.gcd(width, 2048)
             decode.reorder[(x.numel() // count,)](given, x, count)
         _product[(multiprocessors(x.device) * tiling.programs,)](
-            _descriptor(x, tiling.piece, STEP.value),
+            for_reading(x, x.dtype, piece),
             *described(packed),
             *described(twin),
             *narrow,
             factors,
-            TensorDescriptor(y, ragged.shape, ragged.strides, ragged.block_shape, _layout(128, 2, rank=4)),
+            for_writing(y, (tiling.tokens, tiling.columns // 2)),
             ends,
             experts,
             tokens,
@@ -95,22 +89,11 @@ def multiply(
             slabs=math.ceil(width / depth),
             FORWARD=transpose,
             SLOTS=max(64, 1 << (experts - 1).bit_length()),
-            T=tiling._replace(apart=apart, summed=summed),
+            T=tiling._replace(apart=apart, summed=summed, rank=rank, padded_rank=max(power_of_2(rank), 16)),
             REGISTERS=registers,
             maxnreg=first_registers,
         )
     return y
-
-
-def _descriptor(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:
-    size = matrix.element_size()
-    return TensorDescriptor.from_tensor(matrix, [rows, columns], _layout(columns * size, size, rank=2))
-
-
-@cache
-def _layout(row_bytes: int, element_bytes: int, rank: int) -> gl.NVMMASharedLayout:
-    """Rows of more than 16 bytes are swizzled, which spreads them over the banks of shared memory."""
-    return gl.NVMMASharedLayout(row_bytes if row_bytes > 16 else 0, 8 * element_bytes, rank)
 
 
 @gluon.jit(do_not_specialize=["experts", "tokens", "out_features", "column_tiles", "slabs"])

@@ -82,7 +82,7 @@ def stages(x: Tensor, rank: Rank, columns: int = MOST_COLUMNS) -> int:
 
 def stride(factor: Tensor | None) -> int:
     """From one expert's matrix to the next. It is 0 where all rows take the same."""
-    return factor.stride(0) if factor is not None and factor.ndim == 3 and len(factor) > 1 else 0
+    return factor.stride(0) if factor is not None and factor.ndim == 3 and factor.shape[0] > 1 else 0
 
 
 @triton.jit
