@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import fused_on_cpu
@@ -18,8 +19,9 @@ from nibble.train.batches import micro_batches
 
 pytest.importorskip("triton")
 
-from nibble.model.fused import context, flex, scores
+from nibble.model.fused import context, flex, frozen, scores
 from nibble.model.fused.kernels import logits, lora, permutation, tiles
+from nibble.nvfp4.kernels.dispatch import multiply
 
 MLP = ("gate_proj", "up_proj", "down_proj")
 slow = pytest.mark.slow
@@ -80,6 +82,34 @@ def test_every_family(device, name):
 )
 def test_a_lora_on_some_projections_or_of_a_larger_rank(device, adapter):
     assert error_of(device, CONFIGS["qwen3_moe"], None, adapter) < 1e-4
+
+
+@slow
+@pytest.mark.parametrize(
+    ("adapter", "kinds"),
+    [
+        ({"experts": "shared-outer"}, {(2, 2, True), (1, 1, True), (2, 2, False)}),
+        ({"targets": MLP[1:]}, {(2, 0, True), (1, 1, True), (2, 0, False)}),
+    ],
+    ids=["all", "no gate"],
+)
+def test_an_update_that_a_frozen_product_takes_in_is_added_once(device, monkeypatch, adapter, kinds):
+    """Only Hopper's kernel does that, at large widths. Separate products stand in for it here."""
+    taken = set()
+
+    def at_once(x, weights, ends, transpose, updates=()):
+        taken.add((len(weights), len(updates), transpose))
+        inputs = [x] * len(weights) if transpose else x
+        y = torch.stack([multiply(*pair, ends, transpose) for pair in zip(inputs, weights, strict=True)])
+        bounds = list(pairwise([0, y.shape[1]] if ends is None else [0, *ends.tolist()]))
+        for term, (narrow, factor) in zip(y, updates, strict=False):
+            for (start, end), matrix in zip(bounds, factor.expand(len(bounds), -1, -1), strict=True):
+                term[start:end] += narrow[start:end] @ (matrix.T if transpose else matrix)
+        return y if transpose else y.sum(0)
+
+    monkeypatch.setattr(frozen, "multiply_at_once", at_once)
+    assert error_of(device, CONFIGS["glm4_moe"], "all", adapter, recomputed_layers=1, backend="triton") < 1e-4
+    assert taken == kinds
 
 
 @slow

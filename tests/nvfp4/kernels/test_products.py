@@ -148,6 +148,16 @@ def test_an_update_is_added_in_the_same_launch(
 
 
 @pytest.mark.gpu
+def test_a_large_single_matrix_takes_an_update_too(hopper, random_packed):
+    packed = random_packed((4096, 12288), "cuda")
+    x, _, exact = problem(packed, [333], torch.bfloat16, True)
+    narrow = torch.randn(333, 16, device="cuda").bfloat16()
+    factor = torch.randn(4096, 16, device="cuda") * exact.std().float() / 4
+    [y] = dispatch.multiply_at_once(x, [packed], None, True, [(narrow, factor)])
+    assert_every_row_close(y, exact + narrow.double() @ factor.bfloat16().double().T)
+
+
+@pytest.mark.gpu
 @BOTH_WAYS
 def test_every_code_and_scale_is_decoded_exactly(random_packed, transpose):
     random = random_packed((1, 256, 256), "cuda")

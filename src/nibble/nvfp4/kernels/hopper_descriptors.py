@@ -1,6 +1,6 @@
 """What Hopper's copy engine is told of a matrix: where it is, its shape, and the box that one copy takes.
 
-Making a launch's descriptors anew takes the host half of that launch's time, so they are remembered. They
+Making a launch's descriptors anew is a large part of its time on the host, so they are remembered. They
 hold an address and no tensor, so they keep no memory alive. The caller does, until it has launched.
 """
 
