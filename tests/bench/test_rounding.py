@@ -3,7 +3,10 @@ import shutil
 
 import pytest
 
+from nibble.bench.rounding import measure
+from nibble.errors import Refusal
 from nibble.memory.setup import SHAPES
+from nibble.quantization.settings import RoundingSettings
 
 pytestmark = pytest.mark.slow
 
@@ -29,6 +32,16 @@ def test_modelopts_gptq_and_calibration_both_beat_nearest(tiny, glm, nibble, tmp
     assert calibrated["report"]["calibration"]["seed"] == 3
     first, second = calibrated["code"]["kl_sums_by_window"]
     assert first != second and (first + second) / (2 * 511) == pytest.approx(kl["calibrated"])
+
+
+def test_a_calibration_file_that_will_not_serve_is_refused_before_any_checkpoint_is_kept(glm, tmp_path):
+    (file := tmp_path / "short.txt").write_text("Too short.")
+    text, kept = RoundingSettings(calibration=file), tmp_path / "kept"
+    with pytest.raises(Refusal, match="need --method calibrated"):
+        measure(str(glm), ["nearest"], 512, kept, False, text)
+    with pytest.raises(Refusal, match="status 2"):
+        measure(str(glm), ["nearest", "calibrated"], 512, kept, False, text)
+    assert not list(kept.glob("*"))
 
 
 @pytest.mark.parametrize(

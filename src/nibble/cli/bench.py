@@ -193,7 +193,12 @@ def perplexity(
 def rounding(
     model: Annotated[str, typer.Option(help=MODEL_HELP)] = "HuggingFaceTB/SmolLM2-135M-Instruct",
     method: Annotated[list[Rounding] | None, typer.Option(help="May be repeated.  [default: all]")] = None,
-    tokens: Annotated[int, typer.Option(min=2, max=65536, help="Of prose, and as many of code.")] = 4096,
+    tokens: Annotated[
+        int,
+        typer.Option(
+            min=2, max=65536, help="To score, of prose and of code each, rounded up to windows of 512."
+        ),
+    ] = 4096,
     keep: Annotated[Path | None, typer.Option(help="A new folder in which to leave the checkpoints.")] = None,
     peer: Annotated[bool, typer.Option("--peer", help="Also ModelOpt's GPTQ, for a dense model.")] = False,
     calibration: Calibration = None,

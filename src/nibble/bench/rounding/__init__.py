@@ -40,15 +40,18 @@ def measure(
     model: str, methods: Sequence[str], tokens: int, keep: Path | None, peer: bool, text: RoundingSettings
 ) -> dict[str, Any]:
     """The texts ship with Python, so they vary with its version. Calibration sees neither."""
+    if (text.calibration or text.seed) and not (peer or "calibrated" in methods):
+        raise Refusal("--calibration and --seed are of calibrated rounding, so they need --method calibrated")
     if keep:
         require_new(keep)
-    source, rows = locate(model), {}
+    source = locate(model)
+    rows: dict[str, Any] = dict.fromkeys(methods)
     given = [f"--seed={text.seed}", *([f"--calibration={text.calibration}"] if text.calibration else [])]
     tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     windows = {kind: _windows(tokenizer, scored, -(-tokens // WINDOW)) for kind, scored in TEXTS.items()}
     with tempfile.TemporaryDirectory() as scratch:
         folder = keep or Path(scratch)
-        for method in methods:
+        for method in sorted(methods, key="calibrated".__ne__):  # It is the one that may refuse a file.
             flags = [f"--rounding={method}", *(given if method == "calibrated" else [])]
             rows[method] = timed("-m", "nibble", "quantize", model, folder / method, *flags)
             report = json.loads((folder / method / REPORT).read_bytes())
@@ -80,7 +83,11 @@ def measure(
 
 
 def table(figures: dict[str, Any]) -> str:
-    lines = [figures["model"], f"{'':12}" + "".join(f"{kind:>8} KL  same top  perplexity" for kind in TEXTS)]
+    tokens, python = figures["tokens"]["prose"], figures["versions"]["python"]
+    lines = [f"{figures['model']}, on {tokens:,} tokens each of Python {python}'s reference and of its code"]
+    lines.append(
+        f"{'':12}" + "".join(f"{kind:>8} KL  same top  perplexity" for kind in TEXTS) + "  to quantize"
+    )
     for name, row in {"source": figures["source"], **figures["methods"]}.items():
         scores = (row[kind] for kind in TEXTS)
         cells = (f"{s['kl']:11.4f} {s['top_token_agreement']:9.1%} {s['perplexity']:11.2f}" for s in scores)
