@@ -125,3 +125,26 @@ def test_an_expert_leans_on_its_layer_by_how_few_tokens_it_saw():
 
     assert likeness(common)[0] > 0.95
     assert likeness(own)[:4] == sorted(likeness(own)[:4]) and likeness(own)[3] > 0.98
+
+
+def test_a_few_enormous_rows_do_not_spoil_the_matrix_for_the_others():
+    """As in one of Granite's experts, where each text's first token is enormous in a few columns."""
+    weight, usual = torch.randn(64, 128), correlated(4000, 128) + 0.3 * torch.randn(4000, 128)
+    first = torch.zeros(128)
+    first[torch.randperm(128)[:12]] = torch.tensor(
+        [7e4, 4e4, 4e4, 2e4, 1e4, 2500, 900, 500, 300, 200, 90, 50]
+    )
+    firsts = first * (1 + 0.05 * torch.randn(100, 128))
+    inputs = Inputs(1)
+    inputs.add(torch.cat((usual[:3000], firsts)))
+    metric, scale = Metric.of(inputs.moments(range(1))), tensor_scale_for(weight.abs().amax()[None])
+    ours, plain = values(round_with_feedback(weight[None], metric, scale))[0], values(quantize(weight))
+    for rows, share in ((usual[3000:], 1.5), (firsts, 0.2)):
+        assert (rows @ (ours - weight).T).square().sum() < share * (rows @ (plain - weight).T).square().sum()
+
+
+def test_rows_of_zeros_do_not_count_towards_the_usual_length():
+    x, with_zeros, alone = correlated(200, 16), Inputs(1), Inputs(1)
+    with_zeros.add(torch.cat((x, torch.zeros(300, 16))))
+    alone.add(x)
+    torch.testing.assert_close(with_zeros.moments(range(1)).triu(1), alone.moments(range(1)).triu(1))

@@ -14,6 +14,11 @@ DAMPING = 0.01
 # Damping grows by these times width / tokens. Or errors would gather where this text happened not to go.
 OWN_DAMPING = 0.3  # Of a column's own power.
 EVEN_DAMPING = 2.0  # Of the median power. The mean would follow the few enormous activations.
+# Of the median power, however many the tokens. An expert's inner units fire seldom, and differ by the text.
+INNER_DAMPING = 0.6
+# Beyond this many times the median length, a row counts by its length and not by the square. A text's first
+# token can be 10,000 times the median, and making up for its error would spoil the matrix for all the others.
+LONG_ROW = 2.0
 STRIP = 256
 
 
@@ -23,6 +28,8 @@ class Inputs:
     def __init__(self, matrices: int) -> None:
         self._rows: list[list[Tensor]] = [[] for _ in range(matrices)]
         self._peaks: list[Tensor] = []
+        self.is_inner = False
+        """Whether the rows are experts' inner units, which their last projection reads."""
 
     def add(self, x_TI: Tensor, ends_E: Tensor | None = None, mixing_T: Tensor | None = None) -> None:
         """An expert's error counts by the router's weight, so its rows come multiplied by that."""
@@ -45,13 +52,14 @@ class Inputs:
         """[E, I, I], positive definite, with a median power of about 1."""
         found = []
         for matrix in matrices:
-            own_II, tokens = _second_moment(self._rows[matrix], self.amax), self.tokens[matrix]
+            own_II, tokens = self._second_moment(self._rows[matrix]), self.tokens[matrix]
             width = len(own_II)
             if len(self._rows) > 1:
                 lent = PRIOR * width
                 own_II, tokens = own_II.lerp_(self._pooled_II, lent / (tokens + lent)), tokens + lent
             doubt = width / max(tokens, 1)
-            own_II.diagonal().mul_(1 + DAMPING + OWN_DAMPING * doubt).add_(DAMPING + EVEN_DAMPING * doubt)
+            even = DAMPING + EVEN_DAMPING * doubt + INNER_DAMPING * self.is_inner
+            own_II.diagonal().mul_(1 + DAMPING + OWN_DAMPING * doubt).add_(even)
             found.append(own_II)
         return torch.stack(found)
 
@@ -60,7 +68,28 @@ class Inputs:
         """Of all the experts' rows, thinned to a few for each column."""
         parts = [part for rows in self._rows for part in rows]
         stride = max(1, sum(self.tokens) // (8 * parts[0].shape[1]))
-        return _second_moment([torch.cat([part[::stride] for part in parts])], self.amax)
+        return self._second_moment([torch.cat([part[::stride] for part in parts])])
+
+    @cached_property
+    def _long_row(self) -> Tensor:
+        """In units of `amax`. The median is of all the experts' rows, zeros aside."""
+        parts, unit = (part for rows in self._rows for part in rows), self.amax or 1.0
+        lengths_T = torch.cat([(part.float() / unit).norm(dim=1) for part in parts])
+        return LONG_ROW * lengths_T.where(lengths_T > 0, torch.nan).nanmedian().nan_to_num(1.0)
+
+    def _second_moment(self, parts: list[Tensor]) -> Tensor:
+        """Scaled to a median power of 1. Only one triangle is multiplied out."""
+        width, unit = parts[0].shape[1], self.amax or 1.0  # So that no square overflows.
+        sum_II = torch.zeros(width, width, device=parts[0].device)
+        for part in parts:
+            x_TI = part.float() / unit
+            x_TI *= (x_TI.norm(dim=1, keepdim=True) / self._long_row).clamp_min_(1).rsqrt_()
+            for start in range(0, width, STRIP):
+                strip = slice(start, start + STRIP)
+                sum_II[strip, start:].addmm_(x_TI[:, strip].T, x_TI[:, start:])
+        sum_II = sum_II.triu_() + sum_II.triu(1).T
+        power_I = sum_II.diagonal()
+        return sum_II.div_(power_I.median().maximum(1e-9 * power_I.amax()).clamp_min(1e-30))
 
 
 @contextmanager
@@ -78,7 +107,8 @@ def listening(layer: nn.Module, heard: Mapping[nn.Module, Inputs]) -> Iterator[N
             return inputs.add(x_TI.flatten(0, -2))
         given_TD, _, mixing_T = routed
         # The experts mix before their last projection, whose rows therefore have the weight already.
-        inputs.add((x_TI * mixing_T[:, None]).to(x_TI.dtype) if x_TI is given_TD else x_TI, ends_E, mixing_T)
+        inputs.is_inner = x_TI is not given_TD
+        inputs.add(x_TI if inputs.is_inner else (x_TI * mixing_T[:, None]).to(x_TI.dtype), ends_E, mixing_T)
 
     with ExitStack() as hooks:
         for module in layer.modules():
@@ -87,16 +117,3 @@ def listening(layer: nn.Module, heard: Mapping[nn.Module, Inputs]) -> Iterator[N
             elif module in heard:
                 hooks.enter_context(module.register_forward_pre_hook(partial(note, heard[module])))
         yield
-
-
-def _second_moment(parts: list[Tensor], amax: float) -> Tensor:
-    """Scaled to a median power of 1. Only one triangle is multiplied out."""
-    width = parts[0].shape[1]
-    sum_II = torch.zeros(width, width, device=parts[0].device)
-    for part in parts:
-        x_TI = part.float() / (amax or 1.0)  # So that no square overflows.
-        for start in range(0, width, STRIP):
-            sum_II[start : start + STRIP, start:].addmm_(x_TI[:, start : start + STRIP].T, x_TI[:, start:])
-    sum_II = sum_II.triu_() + sum_II.triu(1).T
-    power_I = sum_II.diagonal()
-    return sum_II.div_(power_I.median().maximum(1e-9 * power_I.amax()).clamp_min(1e-30))
