@@ -126,6 +126,8 @@ def test_a_seed_fixes_the_bytes_even_through_an_interruption(glm, monkeypatch, t
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(calibration.Calibrator, "take", stop_within_the_last_layer)
         run("resumed")
+    with pytest.raises(Refusal, match=r"resumed is unfinished, in .*resumed\.partial"):
+        api.generate(tmp_path / "resumed", ["hello"])
     capsys.readouterr()
     assert run("resumed") == whole
     assert "resuming" in (said := capsys.readouterr().err) and "writing text" not in said
@@ -225,6 +227,7 @@ def test_text_chats_and_prompts_are_each_read_as_what_they_are(glm, prose, tmp_p
         ("a.jsonl", b"\n", "has no rows"),
         ("a.txt", b"too short", r"only \d+ tokens.*at least 1,024"),
         ("a.jsonl", b'{"text": "again"}\n' * 2000, "repeats aside"),
+        ("a.txt", b"The quick brown fox jumps.\n" * 2000, "a few words over and over"),
         ("a.jsonl", b'{"body": "words"}\n', "line 1: calibration needs chats, prompts or a column of text"),
         ("a.txt", b"caf\xe9 au lait", "not Unicode text"),
         ("a.txt", None, "there is no calibration file"),

@@ -19,6 +19,8 @@ INDEX = "model.safetensors.index.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 REPORT = "quantization_report.json"
 ORIGIN = "quantized_from.json"
+UNFINISHED = ".partial"  # Ends a folder's name while it is written.
+JOURNAL = "journal.jsonl"
 
 # Tokenizer, chat templates, generation config and licence. Code is carried along for others, never run.
 SIDE_FILES = (
@@ -34,6 +36,11 @@ def locate(model: str | Path, weights: bool = True) -> Path:
     if not path.is_dir():
         if path.exists():
             raise Refusal(f"{path} is a file: name the folder that holds the model")
+        if Path(f"{path}{UNFINISHED}", JOURNAL).is_file():
+            raise Refusal(
+                f"{path} is unfinished, in {path}{UNFINISHED}: "
+                "wait for the command that writes it, or run that again to carry on"
+            )
         if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(model)) or Path(path.parts[0]).exists():
             raise Refusal(f"there is no folder {path}")
         path = _download(str(model), list(SIDE_FILES))

@@ -12,14 +12,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from nibble.checkpoint.folder import INDEX, WEIGHTS, require_space
+from nibble.checkpoint.folder import INDEX, JOURNAL, UNFINISHED, WEIGHTS, require_space
 from nibble.checkpoint.tensor_file import Spec, Stored, lay_out
 from nibble.errors import Refusal
 from nibble.system.files import DRAFT, remove, remove_from, write_json
 from nibble.system.progress import notice
 
 FORMAT_VERSION = 1
-JOURNAL = "journal.jsonl"
 SHARD_BYTES = 5 * 10**9
 SECONDS_BETWEEN_SAVES = 1.0
 
@@ -78,7 +77,7 @@ def drafting(
     to hold the same tensors, made from the same `inputs`. `small_files` are all else that the block writes.
     """
     target = target.resolve()
-    folder = target.with_name(f"{target.name}.partial")
+    folder = target.with_name(target.name + UNFINISHED)
     shards = _share_out(modules)
     plan = hashlib.sha256(inputs.encode())
     for shard in shards.values():

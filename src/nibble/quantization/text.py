@@ -22,6 +22,7 @@ ONE_HELD_OUT_IN = 9
 WINDOW = 512  # Tokens. Longer text is cut into windows.
 PIECE = 1600  # Characters of plain text, which come to about a window.
 SAMPLE = 128  # Tokens that the model writes at a time.
+PHRASE, FEWEST_PHRASES = 8, 128  # A file needs so many different runs of so many tokens.
 PROMPTS_AT_A_TIME = 64
 LONGEST_TEXT = 1_000_000_000  # Characters.
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -85,6 +86,9 @@ def file_text(
             f"{file} has {held}, and calibration needs at least {FEWEST_TOKENS:,} tokens; "
             "add text, or give no file and the model writes its own"
         )
+    # Windows that start at different places in a repeated line differ, but none of them is unseen.
+    if len({phrase for cut in windows for phrase in _phrases(cut)}) < FEWEST_PHRASES:
+        raise Refusal(f"{file} is a few words over and over, and calibration needs varied text")
     return hold_out(list(map(list, windows)), str(file))
 
 
@@ -121,6 +125,12 @@ def _sequences(
         vocabulary = Vocabulary(folder)
         start_of_text = _start_of_text(vocabulary.tokenizer)
         yield from (start_of_text + vocabulary.encode(piece) for piece in shuffled(pieces) if piece.strip())
+
+
+def _phrases(window: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    """A long window's ends are left out, since a word that is cut there gives other tokens."""
+    inner = window[(end := len(window) // 64) : len(window) - end]
+    return (inner[at : at + PHRASE] for at in range(max(1, len(inner) - PHRASE + 1)))
 
 
 def _columns(file: Path) -> set[str]:
