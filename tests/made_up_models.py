@@ -62,14 +62,15 @@ def forking(length):
     return [*(Example(prompt, answer) for answer in answers), Example(rows[3][:1], rows[3][1 : length // 2])]
 
 
-def scores_and_gradients(model, examples, temperature=0.8):
+def scores_and_gradients(model, examples, temperature=0.8, with_entropy=True):
     """Of a loss that weighs each token's log-probability and entropy differently."""
     [batch] = micro_batches(model, examples, budget=10**6)
-    logprobs, entropy, _ = batch.score(temperature)
+    logprobs, entropy, _ = batch.score(temperature, with_entropy)
     weights = torch.linspace(0.5, 1.5, len(logprobs), device=logprobs.device)
     loss = (0.3 * entropy * weights.flip(0) - logprobs * weights).mean()
     gradients = torch.autograd.grad(loss, [held.parameter for held in model.trainable.values()])
-    return {"logprobs": logprobs, "entropy": entropy} | dict(zip(model.trainable, gradients, strict=True))
+    scores = {"logprobs": logprobs} | ({"entropy": entropy} if with_entropy else {})
+    return scores | dict(zip(model.trainable, gradients, strict=True))
 
 
 def worst_error(found, expected):

@@ -177,12 +177,11 @@ class LanguageModel(nn.Module):
         """It never holds all the logits."""
         candidates = truncation.candidates(self.architecture.vocabulary)
         if self.is_fused and not candidates:
-            from nibble.model.fused.scores import Score
+            from nibble.model.fused.scores import score
 
             temperature /= self.architecture.logit_scale
-            logprobs_N, entropy_N = Score.apply(hidden_ND, targets_N, temperature, self.head, self.ranks)
-            zeros_N = torch.zeros_like(logprobs_N)
-            return Scores(logprobs_N, entropy_N if entropy else zeros_N, zeros_N)
+            logprobs_N, entropy_N = score(hidden_ND, targets_N, temperature, self.head, self.ranks, entropy)
+            return Scores(logprobs_N, entropy_N, torch.zeros_like(logprobs_N))
 
         def score_chunk(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             logprobs_NV = (self.logits(hidden) / temperature).log_softmax(-1)

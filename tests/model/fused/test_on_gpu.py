@@ -40,13 +40,14 @@ def built(name, **settings):
 
 
 @each_model
-def test_it_is_as_near_to_fp32_as_the_eager_step_is(name):
+@pytest.mark.parametrize("entropy", [True, False], ids=["with entropy", "without"])
+def test_it_is_as_near_to_fp32_as_the_eager_step_is(name, entropy):
     """Routes are given, since rounding would flip a few. They are skewed, and leave some experts no token."""
     draw = np.random.default_rng(0)
     routes = np.argsort(draw.gumbel(size=(LENGTH, 2, 60)) + np.linspace(0, 6, 60))[..., -8:]
     examples = [replace(e, routes=routes[: len(e.prompt) + len(e.completion) - 1]) for e in forking(LENGTH)]
     exact, eager, fused = (
-        scores_and_gradients(built(name, **settings), examples)
+        scores_and_gradients(built(name, **settings), examples, with_entropy=entropy)
         for settings in ({"fused": False, "dtype": "fp32"}, {"fused": False}, {"recomputed_layers": 1})
     )
     errors = {key: [relative_error(side[key], exact[key]) for side in (fused, eager)] for key in exact}
@@ -72,7 +73,8 @@ def test_the_host_never_waits_and_backward_can_go_twice(name):
     parameters = [held.parameter for held in model.trainable.values()]
 
     def gradients():
-        loss = model.score(model(tokens, context), tokens).logprobs.sum()
+        hidden = model(tokens, context)
+        loss = sum(model.score(hidden, tokens, entropy=each).logprobs.sum() for each in (True, False))
         return [torch.autograd.grad(loss, parameters, retain_graph=again) for again in (True, False)]
 
     gradients()

@@ -61,6 +61,21 @@ def test_sparse_attention_and_experts_that_share_factors_with_a_layer_recomputed
     assert error_of(device, config, "all", {"experts": "shared-outer"}, recomputed_layers=1) < 1e-4
 
 
+def test_a_loss_without_entropy_makes_each_chunk_of_logits_once(device, monkeypatch):
+    config, examples = CONFIGS["qwen3_moe"] | {"num_hidden_layers": 1, "mlp_only_layers": [0]}, forking(12)
+    expected = scores_and_gradients(made_up(config), examples, with_entropy=False)
+    model, chunks, output = made_up(config, device=device, fused=True), [], frozen.output
+
+    def counted(projection, x, *ends):
+        chunks.extend([len(x)] * (projection is model.head))
+        return output(projection, x, *ends)
+
+    monkeypatch.setattr(frozen, "output", counted)
+    monkeypatch.setattr(scores, "LOGITS_A_CHUNK", 320 * 7)
+    assert worst_error(scores_and_gradients(model, examples, with_entropy=False), expected) < 1e-4
+    assert len(chunks) > 1 and sum(chunks) == len(micro_batches(model, examples, 10**6)[0].targets)
+
+
 @slow
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_family(device, name):

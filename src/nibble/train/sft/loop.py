@@ -94,4 +94,5 @@ def mean_loss(model: LanguageModel, examples: Sequence[Example], budget: int) ->
             if torch.is_grad_enabled():
                 loss.backward()
             total += loss.detach()
+            del loss  # The host takes its graph apart while the card still works.
     return float(model.ranks.total(total)) / model.ranks.tp
