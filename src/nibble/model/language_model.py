@@ -72,6 +72,7 @@ class LanguageModel(nn.Module):
         else:
             self.head = loader.projection("lm_head")
         self._projections = [module for module in self.modules() if isinstance(module, Projection)]
+        self._by_layer = [list(layer.parameters()) for layer in self.trunk.layers]
         self.routers = {
             module.layer_number - 1: module for module in self.modules() if isinstance(module, Router)
         }
@@ -120,7 +121,7 @@ class LanguageModel(nn.Module):
             from nibble.model.fused.trunk import walk
 
             scale = self.architecture.residual_scale
-            x_SD = walk(self.trunk, x_S1D.squeeze(1), context, turns, scale, self.settings)
+            x_SD = walk(self.trunk, self._by_layer, x_S1D.squeeze(1), context, turns, scale, self.settings)
             return self.ranks.gather_tokens(x_SD, count)
         x_S1D = self.trunk(x_S1D, attention_mask=context, rotary_pos_emb=turns)
         return self.ranks.gather_tokens(x_S1D.squeeze(1), count)

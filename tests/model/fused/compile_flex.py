@@ -121,8 +121,8 @@ def attend(heads, key_heads, key_size, value_size, before, kind, dtype, length):
     chosen = torch.ones(length, length // 8, dtype=torch.uint8) if kind == "chosen" else None
     chosen = torch.ones(length, length, dtype=torch.int8) if kind == "bytes" else chosen
     ends, depths = (torch.from_numpy(numbers).int() for numbers in (tree.ends, tree.depths))
-    mask = flex.Mask(lists, ends, depths, 100 if kind == "window" else None, chosen)
-    return flex.attend(q.clone(), k.clone(), v[..., before:] if before else v, mask, 0.1)
+    mask = flex.Mask(lists, ends, depths, 100 if kind == "window" else None)
+    return flex.attend(q.clone(), k.clone(), v[..., before:] if before else v, mask, chosen, 0.1)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,9 @@ import torch
 if not pytest.importorskip("triton").__version__.startswith("3.6."):
     pytest.skip("the Hopper kernel is for Triton 3.6", allow_module_level=True)
 
+from triton.experimental.gluon.language import NVMMASharedLayout
+from triton.language import str_to_ty
+from triton.runtime.jit import mangle_type
 from triton.tools.ragged_tma import create_ragged_descriptor
 
 from nibble.nvfp4.kernels.hopper_descriptors import for_reading, for_writing
@@ -36,3 +39,13 @@ def test_a_descriptor_is_remembered_and_its_tensor_is_not():
     alive = weakref.ref(x)
     del x
     assert alive() is None
+
+
+def test_triton_reads_back_the_layout_that_a_launch_names():
+    x = torch.empty(4, 64, dtype=torch.bfloat16)
+    for descriptor, wanted in (
+        (for_reading(x, x.dtype, (16, 64)), NVMMASharedLayout(128, 16, 2)),
+        (for_reading(x, torch.int32, (16, 4)), NVMMASharedLayout(0, 32, 2)),
+        (for_writing(x, (16, 64)), NVMMASharedLayout(128, 16, 4)),
+    ):
+        assert str_to_ty(mangle_type(descriptor), None).layout == wanted

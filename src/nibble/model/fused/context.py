@@ -25,7 +25,7 @@ class FusedContext(TreeContext):
         self._ends_T, self._depths_T = self._ends.int(), self.positions.int()
         self._bits: dict[int | None, Tensor] = {}
         self._widened: dict[int | None, Tensor] = {}
-        self._lists: dict[tuple[int | None, int | None], list[Tensor]] = {}
+        self._masks: dict[tuple[int | None, int | None], flex.Mask] = {}
 
     def has_selected(self, layer: int) -> bool:
         return layer in self._bits or super().has_selected(layer)
@@ -56,11 +56,11 @@ class FusedContext(TreeContext):
             return super().attend(layer, q_THK, k_THK, v_THV, scale, selected_by, window)
         chosen_TB = self._flags(selected_by)
         window = window if window and window < self.longest else None
-        if (kind := (window, None if chosen_TB is None else self._topk)) not in self._lists:
+        if (kind := (window, None if chosen_TB is None else self._topk)) not in self._masks:
             lists = blocks_of(self._tree, self._block, *kind).lists()
-            self._lists[kind] = [torch.from_numpy(each).to(q_THK.device, non_blocking=True) for each in lists]
-        mask = flex.Mask(self._lists[kind], self._ends_T, self._depths_T, window, chosen_TB)
-        return flex.attend(q_THK, k_THK, v_THV, mask, scale)
+            moved = [torch.from_numpy(each).to(q_THK.device, non_blocking=True) for each in lists]
+            self._masks[kind] = flex.Mask(moved, self._ends_T, self._depths_T, window)
+        return flex.attend(q_THK, k_THK, v_THV, self._masks[kind], chosen_TB, scale)
 
     def _flags(self, layer: int | None) -> Tensor | None:
         """Attention reads bytes much faster than bits. So a short tree's latest choice is kept in both."""

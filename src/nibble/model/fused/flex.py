@@ -1,7 +1,7 @@
 """torch's FlexAttention, compiled once for all lengths. All that bends torch's compiler is here."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch._dynamo
@@ -25,33 +25,40 @@ MOST_GRAPHS = 256
 torch._functorch.config.donated_buffer = False
 
 
-class Mask(NamedTuple):
-    lists: Sequence[Tensor]
-    """See `Blocks.lists`."""
-    ends_T: Tensor
-    depths_T: Tensor
-    window: int | None = None
-    chosen_TB: Tensor | None = None
-    """A bit for each key, eight to a byte, or in int8 a byte for each. Only visible keys have theirs set."""
+class Mask:
+    """What all layers with one kind of mask share. For `lists`, see `Blocks.lists`."""
+
+    def __init__(self, lists: Sequence[Tensor], ends_T: Tensor, depths_T: Tensor, window: int | None) -> None:
+        for tensor in (ends_T, depths_T):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        for tensor in lists:
+            torch._dynamo.maybe_mark_dynamic(tensor, list(range(2, tensor.ndim)))
+        self.arguments = lists, ends_T, depths_T, window
+        self.many_graphs: Any = torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS)  # Slow to make.
 
 
-def attend(q_THK: Tensor, k_TGK: Tensor, v_TGV: Tensor, mask: Mask, scale: float) -> Tensor:
-    """T is a whole number of blocks, two or more."""
+def attend(
+    q_THK: Tensor, k_TGK: Tensor, v_TGV: Tensor, mask: Mask, chosen_TB: Tensor | None, scale: float
+) -> Tensor:
+    """T is a whole number of blocks, two or more.
+
+    `chosen` has a bit for each key, eight to a byte, or in int8 a byte. Only visible keys have theirs set.
+    """
     # The compiler would take a slice's stride and offset for variables, and load one value at a time.
     q_THK, k_TGK, v_TGV = q_THK.contiguous(), k_TGK.contiguous(), v_TGV.contiguous()
-    for tensor in (q_THK, k_TGK, v_TGV, mask.ends_T, mask.depths_T):
+    for tensor in (q_THK, k_TGK, v_TGV):
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
-    for tensor in mask.lists:
-        torch._dynamo.maybe_mark_dynamic(tensor, list(range(2, tensor.ndim)))
-    if mask.chosen_TB is not None:
-        torch._dynamo.maybe_mark_dynamic(mask.chosen_TB, [0, 1])
+    if chosen_TB is not None:
+        torch._dynamo.maybe_mark_dynamic(chosen_TB, [0, 1])
     is_tuned = capability(q_THK.device) == (9, 0) and q_THK.dtype == torch.bfloat16
     is_tuned &= q_THK.shape[2] == v_TGV.shape[2] == 256
     options = KERNEL_OPTIONS | WIDEST_HEADS_ON_HOPPER if is_tuned else KERNEL_OPTIONS
     # A layer below the first LoRA then takes the graph that evaluation takes.
     tracked = torch.is_grad_enabled() and any(x.requires_grad for x in (q_THK, k_TGK, v_TGV))
-    with torch.set_grad_enabled(tracked), torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS):
-        return _compiled(q_THK, k_TGK, v_TGV, *mask, scale, BLOCK[q_THK.device.type], options)
+    with torch.set_grad_enabled(tracked), mask.many_graphs:
+        return _compiled(
+            q_THK, k_TGK, v_TGV, *mask.arguments, chosen_TB, scale, BLOCK[q_THK.device.type], options
+        )
 
 
 def _attend(

@@ -4,18 +4,18 @@ torch's own `checkpoint` builds a graph in both passes and hooks every saved ten
 Its other, reentrant form does not serve `torch.autograd.grad`, and loses the gradients after a frozen input.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 Pass = Callable[[Tensor, bool], tuple[Tensor, Tensor]]
 """It takes the input, and whether its results will be read. The second time, only their graph is wanted."""
 
 
-def recomputed(run: Pass, x_SD: Tensor, layer: nn.Module) -> tuple[Tensor, Tensor]:
-    return _Recomputed.apply(run, x_SD, *(p for p in layer.parameters() if p.requires_grad))
+def recomputed(run: Pass, x_SD: Tensor, parameters: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    return _Recomputed.apply(run, x_SD, *(p for p in parameters if p.requires_grad))
 
 
 class _Recomputed(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """The walk through the layers. A block's output is added to the residual stream by the norm after it."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -15,9 +16,15 @@ from nibble.model.settings import ModelSettings
 
 
 def walk(
-    trunk: Any, x_SD: Tensor, context: Context, turns: Tensor, scale: float, settings: ModelSettings
+    trunk: Any,
+    parameters: Sequence[Sequence[Tensor]],
+    x_SD: Tensor,
+    context: Context,
+    turns: Tensor,
+    scale: float,
+    settings: ModelSettings,
 ) -> Tensor:
-    """The final hidden states. `scale` multiplies what each block adds."""
+    """The final hidden states. `parameters` are each layer's, and `scale` multiplies what each block adds."""
 
     def norm(module: RmsNorm, x_SD: Tensor, added_SD: Tensor | None) -> tuple[Tensor, Tensor]:
         return AddAndNorm.apply(x_SD, added_SD, scale, module.gains, module.eps)
@@ -35,7 +42,7 @@ def walk(
         if settings.recomputes(number) and is_grad_enabled():
             # Added now, so that one tensor is kept.
             x_SD = x_SD if added_SD is None else x_SD.add(added_SD, alpha=scale)
-            x_SD, added_SD = recomputed(partial(through, layer, None), x_SD, layer)
+            x_SD, added_SD = recomputed(partial(through, layer, None), x_SD, parameters[number])
         else:
             x_SD, added_SD = through(layer, added_SD, x_SD)
     return norm(trunk.final_layernorm, x_SD, added_SD)[1]

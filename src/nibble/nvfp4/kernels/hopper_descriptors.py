@@ -4,7 +4,7 @@ Making a launch's descriptors anew is a large part of its time on the host, so t
 hold an address and no tensor, so they keep no memory alive. The caller does, until it has launched.
 """
 
-from functools import lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -24,6 +24,17 @@ class _Memory(NamedTuple):
 
     def data_ptr(self) -> int:
         return self.address
+
+
+class _Layout(gl.NVMMASharedLayout):
+    """Every launch puts each of its layouts into words, to look the compiled kernel up."""
+
+    @cached_property
+    def _words(self) -> str:
+        return repr(gl.NVMMASharedLayout(self.swizzle_byte_width, self.element_bitwidth, self.rank))
+
+    def __repr__(self) -> str:
+        return self._words
 
 
 def for_reading(tensor: Tensor, word: torch.dtype, box: tuple[int, int]) -> TensorDescriptor:
@@ -51,6 +62,7 @@ def _ragged(memory: _Memory, width: int, box: tuple[int, int]) -> TensorDescript
     return TensorDescriptor(memory, like.shape, like.strides, like.block_shape, _layout(128, 2, rank=4))
 
 
+@cache
 def _layout(row_bytes: int, element_bytes: int, rank: int) -> gl.NVMMASharedLayout:
     """Rows of more than 16 bytes are swizzled, which spreads them over the banks of shared memory."""
-    return gl.NVMMASharedLayout(row_bytes if row_bytes > 16 else 0, 8 * element_bytes, rank)
+    return _Layout(row_bytes if row_bytes > 16 else 0, 8 * element_bytes, rank)
