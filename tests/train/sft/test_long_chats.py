@@ -66,3 +66,19 @@ def test_the_log_and_the_bar_give_the_speed(glm, tmp_path, capsys):
     assert line["tokens"] / line["tokens_per_second"] == pytest.approx(line["seconds"], rel=0.01, abs=0.001)
     assert 0.1 < line["peak_gb"] < 100
     assert f"{line['tokens_per_second']:,.0f} tokens/s" in capsys.readouterr().err
+
+
+def test_the_bar_says_which_speeds_include_an_evaluation(glm, tmp_path, capsys):
+    chats = [{"messages": talk(turns).messages} for turns in range(1, 5)]
+    for share in 0, 0.25:
+        api.sft(glm, chats, tmp_path / str(share), steps=1, batch_size=2, held_out=share)
+        assert ("tokens/s with evaluation" in capsys.readouterr().err) == bool(share)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_run_that_recomputes_on_a_cpu_returns_freed_memory(glm, tmp_path, monkeypatch, recompute):
+    calls = []
+    monkeypatch.setattr("nibble.train.run.folder.return_large_blocks", lambda: calls.append(True))
+    settings = {"recompute": recompute, "device": "cpu"}
+    api.sft(glm, [{"messages": talk(3).messages}], tmp_path, steps=1, batch_size=1, model=settings)
+    assert bool(calls) == recompute

@@ -15,6 +15,7 @@ from nibble.errors import Refusal
 from nibble.model.adapters import extract_adapter
 from nibble.model.language_model import LanguageModel
 from nibble.system import files
+from nibble.system.heap import return_large_blocks
 from nibble.system.progress import notice, progress
 from nibble.system.provenance import provenance
 from nibble.train.optimizer import Diverged, Optimizer
@@ -97,6 +98,8 @@ class Run:
 
     def train(self, take_step: Callable[[int], Mapping[str, Any]]) -> None:
         """Takes the steps that are left, logs each, and leaves the adapter in the folder."""
+        if self.ranks.device.type == "cpu" and self.model.settings.recomputes(0):
+            return_large_blocks()
         last_save = time.monotonic()
         with progress(self.kind, self.settings.steps, self.step) as advance:
             while self.step < self.settings.steps:

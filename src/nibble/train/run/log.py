@@ -27,7 +27,11 @@ def costs(tokens: int, seconds: float, device: torch.device) -> dict[str, float]
 def summary(metrics: Mapping[str, Any]) -> str:
     """For the progress bar."""
     name = "reward_mean" if "reward_mean" in metrics else "loss"
-    return f"step {metrics['step']}  {name} {metrics[name]:.4g}  {metrics['tokens_per_second']:,.0f} tokens/s"
+    speed = f"{metrics['tokens_per_second']:,.0f} tokens/s"
+    # RL's first held-out reward is found before its first step.
+    if "held_out_loss" in metrics or ("held_out_reward" in metrics and metrics["step"] > 1):
+        speed += " with evaluation"
+    return f"step {metrics['step']}  {name} {metrics[name]:.4g}  {speed}"
 
 
 def _loggable(value: Any) -> Any:
