@@ -24,7 +24,7 @@ def _lines(record: dict[str, Any]) -> Iterator[str]:
         yield from (f"{part:13}{_size(size)}" for part, size in parts.items() if size)
         yield f"{'planned peak':13}{_size(record['planned_peak_gb'])}"
     if "cards" in record:
-        yield f"Cards that hold it: {_cards(record)}"
+        yield f"Cards that hold it as planned above: {_cards(record)}"
     if record.get("chosen"):
         yield "\nThe cards that a run fits by its own choices"
         yield "card   micro-batch  layers recomputed       peak"

@@ -54,7 +54,7 @@ class Journal:
         outcome, held_out = figures.outcome_figures(drawn), self._held_out
         if held_out or not self._player.held_out:
             self._best.consider(step, (held_out or outcome)["reward_mean"], is_held_out=bool(held_out))
-        _advise(step, self._fall.observe(outcome["reward_mean"]))
+        self._advise(step, self._fall.observe(outcome["reward_mean"]))
         return outcome
 
     def keep_ahead(self, stored: lag.Stored | None, mean_lag: float) -> dict[str, float]:
@@ -62,12 +62,12 @@ class Journal:
         return {"lag": mean_lag}
 
     def describe(self, step: int, drawn: Sequence[Group], step_scale: float | None) -> dict[str, Any]:
-        _advise(step, self._stall.observe(step_scale))
+        self._advise(step, self._stall.observe(step_scale))
         found, state, first = figures.variety_figures(drawn), diagnose(drawn), drawn[0]
         if self._player.is_episodic:
             found |= figures.episode_figures(drawn)
         found |= self._player.stopwatch.lap()
-        _advise(step, self._detector.observe(state, limits_that_cut_all(drawn)))
+        self._advise(step, self._detector.observe(state, limits_that_cut_all(drawn)))
         found |= {"rollouts": self.groups * self._settings.group_size, "state": state}
         found["rewards"] = [score.reward for score in first.scores]
         if self._held_out:
@@ -100,7 +100,7 @@ class Journal:
     def _tell_the_task(self, finished: int) -> None:
         self._task.begin_step(finished, self._settings.steps, self.groups / len(self._player.prompts))
 
-
-def _advise(step: int, message: str | None) -> None:
-    if message:
-        notice(f"Step {step}: {message}")
+    def _advise(self, step: int, message: str | None) -> None:
+        """It names the run, since several may share a terminal."""
+        if message:
+            notice(f"Step {step} of {self._run.job.out}: {message}")
