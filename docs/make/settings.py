@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 from nibble.api.chat import ChatSettings
 from nibble.api.eval_settings import EvalSettings
 from nibble.api.generation import GenerateOptions, GenerateSettings
-from nibble.data.settings import TemplateSettings
+from nibble.data.settings import RowSettings, TemplateSettings
 from nibble.experiment import jobs, rigs
 from nibble.experiment import settings as experiment
 from nibble.experiment.pretrained.settings import Pretrained, Subject
@@ -23,13 +23,14 @@ from nibble.sampling.engine.settings import EngineSettings
 from nibble.sampling.settings import Cuts
 from nibble.sampling.sglang.settings import ServeSettings, SglangSettings
 from nibble.settings import Settings
+from nibble.tasks.settings import TaskSettings
 from nibble.train.settings import RlSettings, SftSettings, TrainSettings
 
 # A title, what goes before each name, and the classes whose own fields it lists.
 SECTIONS: dict[str, tuple[str, list[type[Settings]]]] = {
-    "SFT and RL": ("", [TrainSettings]),
+    "SFT and RL": ("", [TrainSettings, RowSettings]),
     "SFT": ("", [SftSettings]),
-    "RL": ("", [RlSettings, experiment.RlCommandSettings]),
+    "RL": ("", [RlSettings, TaskSettings, experiment.RlCommandSettings]),
     "The template": ("", [TemplateSettings]),
     "The LoRA": ("lora.", [LoraSettings]),
     "The model": ("model.", [ModelSettings]),

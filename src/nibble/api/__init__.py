@@ -1,47 +1,28 @@
 """nibble from Python. Keyword arguments that are not named are settings, as in a YAML file."""
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
+from nibble.api.checkpoints import export, quantize
 from nibble.api.eval_settings import EvalSettings
 from nibble.api.generation import GenerateSettings, answer, read_conversations
 from nibble.api.launch import launch_rl, launch_sft
+from nibble.api.places import Place, as_name, as_path
 from nibble.api.tasks import Factory, Given, Rewards, describe, open_task
 from nibble.data import read_chats
 from nibble.data.evaluation import read_both
 from nibble.data.sources import open_evaluation, open_source
 from nibble.errors import Refusal
 from nibble.experiment.settings import RlCommandSettings
-from nibble.quantization.settings import MergeMethod, Method, RoundingSettings
 from nibble.train.run.job import Job
 from nibble.train.settings import SftSettings
 
-Place = str | os.PathLike[str]
+__all__ = ["evaluate", "export", "generate", "quantize", "rl", "sft"]
+
 Data = Place | Iterable[Mapping[str, Any]]
 """A file, a Hub name, a list of rows or a `datasets.Dataset`."""
-
-
-def quantize(
-    source: Place,
-    target: Place,
-    *,
-    format: Literal["modelopt", "compressed-tensors"] = "modelopt",
-    pack: Literal["experts", "all"] | None = None,
-    rounding: Method = "nearest",
-    calibration: Place | None = None,
-    **settings: Any,
-) -> Path:
-    """Writes an NVFP4 copy of a model, and returns its folder."""
-    from nibble.quantization import jobs
-
-    _require_one_of("format", format, ("modelopt", "compressed-tensors"))
-    _require_one_of("pack", pack, ("experts", "all", None))
-    how = _rounding(rounding, calibration, settings)
-    jobs.quantize(_name("source", source), folder := _place("target", target), format, pack, how)
-    return folder
 
 
 def sft(
@@ -120,9 +101,9 @@ def evaluate(
 
     A task is given as to `rl`. With none, `data` holds chats, and the figure is their loss.
     """
-    parsed, base = EvalSettings.parse(settings), _name("base", base)
+    parsed, base = EvalSettings.parse(settings), as_name("base", base)
     given = adapter if isinstance(adapter, list | tuple) else [adapter] if adapter else []
-    adapters = [_place("adapter", each) for each in given]
+    adapters = [as_path("adapter", each) for each in given]
     for number, folder in enumerate(adapters):
         if not folder.is_dir():
             raise Refusal(f"there is no adapter folder {folder}")
@@ -165,62 +146,10 @@ def generate(
     """
     settings |= {"samples": samples, "temperature": temperature, "max_tokens": max_tokens, "seed": seed}
     asked = GenerateSettings.parse(settings | {"top_k": top_k, "top_p": top_p, "stop": stop})
-    conversations, folder = read_conversations(prompts), _place("adapter", adapter) if adapter else None
-    return answer(_name("base", base), folder, conversations, asked)
-
-
-def export(
-    base: Place,
-    adapter: Place,
-    out: Place,
-    *,
-    consumer: Literal["peft", "sglang"] = "peft",
-    merge: Literal["bf16", "nvfp4"] | None = None,
-    rounding: MergeMethod | None = None,
-    calibration: Place | None = None,
-    **settings: Any,
-) -> Path:
-    """Writes an adapter as PEFT or SGLang loads it, or with `merge` a whole model, and returns its folder."""
-    from nibble.checkpoint.export import export_adapter
-    from nibble.quantization import jobs
-
-    _require_one_of("consumer", consumer, ("peft", "sglang"))
-    _require_one_of("merge", merge, ("bf16", "nvfp4", None))
-    places = _name("base", base), _place("adapter", adapter), _place("out", out)
-    how = _rounding(rounding, calibration, settings)
-    if merge and consumer != "peft":
-        raise Refusal("consumer is for an adapter and merge for a whole model: give one of them")
-    if merge:
-        jobs.merge(*places, merge, how)
-    elif how.chosen:
-        raise Refusal(f"{how.chosen} is for merge='nvfp4'; an adapter is written as it is")
-    else:
-        export_adapter(*places, consumer)
-    return places[2]
-
-
-def _rounding(
-    rounding: MergeMethod | None, calibration: Place | None, others: dict[str, Any]
-) -> RoundingSettings:
-    file = None if calibration is None else _place("calibration", calibration)
-    return RoundingSettings.parse(others | {"rounding": rounding, "calibration": file})
-
-
-def _require_one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:
-    if value not in choices:
-        raise Refusal(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
-
-
-def _name(what: str, place: Any) -> str:
-    if not isinstance(place, str | os.PathLike) or "\0" in (name := os.fsdecode(place)):
-        raise Refusal(f"{what} must be a path, not {place!r:.60}")
-    return name
-
-
-def _place(what: str, place: Any) -> Path:
-    return Path(os.path.expanduser(_name(what, place)))  # noqa: PTH111 (Path raises on an unknown user)
+    conversations, folder = read_conversations(prompts), as_path("adapter", adapter) if adapter else None
+    return answer(as_name("base", base), folder, conversations, asked)
 
 
 def _job(base: Place, out: Place, adapter: Place | None, fresh: bool, **others: Any) -> Job:
-    start = _place("adapter", adapter) if adapter else None
-    return Job(_name("base", base), _place("out", out), start, fresh, **others)
+    start = as_path("adapter", adapter) if adapter else None
+    return Job(as_name("base", base), as_path("out", out), start, fresh, **others)

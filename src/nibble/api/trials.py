@@ -16,7 +16,8 @@ from nibble.system.progress import progress
 from nibble.system.seeds import derive_seed
 from nibble.tasks import Task
 from nibble.tasks.environment import EpisodicTask, Messages
-from nibble.train.rl.groups import Player, check_prompts
+from nibble.train.rl.groups import Player
+from nibble.train.rl.prompts import check_prompts
 from nibble.train.rl.trajectory import Group, Trajectory
 from nibble.train.sft.losses import chat_losses
 
@@ -70,7 +71,7 @@ class ChatTrial:
         self._examples = [tokenized[id(chat)] for chat in self._chats]
 
     def measure(self, model: LanguageModel, title: str) -> Losses:
-        longest = min(self._settings.max_length, model.architecture.max_positions)
+        longest = self._settings.longest(model.architecture.max_positions)
         for chat, examples in zip(self._chats, self._examples, strict=True):
             if (length := max(len(e.prompt) + len(e.completion) for e in examples)) > longest:
                 raise Refusal(

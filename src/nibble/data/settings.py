@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any
 
-from pydantic import Field, field_validator
+from pydantic import Field, PositiveInt, field_validator
 
 from nibble.settings import Settings
 
@@ -39,3 +39,16 @@ class TemplateSettings(Settings):
         except (TypeError, ValueError):
             raise ValueError("takes only what JSON can hold, since it is stored with the adapter") from None
         return options
+
+
+class RowSettings(TemplateSettings):
+    held_out: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    """The share of chats or prompts that is kept back, rounded down, and at most 256. They are the same under
+    every seed. With `--eval-data`, all of that is evaluated instead."""
+    max_length: PositiveInt | None = None
+    """A longer chat, or prompt plus `max_tokens`, is refused. An episode that outgrows it is cut. Unset, it is
+    what the model and the memory allow."""
+
+    def longest(self, positions: int) -> int:
+        """The most tokens in a sequence, for a model with this many positions."""
+        return min(self.max_length or positions, positions)

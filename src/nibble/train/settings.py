@@ -5,11 +5,12 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from nibble.data.settings import TemplateSettings
+from nibble.data.settings import RowSettings
 from nibble.model.settings import LoraSettings, ModelSettings
 from nibble.sampling.engine.settings import EngineSettings
 from nibble.sampling.settings import Stop, TopK, TopP
 from nibble.sampling.sglang.settings import SglangSettings
+from nibble.tasks.settings import TaskSettings
 
 LARGEST = 3e38  # In fp32.
 
@@ -18,7 +19,7 @@ Count = Annotated[int, Field(ge=1, le=2**24)]
 """Of things in one step. Without a limit, a slip would hang until memory ran out."""
 
 
-class TrainSettings(TemplateSettings):
+class TrainSettings(RowSettings):
     may_change: ClassVar[tuple[str, ...]] = ()
     """Which of a subclass's own settings a resumed run may have changed."""
 
@@ -47,13 +48,8 @@ class TrainSettings(TemplateSettings):
     with experts takes twice as many on a card that has room for them."""
     save_seconds: NonNegativeFloat = 300
     """The time between saves."""
-    held_out: Fraction = 0.05
-    """The share of chats or prompts that is kept back, rounded down, and at most 256. They are the same under
-    every seed. With `--eval-data`, all of that is evaluated instead."""
     evaluate_every: PositiveInt = 20
     """Steps between evaluations of what is held out."""
-    max_length: PositiveInt = 4096
-    """A longer chat, or prompt plus `max_tokens`, is refused. An episode that outgrows it is cut."""
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
     """Also log to `tensorboard`, `wandb` or both. Each needs the extra of its name."""
     model: ModelSettings = ModelSettings()
@@ -83,7 +79,7 @@ class SftSettings(TrainSettings):
     """The chats in a step."""
 
 
-class RlSettings(TrainSettings):
+class RlSettings(TrainSettings, TaskSettings):
     """The defaults are DAPO. GRPO is dynamic_sampling=false, clip_high=0.2 and token_level_loss=false."""
 
     may_change = ("patience_seconds", *(f"engine.{name}" for name in EngineSettings.model_fields))
@@ -161,10 +157,6 @@ class RlSettings(TrainSettings):
     """Leave samples and episodes that were cut off out of the loss."""
     accept_new_reward: bool = False
     """Resume although the reward's code has changed."""
-    reward_seconds: PositiveFloat = 60.0
-    """The limit on one call of a reward, one `reset`, one `step`, or one turn's tool calls."""
-    solved_reward: float = 1.0
-    """If you set it, a sample counts as solved from this reward up. See docs/reference/rewards.md#result."""
     engine: EngineSettings = EngineSettings()
     """The embedded sampler."""
     sglang: SglangSettings = SglangSettings()

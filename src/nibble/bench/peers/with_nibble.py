@@ -17,7 +17,8 @@ from nibble.train.optimizer import Optimizer
 from nibble.train.rl.groups import Player
 from nibble.train.rl.update import Policy
 from nibble.train.settings import RlSettings, SftSettings, TrainSettings
-from nibble.train.sft.loop import SftData, sft_step
+from nibble.train.sft.data import SftData
+from nibble.train.sft.loop import sft_step
 
 
 def grpo(work: Workload) -> dict[str, Any]:

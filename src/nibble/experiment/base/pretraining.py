@@ -23,7 +23,8 @@ from nibble.system.provenance import provenance
 from nibble.system.records import holds_record
 from nibble.train.optimizer import Optimizer
 from nibble.train.run.folder import FORMAT_VERSION
-from nibble.train.sft.loop import SftData, sft_step
+from nibble.train.sft.data import SftData
+from nibble.train.sft.loop import sft_step
 
 RECORD = "pretraining.json"
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 from nibble.data.template import Template
-from nibble.errors import Refusal
 from nibble.model.language_model import LanguageModel
 from nibble.sampling import Rollout, Sampler, Sampling
 from nibble.sampling.background import BackgroundSampler, Pending
@@ -15,7 +14,7 @@ from nibble.system.seeds import derive_seed
 from nibble.system.stopwatch import Stopwatch
 from nibble.tasks import Prompt, Task
 from nibble.tasks.environment import EpisodicTask, Start
-from nibble.train.order import hold_out, take
+from nibble.train.order import take
 from nibble.train.rl.episode import Episode, Rules
 from nibble.train.rl.episodes import Episodes
 from nibble.train.rl.trajectory import Group
@@ -28,24 +27,6 @@ LATE = (
 )
 
 
-def check_prompts(
-    task: Task | EpisodicTask, template: Template, settings: RlSettings, positions: int
-) -> None:
-    """Each must leave room for its answer. An episode is cut instead."""
-    longest = min(settings.max_length, positions)
-    for prompt in () if isinstance(task, EpisodicTask) else task.prompts:
-        try:
-            length = len(template.prompt(prompt.messages, prompt.tools))
-        except Refusal as refusal:
-            raise Refusal(f"{prompt.name}: {refusal}") from None
-        if length + settings.max_tokens > longest:
-            raise Refusal(
-                f"{prompt.name}: {length} prompt tokens and max_tokens={settings.max_tokens} pass "
-                f"{longest}, the lesser of max_length={settings.max_length} and the model's own "
-                "limit; lower max_tokens, or raise max_length if the model allows"
-            )
-
-
 class Player:
     """The policy set to a task."""
 
@@ -56,7 +37,10 @@ class Player:
         task: Task | EpisodicTask,
         settings: RlSettings,
         model: LanguageModel,
+        prompts: Sequence[Prompt] = (),
+        held_out: Sequence[Prompt] = (),
     ) -> None:
+        """`draw` goes through `prompts`, which are all of the task's unless given."""
         self.sampler, self.template, self.task, self.settings = sampler, template, task, settings
         self.ranks = model.ranks
         stop = StopStrings.of(settings.stop, template, task.sees_special_tokens)
@@ -69,9 +53,8 @@ class Player:
             stop,
         )
         self.stopwatch = Stopwatch()
-        trained, self.held_out = hold_out(task.prompts, settings.held_out)
-        self.prompts = trained if self.held_out else task.prompts
-        self._longest = min(settings.max_length, model.architecture.max_positions)
+        self.prompts, self.held_out = prompts or task.prompts, held_out
+        self._longest = settings.longest(model.architecture.max_positions)
         self._said_late = False
         self.is_episodic = isinstance(task, EpisodicTask)
 

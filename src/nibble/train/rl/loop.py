@@ -11,11 +11,11 @@ from nibble.model.families import read_architecture
 from nibble.model.load import load_model
 from nibble.tasks import Task
 from nibble.tasks.environment import EpisodicTask
-from nibble.train.order import hold_out
 from nibble.train.rl import lag
 from nibble.train.rl.best import Best
-from nibble.train.rl.groups import Player, check_prompts
+from nibble.train.rl.groups import Player
 from nibble.train.rl.journal import Journal
+from nibble.train.rl.prompts import RlData
 from nibble.train.rl.sampling import open_sampler
 from nibble.train.rl.update import Policy
 from nibble.train.run.folder import Run
@@ -28,8 +28,8 @@ def train_rl(job: Job, task: Task | EpisodicTask, settings: RlSettings) -> dict[
     template = Template.from_settings(folder := locate(job.model), settings)
     if isinstance(task, EpisodicTask):
         _check_episodic(task, template, settings)
-    check_prompts(task, template, settings, read_architecture(read_json(folder / CONFIG)).max_positions)
-    settings = settings.lasting(len(hold_out(task.prompts, settings.held_out)[0]), settings.groups)
+    data = RlData(task, template, settings, read_architecture(read_json(folder / CONFIG)).max_positions)
+    settings = settings.lasting(len(data.prompts), settings.groups)
     model = load_model(job.model, job.adapter, settings.model, settings.lora, settings.seed)
     prompts = [
         (list(map(dict, p.messages)), dict(p.columns), *["held out"] * p.held_out) for p in task.prompts
@@ -40,7 +40,7 @@ def train_rl(job: Job, task: Task | EpisodicTask, settings: RlSettings) -> dict[
     best = Best(run, policy)
     with run, open_sampler(job, model, run.optimizer, settings) as sampler:
         sampler.publish(run.step)
-        player = Player(sampler, template, task, settings, model)
+        player = Player(sampler, template, task, settings, model, data.prompts, data.held_out)
         journal = Journal(run, player, best)
         run.train(partial(take_step, player, policy, journal))
         return journal.close()

@@ -1,8 +1,7 @@
 """Supervised fine-tuning: cross-entropy on the assistant's tokens and their stop token."""
 
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -10,19 +9,18 @@ from nibble.checkpoint import locate
 from nibble.checkpoint.folder import CONFIG, read_json
 from nibble.data import Chat
 from nibble.data.template import Example, Template
-from nibble.data.tokenizing import tokenize
-from nibble.errors import Refusal
 from nibble.model.determinism import repeatable
 from nibble.model.families import read_architecture
 from nibble.model.language_model import LanguageModel
 from nibble.model.load import load_model
 from nibble.train.batches import micro_batches
 from nibble.train.optimizer import Optimizer
-from nibble.train.order import hold_out, take
+from nibble.train.order import take
 from nibble.train.run.folder import Run
 from nibble.train.run.job import Job
 from nibble.train.run.ownership import require_own
 from nibble.train.settings import SftSettings
+from nibble.train.sft.data import SftData
 
 
 def train_sft(job: Job, chats: Sequence[Chat], settings: SftSettings) -> None:
@@ -35,36 +33,6 @@ def train_sft(job: Job, chats: Sequence[Chat], settings: SftSettings) -> None:
     inputs = {"the data": [(chat.messages, chat.tools, *["held out"] * chat.held_out) for chat in chats]}
     with Run("sft", job, settings, model, inputs, template, any(chat.mended for chat in chats)) as run:
         run.train(lambda step: sft_step(step, model, run.optimizer, data, settings))
-
-
-class _Tokenized(NamedTuple):
-    examples: list[Example]
-    held_out: bool
-
-
-class SftData:
-    """Whole chats are held out, so that no turn of one is trained on."""
-
-    def __init__(
-        self, chats: Sequence[Chat], template: Template, settings: SftSettings, positions: float = math.inf
-    ) -> None:
-        usable = []
-        for chat, turns in zip(chats, tokenize(template, chats), strict=True):
-            length = max((len(turn.prompt) + len(turn.completion) for turn in turns), default=0)
-            if length > positions:
-                raise Refusal(f"{chat.origin} has {length} tokens, and the model has {positions} positions")
-            if length > settings.max_length:
-                raise Refusal(
-                    f"{chat.origin} has {length} tokens, over max_length={settings.max_length}; "
-                    "raise that, or shorten the chat"
-                )
-            if turns:
-                usable.append(_Tokenized(turns, chat.held_out))
-        trained, held_out = hold_out(usable, settings.held_out)
-        if not trained:
-            raise Refusal("the data has no assistant token to train on")
-        self.chats = [chat.examples for chat in trained]
-        self.held_out = [example for chat in held_out for example in chat.examples]
 
 
 def sft_step(
