@@ -1,17 +1,26 @@
-"""Progress bars and notices, on stderr so that stdout stays for results."""
+"""Progress bars and notices, on stderr so that stdout stays for results. No failure to print is an error.
 
+While a bar or an activity is open, a thread shows what is under way, however long the work itself blocks.
+"""
+
+import os
+import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.live import Live
+from rich.text import Text
+
+from nibble.system.terminal import Unbreakable, inert
 
 SECONDS_BETWEEN_LINES = 5
+SECONDS_BETWEEN_FRAMES = 0.5
 BAR_WIDTH = 20
-
-_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 class Advance(Protocol):
@@ -19,7 +28,27 @@ class Advance(Protocol):
 
 
 def notice(text: str) -> None:
-    _console.print(text)
+    """Control characters in it are shown, and not obeyed."""
+    _display.say(text)
+
+
+@contextmanager
+def activity(title: str) -> Iterator[None]:
+    """Names work of unknown length. Work that is quick leaves nothing behind."""
+    with _display.showing(_Work(title, time.monotonic())):
+        yield
+
+
+@contextmanager
+def timed(title: str) -> Iterator[None]:
+    """A whole job, which is never silent, and ends by saying what it took. Inside another it does nothing."""
+    if _display.is_timed:
+        yield
+        return
+    with _display.showing(job := _Work(title, time.monotonic(), is_job=True)):
+        yield
+    if _is_first_rank():
+        notice(f"{title} took {_clock(time.monotonic() - job.began)}")
 
 
 @contextmanager
@@ -28,39 +57,152 @@ def progress(title: str, total: int, done: int = 0, quiet_if_quick: bool = False
 
     With `quiet_if_quick`, work that ends before the first of those lines leaves nothing behind.
     """
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TaskProgressColumn(),
-        TextColumn("{task.fields[note]}", markup=False),
-    )
-    bar = Progress(*columns, console=_console, refresh_per_second=2, transient=quiet_if_quick)
-    task = bar.add_task(title, total=total, completed=done, note="")
-    began = last_line = time.monotonic()
-    done_before = done
+    bar = _Bar(title, time.monotonic(), total=total, done=done)
 
     def advance(amount: int = 1, note: str = "") -> None:
-        nonlocal done, last_line
-        done, now = done + amount, time.monotonic()
-        # Rich's own estimate looks back 30 seconds, and has none when a step takes longer.
-        left = (now - began) * (total - done) / max(done - done_before, 1)
-        clock = f"{_clock(left)} left" if done < total else f"took {_clock(now - began)}"
-        note = f"{note}  {clock}".lstrip()
-        ends_aloud = done >= total and not (quiet_if_quick and last_line == began)
-        if _console.is_terminal:
-            bar.update(task, completed=done, note=note)
-        elif ends_aloud or now - last_line >= SECONDS_BETWEEN_LINES:
-            last_line = now
-            share = min(done / max(total, 1), 1.0)
-            notice(f"{title} [{'#' * int(share * BAR_WIDTH):<{BAR_WIDTH}}] {share:4.0%} {note}")
+        bar.advance(amount, note, now := time.monotonic())
+        if bar.done < total:
+            _display.log(early=SECONDS_BETWEEN_FRAMES)
+        elif not (bar.has_ended or (quiet_if_quick and now - bar.began < SECONDS_BETWEEN_LINES)):
+            bar.has_ended = True
+            notice(f"{bar.standing()}{'in' if _display.is_timed else 'took'} {_clock(now - bar.began)}")
 
-    if _console.is_terminal:
-        with bar:
-            yield advance
-    else:
+    with _display.showing(bar):
         yield advance
+
+
+@dataclass(eq=False)
+class _Work:
+    title: str
+    began: float
+    is_job: bool = False
+    has_ended: bool = False
+
+    def line(self, now: float) -> str:
+        return f"{self.title} for {_clock(now - self.began)}"
+
+
+@dataclass(eq=False)
+class _Bar(_Work):
+    total: int = 0
+    done: int = 0
+    note: str = ""
+    first: tuple[float, int] | None = None
+    """The time and the count at the first advance. Compiling and a first evaluation come before it."""
+    left: float | None = None
+
+    def advance(self, amount: int, note: str, now: float) -> None:
+        self.done, self.note = self.done + amount, note
+        self.first = since, before = self.first or (now, self.done)
+        if self.done > before:
+            self.left = (now - since) * (self.total - self.done) / (self.done - before)
+
+    def standing(self) -> str:
+        share = min(self.done / max(self.total, 1), 1.0)
+        note = f"{self.note}  " if self.note else ""
+        return f"{self.title} [{'#' * int(share * BAR_WIDTH):<{BAR_WIDTH}}] {share:4.0%} {note}"
+
+    def line(self, now: float) -> str:
+        clock = f"{_clock(now - self.began)} so far" if self.left is None else f"{_clock(self.left)} left"
+        return self.standing() + clock
+
+
+class _Stderr:
+    """Whatever `sys.stderr` is at the time. Rich would exit the program at a broken pipe."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "rich_proxied_file":
+            raise AttributeError(name)
+        return getattr(Unbreakable(getattr(sys.stderr, "rich_proxied_file", sys.stderr)), name)
+
+
+class _Display:
+    def __init__(self) -> None:
+        stderr: Any = _Stderr()
+        self._console = Console(file=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._open: list[_Work] = []
+        self._lock = threading.RLock()
+        self._last_line = 0.0
+        self._live: Live | None = None
+        self._idle = threading.Event()
+
+    @property
+    def is_timed(self) -> bool:
+        return any(work.is_job for work in self._open)
+
+    @property
+    def _can_redraw(self) -> bool:
+        return self._console.is_terminal and not self._console.is_dumb_terminal
+
+    def say(self, text: str) -> None:
+        with self._lock:
+            self._last_line = time.monotonic()
+            self._console.print(inert(text))
+
+    @contextmanager
+    def showing(self, work: _Work) -> Iterator[None]:
+        with self._lock:
+            if not self._open:
+                self._last_line, self._idle = time.monotonic(), threading.Event()
+                threading.Thread(target=self._keep_showing, args=(self._idle,), daemon=True).start()
+            self._open.append(work)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._open.remove(work)
+                if not self._open:
+                    self._idle.set()
+                if self._live and not self._lines():
+                    self._live.stop()
+                    self._live = None
+
+    def log(self, early: float = 0) -> None:
+        """Off a terminal, a line if one is due. A bar with news comes `early`, and so before the thread."""
+        with self._lock:
+            is_due = time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES - early
+            if is_due and not self._can_redraw and self._lines():
+                self.say("; ".join(self._lines()))
+
+    def _keep_showing(self, idle: threading.Event) -> None:
+        while _is_first_rank() and not idle.wait(SECONDS_BETWEEN_FRAMES):
+            with self._lock:
+                if self._can_redraw:
+                    self._draw()
+                self.log()
+
+    def _draw(self) -> None:
+        if not self._live and self._lines():
+            # What is printed meanwhile goes above the bar, unless it is a result on its way to a file.
+            shares_terminal = Unbreakable(sys.stdout).isatty()
+            self._live = Live(
+                console=self._console, auto_refresh=False, transient=True, redirect_stdout=shares_terminal
+            )
+            self._live.start()
+        if self._live:
+            self._live.update(Text(inert("\n".join(self._lines()))), refresh=True)
+
+    def _lines(self) -> list[str]:
+        """The outermost first. A job speaks only for the stretches that nothing else names."""
+        now, unfinished = time.monotonic(), [work for work in self._open if not work.has_ended]
+        named = [work.line(now) for work in unfinished if not work.is_job]
+        return named or [f"{job.title}: working, {_clock(now - job.began)} so far" for job in unfinished]
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
 
 
 def _clock(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+def _begin_anew() -> None:
+    """A forked child has no thread, and might find the lock held."""
+    global _display
+    _display = _Display()
+
+
+_display = _Display()
+os.register_at_fork(after_in_child=_begin_anew)
