@@ -23,7 +23,15 @@ from nibble.system.provenance import provenance
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MODULES = ("os", "math", "operator", "statistics", "inspect", "locale", "calendar", "shutil", "time", "heapq")
 SFT = {"steps": 12, "batch_size": 8}
-RL = {"steps": 12, "groups": 8, "group_size": 8, "max_tokens": 1, "max_draws": 1, "scratch_gb": 0}
+RL = {
+    "max_step_kl": None,
+    "steps": 10,
+    "groups": 8,
+    "group_size": 8,
+    "max_tokens": 1,
+    "max_draws": 1,
+    "scratch_gb": 0,
+}
 HELD_OUT = {"sft": 24, "rl": 48}
 
 
@@ -44,12 +52,12 @@ def docstrings() -> list[dict]:
 
 def digits() -> list[dict]:
     return [
-        {"prompt": chat("Reply with one of the digits.", "".join(three)), "answer": min(three)}
+        {"prompt": chat("Reply with one of the digits.", "".join(three)), "answer": three[-1]}
         for three in permutations("123456789", 3)
     ]
 
 
-def smallest(completions: list, answer: list[str], **_: object) -> list[float]:
+def last(completions: list, answer: list[str], **_: object) -> list[float]:
     return [float(said[-1]["content"] == right) for said, right in zip(completions, answer, strict=True)]
 
 
@@ -63,7 +71,7 @@ def learn(base: Path, out: Path, stage: str, lora: str, seed: int) -> dict:
     if stage == "sft":
         nibble.sft(base, data, out, **common, **SFT)
     else:
-        nibble.rl(base, smallest, data, out, **common, **RL)
+        nibble.rl(base, last, data, out, **common, **RL)
     log = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     if stage == "sft":
         before, after = log[0]["held_out_loss_before"], log[-1]["held_out_loss"]
