@@ -260,7 +260,7 @@ def test_the_largest_changes_are_listed_with_the_worst_loss_among_them():
         ("--task mario --adapter absent", "no adapter folder absent"),
         ("--task mario --adapter . --adapter .", "given twice"),
         ("--data chats.csv --set held_out=0.1", "keeps back none of 1"),
-        ("--data chats.csv --set max_length=3", "chats.csv.* over 3"),
+        ("--data chats.csv --set max_length=3", "chats.csv.* over max_length=3"),
         ("--task mario --set group_size=0", "group_size"),
     ],
 )

@@ -136,7 +136,7 @@ def test_without_the_library_the_extra_is_named(monkeypatch):
     [
         (list, "data has no prompts"),
         (lambda: ["a?"], "data, row 1: a row must be an object"),
-        (lambda: [{"prompt": "a?"}, {"prompt": "b?", "seen": {1}}], "data, row 2: .* this one has a set"),
+        (lambda: [{"prompt": "a?"}, {"prompt": {"b?"}}], "data, row 2: .* this one has a set"),
         (lambda: [{"prompt": "\ud800"}], "half of a character"),
         (lambda: {"prompt": ["a?"]}, "a list of rows or a datasets.Dataset, not a dict"),
         (lambda: datasets.DatasetDict(dev=datasets.Dataset.from_list(PROMPTS)), "holds the splits dev"),

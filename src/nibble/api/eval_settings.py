@@ -6,7 +6,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 
 from nibble.errors import Refusal
 from nibble.experiment.settings import RlCommandSettings
-from nibble.train.order import Holdable, hold_out, take
+from nibble.train.order import hold_out, take
 from nibble.train.settings import Count, Fraction, RlSettings
 
 LEAST_SEEDS = 64
@@ -15,7 +15,7 @@ _READ = {
     *("seed", "held_out", "max_length", "micro_batch_tokens", "model", "lora", "engine", "scratch_gb"),
     *("template_options", "chat_template", "allow_control_tokens", "group_size", "evaluation_samples"),
     *("temperature", "top_k", "top_p", "stop", "max_tokens", "max_turns", "patience_seconds"),
-    *("reward_seconds", "solved_reward"),
+    *("reward_seconds", "solved_reward", "too_long", "keep_copies_together"),
 }
 
 
@@ -37,14 +37,14 @@ class EvalSettings(RlCommandSettings):
     def unread(self) -> list[str]:
         return sorted(self.model_fields_set & {*RlSettings.model_fields, "batch_size"} - _READ)
 
-    def chosen[Row: Holdable](self, rows: Sequence[Row]) -> list[Row]:
-        """The same under every seed."""
-        count = len(rows)
-        if self.held_out and not (rows := hold_out(rows, self.held_out)[1]):
+    def chosen(self, keys: Sequence[int]) -> list[int]:
+        """The places of the rows to evaluate, the same under every seed. `keys` tell their copies."""
+        places = list(range(count := len(keys)))
+        if self.held_out and not (places := hold_out(keys, [False] * count, self)[1].tolist()):
             raise Refusal(f"held_out={self.held_out} keeps back none of {count}; held_out=0 takes them all")
-        if self.max_prompts and self.max_prompts < len(rows):
-            return take(rows, 0, self.max_prompts, seed=0)
-        return list(rows)
+        if self.max_prompts and self.max_prompts < len(places):
+            return take(places, 0, self.max_prompts, seed=0)
+        return places
 
     def groups_a_prompt(self, prompts: int) -> int:
         """Each prompt gets equally many, and each group has a seed of its own."""

@@ -9,24 +9,36 @@ from nibble.api.generation import open_template
 from nibble.api.launch import is_first_rank
 from nibble.api.trials import Trial
 from nibble.checkpoint import locate
+from nibble.checkpoint.folder import CONFIG, read_json
+from nibble.data.lengths import Limit
 from nibble.data.template import Template
+from nibble.errors import Refusal
 from nibble.model.adapter_slot import AdapterSlot
+from nibble.model.families import read_architecture
 from nibble.report.comparison import Figures, Measured, beside_base, judged_alike
 from nibble.system.progress import notice
 
 
 def compare(
-    base: str, adapters: Sequence[Path], settings: EvalSettings, open_trial: Callable[[Template], Trial]
+    base: str,
+    adapters: Sequence[Path],
+    settings: EvalSettings,
+    open_trial: Callable[[Template, Limit], Trial],
 ) -> list[Figures]:
     """An adapter is asked through the template that it was trained with, and so is the base beside it."""
     if settings.unread and is_first_rank():
         notice(f"These settings are for training, and have no effect here: {', '.join(settings.unread)}.")
     folder, trials, forms = locate(base, weights=False), dict[str, Trial](), dict[Path | None, str]()
+    limit = Limit(settings, read_architecture(read_json(folder / CONFIG)).max_positions)
     asked: Sequence[Path | None] = adapters
     for adapter in asked or [None]:
         template = open_template(folder, adapter, settings, as_in_training=True)
         forms[adapter] = form = json.dumps(template.arguments, sort_keys=True)
-        trials[form] = trials.get(form) or open_trial(template)
+        trials[form] = trials.get(form) or open_trial(template, limit)
+    if not (common := set.intersection(*(set(trial.places) for trial in trials.values()))):
+        raise Refusal(f"no row to evaluate is within {limit.name}")
+    for trial in trials.values():
+        trial.places = [place for place in trial.places if place in common]
     slot = AdapterSlot(base, adapters, settings.model, settings.lora)
 
     def measure(adapter: Path | None, form: str) -> Measured:

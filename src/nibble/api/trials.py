@@ -6,8 +6,9 @@ from typing import Protocol
 
 from nibble.api.eval_settings import EvalSettings
 from nibble.data import Chat
+from nibble.data.lengths import Limit, LongRow
 from nibble.data.template import Template
-from nibble.data.tokenizing import tokenize
+from nibble.data.tokenizing import cut, length_of, tokenize
 from nibble.errors import Refusal
 from nibble.model.language_model import LanguageModel
 from nibble.report.comparison import Losses, Measured, Outcome, Rewards, Unit
@@ -17,8 +18,9 @@ from nibble.system.seeds import derive_seed
 from nibble.tasks import Task
 from nibble.tasks.environment import EpisodicTask, Messages
 from nibble.train.rl.groups import Player
-from nibble.train.rl.prompts import check_prompts
+from nibble.train.rl.prompts import fit_prompts, prompt_key
 from nibble.train.rl.trajectory import Group, Trajectory
+from nibble.train.sft.data import chat_key
 from nibble.train.sft.losses import chat_losses
 
 EPISODES_A_DRAW = 256
@@ -27,25 +29,34 @@ EPISODES_A_DRAW = 256
 class Trial(Protocol):
     """Made before a weight is read, so that it can refuse early."""
 
+    places: list[int]
+    """Of the rows that it measures. Those that are too long under another template may be taken out."""
+
     def measure(self, model: LanguageModel, title: str) -> Measured: ...
 
 
 class TaskTrial:
-    def __init__(self, task: Task | EpisodicTask, settings: EvalSettings, template: Template) -> None:
+    def __init__(
+        self, task: Task | EpisodicTask, settings: EvalSettings, template: Template, limit: Limit
+    ) -> None:
         if isinstance(task, EpisodicTask) and task.has_tools:
             template.require_calls()
         self._task, self._settings, self._template = task, settings, template
-        self._prompts = settings.chosen(task.prompts)
+        chosen = settings.chosen([prompt_key(task, prompt) for prompt in task.prompts])
+        rows = [task.prompts[place] for place in chosen]
+        fitted, _ = fit_prompts(task, rows, template, settings.max_tokens, limit)
+        self._prompts = {place: prompt for place, prompt in zip(chosen, fitted, strict=True) if prompt}
+        self.places = list(self._prompts)
 
     def measure(self, model: LanguageModel, title: str) -> Rewards:
         task, settings, size = self._task, self._settings, self._settings.group_size
-        check_prompts(task, self._template, settings, model.architecture.max_positions)
+        rows = [self._prompts[place] for place in self.places]
         task.remember_in({})
         task.begin_step(settings.steps, settings.steps, 1.0)  # A reward on a schedule is as it ends.
         sampler = EmbeddedSampler(model, settings.scratch_gb, settings.engine)
         player = Player(sampler, self._template, task, settings, model)
-        repeats = settings.groups_a_prompt(len(self._prompts))
-        prompts, stride = [p for p in self._prompts for _ in range(repeats)], max(EPISODES_A_DRAW // size, 1)
+        repeats = settings.groups_a_prompt(len(rows))
+        prompts, stride = [p for p in rows for _ in range(repeats)], max(EPISODES_A_DRAW // size, 1)
         units: list[Unit] = []
         with progress(title, len(prompts)) as advance:
             for start in range(0, len(prompts), stride):
@@ -54,7 +65,7 @@ class TaskTrial:
                 groups = player.play(prompts[start : start + stride], size, seed)
                 units += map(_unit, groups)
                 advance(len(groups))
-        if len(self._prompts) == 1:
+        if len(rows) == 1:
             by_seed = [Unit(f"{u.name}, start {n}", u.question, u.groups) for n, u in enumerate(units, 1)]
             return Rewards(by_seed, "seeds")
         shares = [units[start : start + repeats] for start in range(0, len(units), repeats)]
@@ -63,28 +74,31 @@ class TaskTrial:
 
 
 class ChatTrial:
-    def __init__(self, chats: Sequence[Chat], settings: EvalSettings, template: Template) -> None:
-        tokenized = dict(zip(map(id, chats), tokenize(template, chats), strict=True))
-        if not (usable := [chat for chat in chats if tokenized[id(chat)]]):
+    def __init__(
+        self, chats: Sequence[Chat], settings: EvalSettings, template: Template, limit: Limit
+    ) -> None:
+        tokenized = list(tokenize(template, chats))
+        if not (usable := [place for place, examples in enumerate(tokenized) if examples]):
             raise Refusal("the data has no assistant token to take a loss on")
-        self._settings, self._chats = settings, settings.chosen(usable)
-        self._examples = [tokenized[id(chat)] for chat in self._chats]
+        chosen = [usable[number] for number in settings.chosen([chat_key(chats[place]) for place in usable])]
+        self._settings, self._chats, self._examples, long = settings, chats, {}, []
+        for place in chosen:
+            if (length := length_of(examples := tokenized[place])) > limit.tokens:
+                long.append(LongRow(chats[place].origin, length))
+                examples = cut(examples, limit.tokens) if limit.cuts else []
+            if examples:
+                self._examples[place] = examples
+        limit.settle(long, len(chosen))
+        self.places = list(self._examples)
 
     def measure(self, model: LanguageModel, title: str) -> Losses:
-        longest = self._settings.longest(model.architecture.max_positions)
-        for chat, examples in zip(self._chats, self._examples, strict=True):
-            if (length := max(len(e.prompt) + len(e.completion) for e in examples)) > longest:
-                raise Refusal(
-                    f"{chat.origin} has {length} tokens, over {longest}, "
-                    "the lesser of max_length and the model's own limit"
-                )
-        tokens = [sum(example.trained for example in examples) for examples in self._examples]
+        chats, examples = [self._chats[p] for p in self.places], [self._examples[p] for p in self.places]
+        tokens = [sum(example.trained for example in chat) for chat in examples]
         with progress(title, sum(tokens)) as advance:
-            losses = chat_losses(model, self._examples, self._settings.micro_batch_tokens, advance)
+            losses = chat_losses(model, examples, self._settings.micro_batch_tokens, advance)
         if not math.isfinite(sum(losses)):
             raise Refusal(f"the loss of {title} is not finite; check the base with `nibble inspect`")
-        names, questions = [c.origin for c in self._chats], [_question(c.messages) for c in self._chats]
-        return Losses(names, questions, losses, tokens)
+        return Losses([c.origin for c in chats], [_question(c.messages) for c in chats], losses, tokens)
 
 
 def _unit(group: Group) -> Unit:

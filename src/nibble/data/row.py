@@ -1,10 +1,12 @@
 """One record of a data file, in whichever format it was stored."""
 
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from nibble.errors import Refusal
-from nibble.system.text import look_up
+from nibble.system.text import TOO_DEEP, look_up, parse_json
 
 LONGEST_ROW = 16_000_000  # Characters. A context of a million tokens is about a quarter of this.
 
@@ -15,11 +17,15 @@ class Row:
     origin: str
     from_table: bool = False
     """CSV stores every value as text, numbers and lists too."""
+    from_python: bool = False
+    """Its values are the caller's own, of any type."""
     mended: bool = False
     """Read otherwise than release 0.1 did, whose saved runs then hold another digest of the same file."""
 
     def get(self, name: str) -> Any:
-        return look_up(self.values, name, self.origin)
+        """What the model is to see, and so what the row would hold in a file."""
+        value = look_up(self.values, name, self.origin)
+        return self._through_json(name, value) if self.from_python and value is not None else value
 
     def refuse(self, cause: str) -> Refusal:
         return Refusal(f"{self.origin}: {cause}")
@@ -27,6 +33,25 @@ class Row:
     def list_columns(self) -> str:
         names = [f"{name!r:.30}" for name, value in self.values.items() if value is not None]
         return ", ".join(names[:12]) or "none"
+
+    def _through_json(self, name: str, value: Any) -> Any:
+        try:
+            text = json.dumps(value, default=_listed)
+        except (TypeError, ValueError) as error:
+            raise self.refuse(f"{name} takes only what JSON can hold: {error}") from None
+        except RecursionError:
+            raise self.refuse(TOO_DEEP) from None
+        if len(text) > LONGEST_ROW:
+            raise self.refuse(f"longer than the limit of {LONGEST_ROW:,} characters")
+        return parse_json(text, self.origin)
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):  # NumPy's and torch's arrays and numbers.
+        return value.tolist()
+    raise TypeError(f"this one has a {type(value).__name__}")
 
 
 def row_of(value: Any, origin: str) -> Row:

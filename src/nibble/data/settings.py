@@ -1,7 +1,7 @@
 """How chats become tokens."""
 
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt, field_validator
 
@@ -45,9 +45,14 @@ class RowSettings(TemplateSettings):
     held_out: Annotated[float, Field(ge=0, lt=1)] = 0.05
     """The share of chats or prompts that is kept back, rounded down, and at most 256. They are the same under
     every seed. With `--eval-data`, all of that is evaluated instead."""
+    keep_copies_together: bool = True
+    """Copies of one chat or prompt are all trained on, or all held out."""
     max_length: PositiveInt | None = None
-    """A longer chat, or prompt plus `max_tokens`, is refused. An episode that outgrows it is cut. Unset, it is
-    what the model and the memory allow."""
+    """The most tokens of a chat, or of a prompt plus `max_tokens`. An episode that outgrows it is cut. Unset,
+    it is what the model and the memory allow."""
+    too_long: Literal["drop", "cut", "refuse"] | None = None
+    """What becomes of a row past that limit. Unset, such rows are left out if they are at most 1% of the
+    data, and otherwise refused. `cut` keeps a chat's start, and takes the middle out of a prompt."""
 
     def longest(self, positions: int) -> int:
         """The most tokens in a sequence, for a model with this many positions."""

@@ -1,6 +1,5 @@
 """Where rows come from, besides a file: a list, a `datasets.Dataset`, a data set's folder, or the Hub."""
 
-import json
 import os
 import re
 import sys
@@ -11,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from nibble.data.parquet import read_arrow
-from nibble.data.row import LONGEST_ROW, Row, row_of
+from nibble.data.row import Row, row_of
 from nibble.errors import Refusal
-from nibble.system.text import TOO_DEEP, parse_json
 
 _WITH_SPLIT = re.compile(
     r"(?P<path>.+?)(:(?P<subset>\w[\w.-]*))??(:(?P<split>\w+(\[[-\d%]*:[-\d%]*\])?))?", re.S
@@ -104,23 +102,8 @@ def _of_dataset(dataset: Any, name: str) -> Iterator[Row]:
 
 
 def _listed(rows: Sequence[Any], name: str) -> Iterator[Row]:
-    """By way of JSON, so that a row means what it would in a file, and the caller's is never changed."""
-    for number, row in enumerate(rows, 1):
-        origin = f"{name}, row {number}"
-        try:
-            text = json.dumps(row, default=_plain)
-        except (TypeError, ValueError) as error:
-            raise Refusal(f"{origin}: a row takes only what JSON can hold: {error}") from None
-        except RecursionError:
-            raise Refusal(f"{origin}: {TOO_DEEP}") from None
-        if len(text) > LONGEST_ROW:
-            raise Refusal(f"{origin}: longer than the limit of {LONGEST_ROW:,} characters")
-        yield row_of(parse_json(text, origin), origin)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return dict(value)
-    if hasattr(value, "tolist"):  # NumPy's and torch's arrays and numbers.
-        return value.tolist()
-    raise TypeError(f"this one has a {type(value).__name__}")
+    for number, given in enumerate(rows, 1):
+        values = {str(key): value for key, value in given.items()} if isinstance(given, Mapping) else given
+        row = row_of(values, f"{name}, row {number}")
+        row.from_python = True
+        yield row

@@ -43,6 +43,25 @@ def tokenize(template: Template, chats: Sequence[Chat]) -> Iterator[list[Example
             advance(len(batch))
 
 
+def length_of(examples: Sequence[Example]) -> int:
+    """The tokens of a chat's longest sequence."""
+    return max((len(example.prompt) + len(example.completion) for example in examples), default=0)
+
+
+def cut(examples: Sequence[Example], tokens: int) -> list[Example]:
+    """What is trained within each sequence's first `tokens`. A turn that is cut gets no stop token."""
+    kept: list[Example] = []
+    for number, example in enumerate(examples):
+        mask = list(example.mask or [True] * len(example.completion))[: max(tokens - len(example.prompt), 0)]
+        while mask and not mask[-1]:
+            mask.pop()
+        if mask:
+            shared = min(example.shared, length_of(kept[-1:]) - 1) if number == len(kept) > 0 else 0
+            whole = [*example.prompt, *example.completion[: len(mask)]]
+            kept.append(_example(whole, [False] * len(example.prompt) + mask, shared))
+    return kept
+
+
 def _batches(chats: Sequence[Chat]) -> Iterator[list[Chat]]:
     batch, messages = [], 0
     for chat in chats:

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from nibble.data.settings import RowSettings
 from nibble.system.seeds import derive_seed
 
 MOST_HELD_OUT = 256
@@ -16,18 +17,30 @@ def take[Item](items: Sequence[Item], start: int, count: int, seed: int) -> list
     return [items[_shuffle(len(items), seed, epoch)[index]] for epoch, index in places]
 
 
-class Holdable(Protocol):
-    @property
-    def held_out(self) -> bool: ...
+def hold_out(keys: ArrayLike, given: ArrayLike, settings: RowSettings) -> tuple[np.ndarray, np.ndarray]:
+    """The places of the rows to train on and to evaluate: the `given`, or a share that no seed changes.
 
-
-def hold_out[Item: Holdable](items: Sequence[Item], share: float) -> tuple[list[Item], list[Item]]:
-    """Those to train on and those held out: the ones that came so, or else a share that no seed changes."""
-    if given := [item for item in items if item.held_out]:
-        return hold_out([item for item in items if not item.held_out], 0)[0], given
-    count = min(int(len(items) * share), MOST_HELD_OUT)
-    shuffled = take(items, 0, len(items), seed=0)
-    return shuffled[count:], shuffled[:count]
+    Rows with one key are copies, and fall on one side. So a row may be in neither, if more are held out than
+    are evaluated.
+    """
+    keys_N, given_N = np.asarray(keys), np.asarray(given, bool)
+    if given_N.any():
+        others = np.flatnonzero(~given_N)
+        return others[_shuffle(len(others), 0, 0)], np.flatnonzero(given_N)
+    order_N = _shuffle(len(keys_N), 0, 0)
+    keys_N = keys_N[order_N] if settings.keep_copies_together else order_N
+    _, firsts, sizes = np.unique(keys_N, return_index=True, return_counts=True)
+    room = int(len(keys_N) * settings.held_out)
+    chosen: list[int] = []
+    for kind in np.argsort(firsts):
+        if len(chosen) == MOST_HELD_OUT or not room:
+            break
+        if sizes[kind] <= room:
+            chosen.append(firsts[kind])
+            room -= sizes[kind]
+    held_N = np.isin(keys_N, keys_N[chosen])
+    copies = np.setdiff1d(np.flatnonzero(held_N), chosen)
+    return order_N[~held_N], order_N[[*chosen, *copies[: MOST_HELD_OUT - len(chosen)]]]
 
 
 @lru_cache(maxsize=4)

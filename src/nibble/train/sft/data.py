@@ -1,42 +1,53 @@
 """SFT's chats as tokens: those to train on, and those held out."""
 
-import math
+import sys
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from nibble.data import Chat
-from nibble.data.template import Example, Template
-from nibble.data.tokenizing import tokenize
+from nibble.data.digests import RowsDigest, as_json, key_of
+from nibble.data.lengths import Limit, LongRow
+from nibble.data.settings import RowSettings
+from nibble.data.template import Template
+from nibble.data.tokenizing import cut, length_of, tokenize
 from nibble.errors import Refusal
 from nibble.train.order import hold_out
-from nibble.train.settings import SftSettings
-
-
-class _Tokenized(NamedTuple):
-    examples: list[Example]
-    held_out: bool
 
 
 class SftData:
-    """Whole chats are held out, so that no turn of one is trained on."""
+    """Whole chats are held out, so that no turn of one is trained on. The limit does not move the split."""
 
     def __init__(
-        self, chats: Sequence[Chat], template: Template, settings: SftSettings, positions: float = math.inf
+        self,
+        chats: Sequence[Chat],
+        template: Template,
+        settings: RowSettings,
+        positions: int = sys.maxsize,
+        memory_limit: int | None = None,
     ) -> None:
-        usable = []
-        for chat, turns in zip(chats, tokenize(template, chats), strict=True):
-            length = max((len(turn.prompt) + len(turn.completion) for turn in turns), default=0)
-            if length > positions:
-                raise Refusal(f"{chat.origin} has {length} tokens, and the model has {positions} positions")
-            if settings.max_length and length > settings.max_length:
-                raise Refusal(
-                    f"{chat.origin} has {length} tokens, over max_length={settings.max_length}; "
-                    "raise that, or shorten the chat"
-                )
-            if turns:
-                usable.append(_Tokenized(turns, chat.held_out))
-        trained, held_out = hold_out(usable, settings.held_out)
-        if not trained:
-            raise Refusal("the data has no assistant token to train on")
-        self.chats = [chat.examples for chat in trained]
-        self.held_out = [example for chat in held_out for example in chat.examples]
+        limit, digest = Limit(settings, positions, memory_limit), RowsDigest()
+        usable, keys, given, long = [], [], [], []
+        for chat, examples in zip(chats, tokenize(template, chats), strict=True):
+            digest.add(as_json((chat.messages, chat.tools, *["held out"] * chat.held_out)))
+            if not examples:
+                continue
+            if (length := length_of(examples)) > limit.tokens:
+                long.append(LongRow(chat.origin, length))
+                examples = cut(examples, limit.tokens) if limit.cuts else []
+            usable.append(examples)
+            keys.append(chat_key(chat))
+            given.append(chat.held_out)
+        limit.settle(long, len(chats))
+        trained, held_out = hold_out(keys, given, settings)
+        self.chats = [usable[place] for place in trained if usable[place]]
+        if not self.chats:
+            raise Refusal(
+                f"the data has no assistant token to train on{f' within {limit.name}' * bool(long)}"
+            )
+        self.held_out = [example for place in held_out for example in usable[place]]
+        self.longest = max(map(length_of, usable))
+        """The most tokens of a sequence that is kept."""
+        self.digest = str(digest)
+
+
+def chat_key(chat: Chat) -> int:
+    return key_of(as_json((chat.messages, chat.tools)))
