@@ -1,13 +1,15 @@
 import json
+import resource
 from dataclasses import replace
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
-from nibble.checkpoint.adapter import load_adapter, save_adapter
+from nibble.checkpoint.adapter import Adapter, load_adapter, save_adapter
 from nibble.errors import Refusal
 
 EXPERTS = "base_model.model.model.layers.1.mlp.experts"
@@ -83,3 +85,37 @@ def test_saving_replaces_neither_other_files_nor_a_good_adapter_by_a_broken_one(
     with pytest.raises(Refusal, match="NaN"):
         save_adapter(tmp_path / "a", make_adapter(size=torch.nan))
     torch.testing.assert_close(load_adapter(tmp_path / "a").factors, make_adapter().factors)
+
+
+def test_a_save_that_fails_names_the_file_and_keeps_the_last(make_adapter, tmp_path):
+    save_adapter(tmp_path / "a", make_adapter())
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large") as failure:
+            save_adapter(tmp_path / "a", make_adapter(size=1.0))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert failure.value.filename == str(tmp_path / "a/adapter_model.safetensors")
+    torch.testing.assert_close(load_adapter(tmp_path / "a").factors, make_adapter().factors)
+
+
+def test_a_save_takes_no_more_tensor_operations_for_more_experts(tmp_path):
+    """Each of them gives up the GIL, and waits to get it back from the thread that trains."""
+
+    class Count(TorchDispatchMode):
+        calls = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            self.calls += 1
+            return function(*args, **kwargs or {})
+
+    def calls(experts):
+        pair = torch.randn(experts, 2, 8), torch.randn(experts, 4, 2)
+        with Count() as count:
+            save_adapter(tmp_path / "a", Adapter(2, 2, "", {"model.layers.1.mlp.experts.up_proj": pair}))
+        stored = load_file(tmp_path / "a/adapter_model.safetensors")
+        assert stored[f"{EXPERTS}.{experts - 1}.up_proj.lora_B.weight"].equal(pair[1][-1])
+        return count.calls
+
+    assert calls(256) == calls(2)

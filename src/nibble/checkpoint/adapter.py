@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -17,7 +16,7 @@ from nibble.checkpoint.names import EXPERT, layer_of, natural_order
 from nibble.checkpoint.peft_config import BESIDE_TEXT_MODEL, PeftConfig
 from nibble.checkpoint.peft_factors import follow_config, fused_parameters
 from nibble.checkpoint.spelling import Spelling
-from nibble.checkpoint.tensor_file import Stored, read_header, require_finite, write_file
+from nibble.checkpoint.tensor_file import EACH, Stored, read_header, read_stack, require_finite, write_file
 from nibble.errors import Refusal
 from nibble.system.files import atomic_path, write_json
 from nibble.system.text import parse_json
@@ -29,8 +28,14 @@ SHARED_OUTER_WEIGHTS = "adapter_shared_outer.safetensors"
 FILES = (CONFIG, WEIGHTS, SHARED_OUTER_WEIGHTS)
 FORMAT_VERSION = "1"
 
+Consumer = Literal["peft", "sglang", "vllm"]
+
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 _STACKED = re.compile(r".*\.experts\.[^.]+")
+_TEMPLATE_KEYS: dict[str, Any] = {"options": dict, "source": str | None, "allow_control_tokens": bool}
+_OPTIONAL: dict[str, Any] = {"end_of_turn": int | None}
+# SGLang takes a delta net's input projections only in these four parts, under the name of their fusion.
+_DELTA_NET_PART = re.compile(r"\bin_proj_[qkvz]\b")
 
 
 @dataclass
@@ -92,12 +97,13 @@ class Adapter:
 
 
 def save_adapter(
-    folder: str | Path, adapter: Adapter, consumer: Literal["peft", "sglang"] = "peft", is_own: bool = False
+    folder: str | Path, adapter: Adapter, consumer: Consumer = "peft", is_own: bool = False
 ) -> None:
     """Replaces the adapter in `folder` in one step. Equal adapters give equal bytes.
 
     Other files there stay. A folder with nothing but those is refused, unless the caller says it `is_own`.
     The consumer matters only for Granite's and Qwen3.5's experts, which PEFT takes fused and not one by one.
+    It may be called from any thread.
     """
     folder = Path(folder).resolve()
     is_other = folder.is_dir() and not (is_own or (folder / CONFIG).exists()) and any(folder.iterdir())
@@ -108,14 +114,20 @@ def save_adapter(
     if adapter.template is not None:
         metadata["template"] = json.dumps(adapter.template, sort_keys=True)
     spelling = adapter.spelling
+    # vLLM takes fused experts only for Qwen3.5 beside its vision tower, and there takes no others.
+    may_fuse = consumer == "peft" or (consumer == "vllm" and spelling.fused and spelling.is_wrapped)
     adapter = replace(adapter, factors={spelling.stored(m): pair for m, pair in adapter.factors.items()})
     if adapter.shared_outer:
         factors, config = adapter.factors, _peft_config(adapter)
-    elif consumer == "peft" and (fused := projections_to_fuse(adapter.factors, spelling.fused)):
+    elif may_fuse and (fused := projections_to_fuse(adapter.factors, spelling.fused)):
         factors, config = fuse(adapter.factors), _fused_peft_config(adapter)
         metadata["fused_projections"] = " ".join(fused)
     else:
-        factors, config = adapter.one_by_one(), _peft_config(adapter)
+        factors = {_numbered(m) if a.ndim == 3 else m: (a, b) for m, (a, b) in adapter.factors.items()}
+        config = _peft_config(adapter)
+    if consumer == "sglang":
+        names = (_DELTA_NET_PART.sub("in_proj_qkvz", name) for name in config["target_modules"])
+        config["target_modules"] = sorted(set(names))
     if metadata or adapter.shared_outer:
         metadata["format_version"] = FORMAT_VERSION
     tensors = {
@@ -124,10 +136,14 @@ def save_adapter(
         for side, factor in zip("AB", pair, strict=True)
     }
     require_space(folder, sum(tensor.numel() * tensor.itemsize for tensor in tensors.values()))
-    with atomic_path(folder, stale=FILES) as draft:
-        draft.mkdir()
-        write_file(draft / (SHARED_OUTER_WEIGHTS if adapter.shared_outer else WEIGHTS), tensors, **metadata)
-        write_json(draft / CONFIG, config)
+    name = SHARED_OUTER_WEIGHTS if adapter.shared_outer else WEIGHTS
+    try:
+        with atomic_path(folder, stale=FILES) as draft:
+            draft.mkdir()
+            write_json(draft / CONFIG, config)
+            write_file(draft / name, tensors, **metadata)
+    except OSError as error:  # It names a draft that is gone, or after a failed flush nothing.
+        raise OSError(error.errno, error.strerror, str(folder / name)) from None
 
 
 def read_adapter_config(folder: Path) -> dict[str, Any]:
@@ -143,6 +159,8 @@ def load_adapter(folder: str | Path) -> Adapter:
     if not file.exists() and (pickle := folder / "adapter_model.bin").exists():
         raise Refusal(f"{pickle} is a pickle, which can run code when loaded: convert it to safetensors")
     header, metadata = read_header(file), _read_metadata(file)
+    if any(".in_proj_q." in key for key in header):
+        raise Refusal(f"{folder} has its delta nets in SGLang's form; give the adapter that it was made from")
     fused_parameters({match[1] for key in header if (match := _KEY.fullmatch(key))}, config)
     factors, rank, alpha = _read_factors(file, header), config.rank(), config.alpha()
     if fused := metadata.get("fused_projections", "").split():
@@ -216,6 +234,11 @@ def loaded_rank(file: Path) -> int:
     return max([config.rank(), *patterns.values()])
 
 
+def _numbered(stack: str) -> str:
+    experts, _, projection = stack.rpartition(".")
+    return f"{experts}.{EACH}.{projection}"
+
+
 def _weights_file(folder: Path) -> Path:
     return folder / (SHARED_OUTER_WEIGHTS if (folder / SHARED_OUTER_WEIGHTS).exists() else WEIGHTS)
 
@@ -224,11 +247,11 @@ def _template(metadata: dict[str, str], file: Path) -> dict[str, Any] | None:
     if "template" not in metadata:
         return None
     stored = parse_json(metadata["template"], f"the template settings in {file}")
-    kinds: dict[str, Any] = {"options": dict, "source": str | None, "allow_control_tokens": bool}
+    kinds = _TEMPLATE_KEYS | _OPTIONAL
     if (
         not isinstance(stored, dict)
-        or stored.keys() != kinds.keys()
-        or not all(isinstance(stored[k], kinds[k]) for k in kinds)
+        or not _TEMPLATE_KEYS.keys() <= stored.keys() <= kinds.keys()
+        or not all(isinstance(value, kinds[key]) for key, value in stored.items())
     ):
         raise Refusal(f"the template settings in {file} are damaged")
     return stored
@@ -267,7 +290,7 @@ def _read_factors(file: Path, header: dict[str, Stored]) -> Factors:
                 raise Refusal(f"lora_{side} of {whose}{module} is missing from {file}")
             if parts[side, number].shape != parts[side, 0].shape:
                 raise Refusal(f"{parts[side, number].name} in {file} differs in shape from expert 0's")
-        return torch.stack([parts[side, number].read() for number in range(len(numbers))])
+        return read_stack([parts[side, number] for number in range(len(numbers))])
 
     return {module: (factor(module, "A"), factor(module, "B")) for module in sorted(found, key=natural_order)}
 

@@ -40,14 +40,18 @@ def fuse(given: Factors) -> Factors:
     factors = with_every_projection(given)
     for experts in {module.rpartition(".")[0] for module, (a, _) in given.items() if a.ndim == 3}:
         (gate_a, gate_b), (up_a, up_b), down = (factors.pop(f"{experts}.{name}") for name in PROJECTIONS)
-        zeros = torch.zeros_like(gate_b)
-        diagonal = torch.cat((torch.cat((gate_b, zeros), 2), torch.cat((zeros, up_b), 2)), 1)
-        for module, (a, b) in {
-            experts + GATE_UP: (torch.cat((gate_a, up_a), 1), diagonal),
-            experts: down,
-        }.items():
-            factors[module] = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
+        gate_b, up_b = _experts_last(gate_b), _experts_last(up_b)
+        factors[experts + GATE_UP] = (
+            torch.cat((gate_a, up_a), 1).flatten(0, 1),
+            torch.block_diag(gate_b, up_b),
+        )
+        factors[experts] = down[0].flatten(0, 1), _experts_last(down[1])
     return factors
+
+
+def _experts_last(b_EOR: Tensor) -> Tensor:
+    """[out, rank * experts]. torch transposes a matrix several times as fast as it permutes three axes."""
+    return b_EOR.flatten(1).T.contiguous().view(b_EOR.shape[1], -1)
 
 
 def unfuse(fused: Mapping[str, tuple[Tensor, Tensor]], rank: int, projections: Collection[str]) -> Factors:

@@ -140,6 +140,8 @@ def _unpacked_list(layout: Layout, packed: Collection[str], unpacked: Iterable[s
             yield module
         elif layout is COMPRESSED_TENSORS:
             yield rf"re:{re.escape(part)}\..*"
+        elif part.rpartition(".")[2].isdigit():  # vLLM would find `layers.1` within `layers.10`.
+            yield f"{part}.*"
         else:
             yield from (part, f"{part}.*")
 

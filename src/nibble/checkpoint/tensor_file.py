@@ -6,7 +6,7 @@ while it reads, so that a process grows to the size of the shard. Streaming need
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -35,6 +35,7 @@ DTYPES = {
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 LARGEST_HEADER = 100_000_000  # The format's own limit.
 ALL = slice(None)
+EACH = "<each>"
 
 
 class Spec(NamedTuple):
@@ -154,7 +155,7 @@ def lay_out(file: Path, specs: Mapping[str, Spec], **metadata: str) -> dict[str,
             "shape": spec.shape,
             "data_offsets": (offsets[name], end),
         }
-    text = json.dumps(header, separators=(",", ":")).encode()
+    text = _compact(header).encode()
     text += b" " * (-len(text) % 8)
     file.touch()
     with file.open("r+b") as handle:
@@ -164,10 +165,39 @@ def lay_out(file: Path, specs: Mapping[str, Spec], **metadata: str) -> dict[str,
 
 
 def write_file(file: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
-    """The bytes depend on names and values alone. Tensors may be views of one another."""
-    specs = {name: Spec(tensors[name].dtype, tuple(tensors[name].shape)) for name in sorted(tensors)}
-    for name, stored in lay_out(file, specs, **metadata).items():
-        stored.write(tensors[name])
+    """The bytes depend on names and values alone. Tensors may be views of one another.
+
+    A name that holds `EACH` stands for a tensor for each index of the first axis. They go out in one write,
+    and no call holds the GIL for long, since a save runs beside training.
+    """
+    names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))  # Widest first aligns them all.
+    entries, end = [_compact({"__metadata__": {"format": "pt", **metadata}})[:-1]], 0
+    for name in names:
+        tensor = tensors[name]
+        before, each, after = _compact(name).partition(EACH)
+        spec = Spec(tensor.dtype, tuple(tensor.shape[1:] if each else tensor.shape))
+        kind, size = _compact({"dtype": DTYPE_NAMES[spec.dtype], "shape": spec.shape})[:-1], spec.nbytes
+        for number in range(len(tensor)) if each else [""]:
+            entries.append(f'{before}{number}{after}:{kind},"data_offsets":[{end},{end + size}]}}')
+            end += size
+    text = (",".join(entries) + "}").encode()
+    text += b" " * (-len(text) % 8)
+    try:
+        with file.open("wb") as handle:
+            handle.write(len(text).to_bytes(8, "little") + text)
+            for name in names:
+                handle.write(_bytes_of(tensors[name].detach().cpu().contiguous()).data)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(file)) from None
+
+
+def read_stack(parts: Sequence[Stored]) -> Tensor:
+    """Tensors of one shape, along a new first axis. Those that lie end to end take one read."""
+    first = parts[0]
+    size = first.nbytes
+    if all((p.dtype, p.offset) == (first.dtype, first.offset + n * size) for n, p in enumerate(parts)):
+        return replace(first, shape=(len(parts), *first.shape)).read()
+    return torch.stack([part.read() for part in parts])
 
 
 def require_finite(values: Tensor, name: str, file: Path) -> Tensor:
@@ -176,6 +206,10 @@ def require_finite(values: Tensor, name: str, file: Path) -> Tensor:
         if not (math.isfinite(low) and math.isfinite(high)):
             raise Refusal(f"{name} in {file} holds NaN or infinity")
     return values
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
 
 
 def _bytes_of(tensor: Tensor) -> np.ndarray:
