@@ -51,6 +51,7 @@ class Conversation:
             settings.top_k,
             settings.top_p,
             stop,
+            template.known_tokens,
         )
         self._opening = [{"role": "system", "content": system}] if system else []
         self._turns: list[dict[str, str]] = []

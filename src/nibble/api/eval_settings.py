@@ -6,6 +6,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 
 from nibble.errors import Refusal
 from nibble.experiment.settings import RlCommandSettings
+from nibble.tasks.settings import TaskSettings
 from nibble.train.order import hold_out, take
 from nibble.train.settings import Count, Fraction, RlSettings
 
@@ -16,6 +17,7 @@ _READ = {
     *("template_options", "chat_template", "allow_control_tokens", "group_size", "evaluation_samples"),
     *("temperature", "top_k", "top_p", "stop", "max_tokens", "max_turns", "patience_seconds"),
     *("reward_seconds", "solved_reward", "too_long", "keep_copies_together"),
+    *TaskSettings.model_fields,
 }
 
 

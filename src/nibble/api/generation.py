@@ -70,7 +70,13 @@ def answer(
         )
     strings = StopStrings.of(asked.stop, template)
     sampling = Sampling(
-        max(rooms), template.stop_tokens, asked.temperature, asked.top_k, asked.top_p, strings
+        max(rooms),
+        template.stop_tokens,
+        asked.temperature,
+        asked.top_k,
+        asked.top_p,
+        strings,
+        template.known_tokens,
     )
     groups = EmbeddedSampler(model, settings=asked.engine).sample(
         prompts, asked.samples, sampling, asked.seed, lambda number, tokens: len(tokens) >= rooms[number]

@@ -102,7 +102,7 @@ class ChatTrial:
 
 
 def _unit(group: Group) -> Unit:
-    question = _question(group.trajectories[0].turns[0].seen)
+    question = _question(group.trajectories[0].turns[0].seen) if group.trajectories else ""
     return Unit(group.prompt.name, question, [list(map(_outcome, group.trajectories))])
 
 

@@ -65,6 +65,8 @@ class Template:
         self._between = Between(self._vocabulary, self._dialect, self._turns, self._omissions)
         self._replies = Replies(self._vocabulary, self._dialect, self._turns)
         self.stop_tokens, self.end_of_turn = frozenset(self._turns.stops), self._turns.end_of_turn
+        self.known_tokens = max(self._backend.get_vocab().values()) + 1
+        """A head may have more rows, which no text can hold."""
         self._said: set[str] = set()
         for name in options.keys() - {"enable_thinking", "chat_template"}:
             if name not in self.text:

@@ -1,6 +1,6 @@
 """What RL needs from a sampler."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -23,6 +23,8 @@ class Sampling:
     top_p: float = 1.0
     """As in `model.truncation`."""
     stop: StopStrings | None = None
+    known_tokens: int | None = None
+    """Ids from this one on pad the head, have no text, and are never drawn."""
 
     def has_stopped(self, tokens: Sequence[int]) -> bool:
         """At a stop token or a stop string, with the last of these tokens."""
@@ -38,13 +40,19 @@ class Rollout:
     tokens: list[int] = field(default_factory=list)
     """With the stop token or the stop string, if one was drawn."""
     logprobs: list[float] = field(default_factory=list)
-    """Under the distribution that was sampled, so after temperature, top_k and top_p."""
+    """Under the distribution that was sampled, so after temperature, top_k and top_p. Ids that pad the head
+    keep their share, as they do in the trainer."""
     routes: np.ndarray | None = None
     """The experts that a sampler of its own chose: [prompt + tokens - 1, layers, topk]."""
     version: int = 0
     """Of the adapter that drew it."""
     before_truncation: bool = False
     """The log-probabilities leave top_k and top_p out, as SGLang's do. The trainer then puts them in."""
+
+
+Watch = Callable[[Mapping[int, list[Rollout]]], None]
+"""Gets groups as they are finished, by their prompt's number. It is called often, mostly with none, on the
+caller's thread and the first rank. It may miss a group, or get one again if that had to be drawn anew."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +88,7 @@ class Sampler(Protocol):
         sampling: Sampling,
         seed: int,
         is_over: IsOver | None = None,
+        watch: Watch | None = None,
     ) -> list[list[Rollout]]:
         """`count` rollouts for each prompt, each ending at a stop, at `is_over` or at `max_tokens`.
 

@@ -41,3 +41,18 @@ def test_rows_of_one_step_keep_their_own_settings():
     tokens, logprobs = draw(logits, torch.zeros(3).double(), temperature, top_k, torch.ones(3), 2)
     assert tokens.tolist() == [3, 0, 2]
     assert logprobs.exp().tolist() == pytest.approx([0.4, 0.1, 3 / 7])
+
+
+@pytest.mark.parametrize(("temperature", "top_k"), [(0.0, 0), (0.7, 0), (0.7, 2), (0.7, 40)])
+def test_ids_that_pad_the_head_are_never_drawn_and_keep_their_share(temperature, top_k):
+    logits = torch.randn(256, generator=torch.Generator().manual_seed(0))
+    logits[250:] += 6  # They are the likeliest.
+    luck = (torch.arange(ROWS).double() + 0.5) / ROWS
+    settings = (torch.full_like(luck, value) for value in (temperature, top_k, 1.0))
+    tokens, logprobs = draw(logits.repeat(ROWS, 1), luck, *settings, top_k, padding=6)
+    cut = TopKLogitsWarper(top_k or 256)(None, logits[None] / (temperature or 1))[0]
+    best = logits[:250].argmax()
+    cut[best] = logits[best] / (temperature or 1)
+    torch.testing.assert_close(logprobs.float(), cut.log_softmax(-1)[tokens], atol=1e-5, rtol=0)
+    expected = cut[:250].softmax(-1) if temperature else torch.eye(250)[best]
+    torch.testing.assert_close(tokens.bincount(minlength=250) / ROWS, expected, atol=1.01 / ROWS, rtol=0)

@@ -21,16 +21,37 @@ def draw(
     top_k_B: Tensor,
     top_p_B: Tensor,
     candidates: int,
+    padding: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """The tokens at which the running sum of probabilities passes `luck_B`, and their log-probabilities.
 
     A temperature of 0 takes the likeliest token. `candidates` is the most that any row's truncation needs.
+    The last `padding` ids are never drawn, and their logits are overwritten.
     """
-    temperature_B1 = _divisor(temperature_B)
+    temperature_B1, known, least = (
+        _divisor(temperature_B),
+        logits_BV.shape[1] - padding,
+        torch.finfo(logits_BV.dtype).min,
+    )
     if candidates:
         logprobs_BV = (logits_BV / temperature_B1).log_softmax(-1)
         kept_BV = is_kept(logprobs_BV, candidates, top_k_B.unsqueeze(1), top_p_B.float().unsqueeze(1))
-        logits_BV = logits_BV.where(kept_BV, torch.finfo(logits_BV.dtype).min)
+        if padding:
+            kept_BV.scatter_(1, logits_BV[:, :known].argmax(-1, keepdim=True), True)
+        logits_BV = logits_BV.where(kept_BV, least)
+    if not padding:
+        return _draw(logits_BV, luck_B, temperature_B, temperature_B1)
+    padded_BP = logits_BV[:, known:].to(torch.float64, copy=True)
+    logits_BV[:, known:] = least
+    tokens_B, logprobs_B = _draw(logits_BV, luck_B, temperature_B, temperature_B1)
+    # The trainer scores with the whole head, so the padding gets its share of the probability back.
+    odds_B = ((padded_BP - logits_BV.gather(1, tokens_B.unsqueeze(1))) / temperature_B1).logsumexp(-1)
+    return tokens_B, -torch.logaddexp(-logprobs_B, odds_B)
+
+
+def _draw(
+    logits_BV: Tensor, luck_B: Tensor, temperature_B: Tensor, temperature_B1: Tensor
+) -> tuple[Tensor, Tensor]:
     logits_BNR = logits_BV.unflatten(1, (-1, math.gcd(logits_BV.shape[1], LONGEST_RUN)))
     if not runs_triton(logits_BV.device):
         return choose(logits_BNR, *summarize(logits_BNR, temperature_B1), luck_B, temperature_B)

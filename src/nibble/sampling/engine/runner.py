@@ -32,6 +32,7 @@ class Runner:
         )
         self._runs_3B = torch.zeros_like(self._rows_FB[:3], dtype=torch.int64)
         self._drawn_2S = self._rows_FB.new_zeros(2, seats)
+        self._padding = 0
         self.graphs = Graphs(model.ranks.is_first) if graphs and device.type == "cuda" else None
         if self.graphs and not runs_triton(device):
             self.graphs.give_up("they need Triton and a card of compute capability 8.0 or more")
@@ -39,9 +40,14 @@ class Runner:
     def run(self, batch: Batch) -> Drawn:
         """Returns at once. Ranks that share experts call in step, even with an empty batch."""
         rows_FB, draws = self._lay_out(batch), len(batch.draws)
-        rows, candidates = self.model.replica.largest_in_step(
-            batch.rows, int(rows_FB[FIELDS.index("top_k")].max())
+        vocabulary = self.model.architecture.vocabulary
+        known = [each.progress.request.sampling.known_tokens or vocabulary for each in batch.draws]
+        rows, candidates, padding = self.model.replica.largest_in_step(
+            batch.rows, int(rows_FB[FIELDS.index("top_k")].max()), vocabulary - min([vocabulary, *known])
         )
+        self._padding = padding = max(
+            padding, self._padding
+        )  # A step that draws nothing needs no other graph.
         if not rows:
             return lambda: ([], [])
         for seat, slots in batch.found:
@@ -52,7 +58,8 @@ class Runner:
         if self.graphs:
             rows = padded_rows(rows)
             self.graphs.run(
-                (rows, candidates), partial(self._step, rows, min(rows, self.seats), candidates, batch)
+                (rows, candidates, padding),
+                partial(self._step, rows, min(rows, self.seats), candidates, batch),
             )
         else:
             self._step(rows, draws, candidates, batch)
@@ -118,7 +125,7 @@ class Runner:
         if draws:
             luck_B, temperature_B, top_k_B, top_p_B = self._rows_FB[4:, :draws]
             logits_BV = self.model.logits(hidden_BD[:draws], hidden_BD.dtype)
-            drawn = draw(logits_BV, luck_B, temperature_B, top_k_B, top_p_B, candidates)
+            drawn = draw(logits_BV, luck_B, temperature_B, top_k_B, top_p_B, candidates, self._padding)
             self._drawn_2S[0, :draws], self._drawn_2S[1, :draws] = drawn
             self.model.replica.agree(self._drawn_2S)
 
