@@ -93,7 +93,7 @@ def nibble():
 @pytest.fixture(scope="session")
 def packed_glm(glm, nibble, tmp_path_factory):
     folder = tmp_path_factory.mktemp("packed") / "glm"
-    nibble("quantize", glm, folder, "--pack", "all")
+    nibble("quantize", glm, folder, "--pack", "all", "--rounding=nearest")
     return folder
 
 

@@ -85,7 +85,7 @@ def test_a_runs_folder_given_as_an_adapter_is_pointed_to_its_adapter(glm, data, 
 
 
 def test_exporting_experts_for_a_base_that_sglang_cannot_adapt_warns(glm, data, tmp_path, capsys):
-    base = api.quantize(glm, tmp_path / "base", format="compressed-tensors")
+    base = api.quantize(glm, tmp_path / "base", format="compressed-tensors", rounding="nearest")
     api.export(base, api.sft(base, data, tmp_path / "sft", steps=1), tmp_path / "out", consumer="sglang")
     assert "--format modelopt" in capsys.readouterr().err
 

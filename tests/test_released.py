@@ -29,7 +29,7 @@ def test_the_five_functions_the_readers_and_a_users_task(glm, tmp_path):
     task = UserTask(length, read_prompts(prompts))
     assert [score.reward for score in task.score(task.prompts[0], ["abc"])] == [3]
 
-    base = nibble.quantize(glm, tmp_path / "nvfp4", format="modelopt", pack="all")
+    base = nibble.quantize(glm, tmp_path / "nvfp4", format="modelopt", pack="all", rounding="nearest")
     warm = nibble.sft(base, chats, tmp_path / "sft", steps=1, lora={"rank": 4}, adapter=None, fresh=False)
     quick = {
         "steps": 1,

@@ -17,7 +17,9 @@ def nibble(*arguments):
 
 
 def test_quantize_inspect_and_dequantize(glm, tmp_path, tensors_of):
-    assert "relative error" in nibble("quantize", glm, tmp_path / "packed", "--format", "compressed-tensors")
+    assert "relative error" in nibble(
+        "quantize", glm, tmp_path / "packed", "--format", "compressed-tensors", "--rounding=nearest"
+    )
     summary = json.loads(nibble("inspect", tmp_path / "packed", "--json"))
     parameters = sum(tensor.numel() for tensor in tensors_of(glm).values())
     size = sum(tensor.nbytes for tensor in tensors_of(tmp_path / "packed").values())
@@ -64,8 +66,8 @@ def test_a_bf16_merge_raises_an_alarm_only_if_the_update_is_lost(glm, packed_glm
     save_adapter(tmp_path / "small", make_adapter(size=0.006))
     save_adapter(tmp_path / "lost", make_adapter(size=0.0002))
 
-    def merge(model, name):
-        out = tmp_path / f"merged-{name}"
+    def merge(model, name, *flags):
+        out = tmp_path / f"merged-{name}{len(flags)}"
         arguments = [
             "export",
             "--model",
@@ -76,11 +78,12 @@ def test_a_bf16_merge_raises_an_alarm_only_if_the_update_is_lost(glm, packed_glm
             out,
             "--merge",
             "bf16",
+            *flags,
         ]
         said = CliRunner().invoke(app, list(map(str, arguments))).stderr
         return "warning" in said, json.loads((out / "quantization_report.json").read_text())
 
     warned, report = merge(packed_glm, "small")
     assert not warned and report["update_noise"] > 0.5 and report["update_kept"] > 0.95
-    warned, report = merge(glm, "lost")
+    warned, report = merge(glm, "lost", "--rounding=nearest")
     assert warned and report["update_kept"] < 0.5

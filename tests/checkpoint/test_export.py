@@ -47,11 +47,13 @@ def test_peft_gives_the_logits_of_merged_weights(glm, make_adapter, tmp_path, ex
     torch.testing.assert_close(logits, expected, atol=2e-5, rtol=0)
 
 
-def test_sglang_gets_shared_factors_as_stacks_and_others_by_number(glm, make_adapter, tmp_path, tensors_of):
+def test_sglang_can_get_shared_factors_as_stacks_and_others_by_number(
+    glm, make_adapter, tmp_path, tensors_of
+):
     shapes = {}
     for experts in ("each", "shared"):
         save_adapter(tmp_path / "trained", make_adapter(experts))
-        export_adapter(glm, tmp_path / "trained", tmp_path / experts, "sglang")
+        export_adapter(glm, tmp_path / "trained", tmp_path / experts, "sglang", keep_shared=True)
         shapes[experts] = {
             name: tuple(tensor.shape) for name, tensor in tensors_of(tmp_path / experts).items()
         }

@@ -36,7 +36,7 @@ def test_what_snakemake_would_answer_with_a_traceback_is_refused(entry):
 
 def test_a_rig_hands_its_rounding_to_quantize(tmp_path):
     (text := tmp_path / "my text.txt").touch()
-    assert runs_of("pack=all").rounding_arguments == []
+    assert runs_of("pack=all").rounding_arguments == ["--rounding=nearest"]
     asked = runs_of("rounding=calibrated", f"calibration={text}")
     assert asked.rounding_arguments == ["--rounding=calibrated", f"--calibration={text}"]
     with pytest.raises(Refusal, match="calibration needs rounding calibrated"):

@@ -86,7 +86,7 @@ def test_the_plan_lists_what_a_run_chooses_on_each_card(nibble):
 @pytest.mark.parametrize("layout", ["modelopt", "compressed-tensors"])
 @pytest.mark.parametrize("pack", ["experts", "all"])
 def test_the_checkpoints_packing_is_followed_with_or_without_its_weights(nibble, glm, tmp_path, layout, pack):
-    nibble("quantize", glm, tmp_path / "whole", "--format", layout, "--pack", pack)
+    nibble("quantize", glm, tmp_path / "whole", "--format", layout, "--pack", pack, "--rounding=nearest")
     (tmp_path / "bare").mkdir()
     shutil.copy(tmp_path / "whole" / "config.json", tmp_path / "bare")
     found = [

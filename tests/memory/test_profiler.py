@@ -119,7 +119,7 @@ def test_a_recomputed_layer_keeps_little_but_its_input(small, monkeypatch):
 
 def test_the_comparison_is_what_the_report_reads(nibble, glm, tmp_path):
     out, packed_glm = tmp_path / "memory.json", tmp_path / "glm"
-    nibble("quantize", glm, packed_glm, "--pack", "experts")
+    nibble("quantize", glm, packed_glm, "--pack", "experts", "--rounding=nearest")
     nibble(
         "memory",
         packed_glm,

@@ -41,7 +41,7 @@ def folders(glm, packed_glm, nibble, tmp_path_factory):
     ]
     write_json(wide / "bf16" / "config.json", config)
     save_weights(wide / "bf16", {name: source.read(name) for name in names})
-    nibble("quantize", wide / "bf16", wide / "packed", "--pack", "all")
+    nibble("quantize", wide / "bf16", wide / "packed", "--pack", "all", "--rounding=nearest")
     return {"tiny": glm, "tiny packed": packed_glm, "wide": wide / "bf16", "wide packed": wide / "packed"}
 
 

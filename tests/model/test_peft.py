@@ -134,7 +134,7 @@ def test_an_export_names_a_base_that_its_consumer_loads_from_any_folder(glm, tmp
         return json.loads((tmp_path / folder / "adapter_config.json").read_text())["base_model_name_or_path"]
 
     monkeypatch.chdir(tmp_path)
-    api.quantize(shutil.copytree(glm, "plain"), "packed")
+    api.quantize(shutil.copytree(glm, "plain"), "packed", rounding="nearest")
     (tmp_path / "a.csv").write_text("prompt,completion\na,yes\n")
     adapter = api.sft("packed", "a.csv", "run", steps=1, lora={"rank": 2})
     for consumer in ("peft", "sglang"):

@@ -59,7 +59,9 @@ def test_quantizing_and_merging_change_the_text_model_and_carry_the_tower(tiny, 
 
 @pytest.mark.parametrize("name", [*TOWERS, "mixtral"])
 def test_an_adapter_for_a_server_names_the_modules_as_its_base_does(tiny, tmp_path, name):
-    save_adapter(tmp_path / "trained", adapter := extract_adapter(adapted(tiny(name, True)), "base"))
+    targets = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+    model = adapted(tiny(name, True), targets=targets)
+    save_adapter(tmp_path / "trained", adapter := extract_adapter(model, "base"))
     export_adapter(tiny(name, True), tmp_path / "trained", tmp_path / "served", "sglang")
     modules = {
         key.removeprefix("base_model.model.").partition(".lora_")[0]
@@ -114,7 +116,10 @@ def test_a_wrapped_hybrid_goes_from_quantize_through_sft_and_rl_to_generate(tiny
     (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": turns}) + "\n")
     (tmp_path / "prompts.jsonl").write_text('{"prompt": "yes"}\n')
 
-    base, lora = nibble.quantize(source, tmp_path / "nvfp4"), {"rank": 8, "targets": ["all-linear"]}
+    base, lora = (
+        nibble.quantize(source, tmp_path / "nvfp4", rounding="nearest"),
+        {"rank": 8, "targets": ["all-linear"]},
+    )
     warm = nibble.sft(base, tmp_path / "chats.jsonl", tmp_path / "sft", steps=12, lr=1e-2, lora=lora)
     assert nibble.generate(base, ["yes"], adapter=warm, temperature=0, max_tokens=12) == [["no yes no"]]
     quick = {

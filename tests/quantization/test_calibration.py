@@ -15,7 +15,7 @@ from nibble.errors import Refusal
 from nibble.model.families import read_architecture
 from nibble.model.settings import ModelSettings
 from nibble.nvfp4 import dequantize
-from nibble.quantization import calibration, text, writing
+from nibble.quantization import calibration, costs, text, writing
 from nibble.quantization.layerwise import Layerwise
 
 EXPERTS = "model.layers.1.mlp.experts"
@@ -36,11 +36,10 @@ def changed(glm, folder, change):
     return folder
 
 
-def test_nearest_is_the_default_and_names_the_better_choices(glm, nibble, tmp_path):
-    said = nibble("quantize", glm, tmp_path / "default")
+def test_nearest_writes_the_plain_rounding(glm, nibble, tmp_path):
+    nibble("quantize", glm, tmp_path / "nearest", "--rounding=nearest")
     quantize_checkpoint(glm, tmp_path / "plain")
-    assert contents(tmp_path / "default") == contents(tmp_path / "plain")
-    assert sum("search" in line and "calibrated" in line for line in said.splitlines()) == 1
+    assert contents(tmp_path / "nearest") == contents(tmp_path / "plain")
 
 
 def test_search_lowers_the_error_of_a_model_that_nibble_cannot_run(glm, report_of, tmp_path, capsys):
@@ -257,7 +256,10 @@ def test_statistics_that_are_not_finite_are_refused(glm, prose, tmp_path):
     ("options", "cause"),
     [
         ({"rounding": "best"}, "rounding"),
-        ({"calibration": Path("text.txt")}, "calibration needs rounding calibrated, not nearest"),
+        (
+            {"rounding": "nearest", "calibration": Path("text.txt")},
+            "calibration needs rounding calibrated, not nearest",
+        ),
         ({"rounding": "search", "activation_scales": True}, "activation_scales needs rounding calibrated"),
         ({"rounding": "calibrated", "calibration_tokens": 10}, "calibration_tokens"),
         ({"rounding": "search"}, "is in NVFP4 already"),
@@ -299,4 +301,4 @@ def test_a_template_that_writes_the_date_gets_a_fixed_one_and_still_opens_chats(
 )
 def test_wider_and_sparser_experts_get_more_text(hidden, count, topk, tokens):
     architecture = SimpleNamespace(hidden=hidden, experts=SimpleNamespace(count=count, topk=topk))
-    assert calibration.default_tokens(architecture) == tokens
+    assert costs.default_tokens(architecture) == tokens

@@ -58,7 +58,7 @@ COMMANDS = {
         "--set=max_tokens=4",
         "--set=evaluation_samples=0",
     ],
-    "quantize": ["quantize", "base", "out", "--pack", "all"],
+    "quantize": ["quantize", "base", "out", "--pack", "all", "--rounding=nearest"],
 }
 
 
@@ -115,7 +115,7 @@ def prepare():
     Path("prompts.jsonl").write_text("".join(json.dumps({"prompt": chat["prompt"]}) + "\n" for chat in chats))
     Path("reward.py").write_text("def length(completions, **_):\n    return [len(c) for c in completions]\n")
     run(["base", "--out", "base", "--data", "chats.jsonl", "--steps=2", f"--set=shape={SHAPE}"])
-    run(["quantize", "base", "packed", "--pack", "all"])
+    run(["quantize", "base", "packed", "--pack", "all", "--rounding=nearest"])
 
 
 def drill(name, kills, moments):

@@ -22,7 +22,9 @@ SHAPE = "{num_hidden_layers: 1, first_k_dense_replace: 0, hidden_size: 64, moe_i
 
 with tempfile.TemporaryDirectory() as folder:
     subprocess.run([*NIBBLE, "base", "--out=base", f"--set=shape={SHAPE}"], cwd=folder, check=True)
-    subprocess.run([*NIBBLE, "quantize", "base", "packed", "--pack=all"], cwd=folder, check=True)
+    subprocess.run(
+        [*NIBBLE, "quantize", "base", "packed", "--pack=all", "--rounding=nearest"], cwd=folder, check=True
+    )
     settings = [f"--steps={STEPS}", "--set=lr=1e-7", "--set=max_tokens=49", "--set=save_seconds=30"]
     run = subprocess.Popen(
         [*NIBBLE, "rl", "--model=packed", "--task=mario", "--out=rl", *settings], cwd=folder

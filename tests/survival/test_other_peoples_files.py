@@ -26,7 +26,7 @@ COMMANDS = {
     RL + " {reward}:length --data {data} --fresh": True,
     RL + " mario --fresh": True,
     "base --out out --data {data} --steps 1 --set shape.num_hidden_layers=1 --set shape.hidden_size=16": True,
-    "quantize {model} out": False,
+    "quantize {model} out --rounding nearest": False,
     "dequantize {packed} out": False,
     "export --model {model} --adapter {adapter} --out out": False,
     "export --model {model} --adapter {adapter} --out out --merge bf16": False,

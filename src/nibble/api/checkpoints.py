@@ -14,11 +14,14 @@ def quantize(
     *,
     format: Literal["modelopt", "compressed-tensors"] = "modelopt",
     pack: Literal["experts", "all"] | None = None,
-    rounding: Method = "nearest",
+    rounding: Method | None = None,
     calibration: Place | None = None,
     **settings: Any,
 ) -> Path:
-    """Writes an NVFP4 copy of a model, and returns its folder."""
+    """Writes an NVFP4 copy of a model, and returns its folder.
+
+    Unless `rounding` names one, it takes the best way that ends in reasonable time, and says which.
+    """
     from nibble.quantization import jobs
 
     _require_one_of("format", format, ("modelopt", "compressed-tensors"))
@@ -29,32 +32,36 @@ def quantize(
 
 
 def export(
-    base: Place,
-    adapter: Place,
-    out: Place,
+    base: Place | None = None,
+    adapter: Place | None = None,
+    out: Place | None = None,
     *,
-    consumer: Literal["peft", "sglang"] = "peft",
-    merge: Literal["bf16", "nvfp4"] | None = None,
+    consumer: Literal["peft", "sglang", "vllm"] = "peft",
+    keep_shared: bool = False,
+    merge: Literal["bf16", "fp32", "nvfp4"] | None = None,
     rounding: MergeMethod | None = None,
     calibration: Place | None = None,
     **settings: Any,
 ) -> Path:
-    """Writes an adapter as PEFT or SGLang loads it, or with `merge` a whole model, and returns its folder."""
+    """Writes an adapter as `consumer` loads it, or with `merge` a whole model, and returns its folder.
+
+    `adapter` and `out` must be given. With no `base`, it is the one that the adapter was trained on.
+    """
     from nibble.checkpoint.export import export_adapter
     from nibble.quantization import jobs
 
-    _require_one_of("consumer", consumer, ("peft", "sglang"))
-    _require_one_of("merge", merge, ("bf16", "nvfp4", None))
-    places = as_name("base", base), as_path("adapter", adapter), as_path("out", out)
+    _require_one_of("consumer", consumer, ("peft", "sglang", "vllm"))
+    _require_one_of("merge", merge, ("bf16", "fp32", "nvfp4", None))
+    places = None if base is None else as_name("base", base), as_path("adapter", adapter), as_path("out", out)
     how = _rounding(rounding, calibration, settings)
-    if merge and consumer != "peft":
+    if merge and (consumer != "peft" or keep_shared):
         raise Refusal("consumer is for an adapter and merge for a whole model: give one of them")
     if merge:
         jobs.merge(*places, merge, how)
     elif how.chosen:
         raise Refusal(f"{how.chosen} is for merge='nvfp4'; an adapter is written as it is")
     else:
-        export_adapter(*places, consumer)
+        export_adapter(*places, consumer, keep_shared)
     return places[2]
 
 

@@ -34,8 +34,10 @@ _KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 _STACKED = re.compile(r".*\.experts\.[^.]+")
 _TEMPLATE_KEYS: dict[str, Any] = {"options": dict, "source": str | None, "allow_control_tokens": bool}
 _OPTIONAL: dict[str, Any] = {"end_of_turn": int | None}
-# SGLang takes a delta net's input projections only in these four parts, under the name of their fusion.
-_DELTA_NET_PART = re.compile(r"\bin_proj_[qkvz]\b")
+# SGLang renames these among an adapter's tensors, but not among its config's targets.
+_IN_SGLANG = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"} | {
+    f"in_proj_{part}": "in_proj_qkvz" for part in "qkvz"
+}
 
 
 @dataclass
@@ -114,8 +116,7 @@ def save_adapter(
     if adapter.template is not None:
         metadata["template"] = json.dumps(adapter.template, sort_keys=True)
     spelling = adapter.spelling
-    # vLLM takes fused experts only for Qwen3.5 beside its vision tower, and there takes no others.
-    may_fuse = consumer == "peft" or (consumer == "vllm" and spelling.fused and spelling.is_wrapped)
+    may_fuse = consumer == "peft" or (consumer == "vllm" and spelling.is_fused_in_vllm)
     adapter = replace(adapter, factors={spelling.stored(m): pair for m, pair in adapter.factors.items()})
     if adapter.shared_outer:
         factors, config = adapter.factors, _peft_config(adapter)
@@ -126,8 +127,8 @@ def save_adapter(
         factors = {_numbered(m) if a.ndim == 3 else m: (a, b) for m, (a, b) in adapter.factors.items()}
         config = _peft_config(adapter)
     if consumer == "sglang":
-        names = (_DELTA_NET_PART.sub("in_proj_qkvz", name) for name in config["target_modules"])
-        config["target_modules"] = sorted(set(names))
+        names = (name.rpartition(".") for name in config["target_modules"])
+        config["target_modules"] = sorted({at + dot + _IN_SGLANG.get(leaf, leaf) for at, dot, leaf in names})
     if metadata or adapter.shared_outer:
         metadata["format_version"] = FORMAT_VERSION
     tensors = {

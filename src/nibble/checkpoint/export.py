@@ -1,59 +1,111 @@
 """An adapter made ready for a server: beside its base, or merged into it."""
 
+import shlex
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from nibble.checkpoint.adapter import Adapter, load_adapter, save_adapter
+import torch
+
+from nibble.checkpoint import for_sglang, for_vllm
+from nibble.checkpoint.adapter import Adapter, Consumer, load_adapter, save_adapter
+from nibble.checkpoint.chat_files import ChatFiles
 from nibble.checkpoint.convert import choose_packed, open_source
 from nibble.checkpoint.expert_factors import with_every_projection
 from nibble.checkpoint.fingerprint import fingerprint
 from nibble.checkpoint.folder import portable_name, require_new, unpacked_origin
-from nibble.checkpoint.layouts import COMPRESSED_TENSORS, MODELOPT
+from nibble.checkpoint.layouts import MODELOPT
+from nibble.checkpoint.model_card import CARD, experts_in_sglang, launch_command, model_card, request
+from nibble.checkpoint.names import layer_of
 from nibble.checkpoint.reader import Checkpoint
 from nibble.checkpoint.rewrite import Rewrite
+from nibble.checkpoint.run_inputs import base_of
 from nibble.errors import Refusal
+from nibble.system.files import atomic_path, write_text
 from nibble.system.progress import notice
+
+Precision = Literal["bf16", "fp32", "nvfp4"]
 
 
 def export_adapter(
-    model: str | Path, folder: Path, target: Path, consumer: Literal["peft", "sglang"] = "peft"
+    model: str | Path | None,
+    folder: Path,
+    target: Path,
+    consumer: Consumer = "peft",
+    keep_shared: bool = False,
 ) -> Adapter:
-    """Writes the adapter in `folder` as `consumer` loads it, and returns what was written."""
-    adapter, source = _open(model, folder, target)
-    adapter = replace(adapter, factors=with_every_projection(adapter.factors))
+    """Writes the adapter in `folder` as `consumer` loads it, and returns what was written.
+
+    Each expert gets a copy of a shared factor, which is right however a server was started.
+    """
+    if keep_shared and consumer != "sglang":
+        raise Refusal("only SGLang loads factors that experts share; --keep-shared needs --for sglang")
+    model, adapter, source = _open(model, folder, target)
+    adapter = replace(adapter, factors=with_every_projection(adapter.factors), spelling=source.spelling)
     # SGLang can share a factor, but only the one on the hidden side, and then in every layer.
     shares = [
         (len(b) if module.endswith("down_proj") else len(a)) == 1
         for module, (a, b) in adapter.factors.items()
         if a.ndim == 3
     ]
-    if consumer == "sglang" and shares and source.declaration.method == COMPRESSED_TENSORS.name:
-        notice(f"warning: SGLang has no expert LoRA for {model}; serve a copy made with --format modelopt")
-    if consumer == "peft" or not all(shares):
+    if not (keep_shared and all(shares)):
         adapter = adapter.expanded()
-    adapter = replace(adapter, base=_base_for(consumer, model, source, adapter), spelling=source.spelling)
-    save_adapter(target, adapter, consumer)
+    if consumer == "sglang":
+        adapter = _for_sglang(adapter, source)
+    elif consumer == "vllm":
+        _check_for_vllm(adapter, model, source)
+    adapter = replace(adapter, base=_base_for(consumer, model, source, adapter))
+    chat = ChatFiles.of(source.folder, folder)
+    card = model_card(consumer, adapter, source, target, chat)
+    with atomic_path(target) as draft:
+        save_adapter(draft, adapter, consumer)
+        write_text(draft / CARD, card)
+        if chat:
+            chat.write(draft)
+    if consumer != "peft":
+        command = shlex.join(launch_command(consumer, adapter, source, target, chat))
+        notice(f"Serve it with\n  {command}\nand name the adapter in each request:\n  {request(consumer)}")
+    elif chat and chat.new_stops:
+        notice(f"PEFT takes its stop tokens from the base, which lacks the trained one: see {target / CARD}.")
     return adapter
 
 
-def merge_adapter(
-    model: str | Path, folder: Path, target: Path, into: Literal["bf16", "nvfp4"]
-) -> dict[str, Any]:
+def merge_adapter(model: str | Path | None, folder: Path, target: Path, into: Precision) -> dict[str, Any]:
     """Writes `model` with the update added, and returns the report of how much of it survived rounding."""
     return plan_merge(model, folder, target, into).write(target, "merge")
 
 
-def plan_merge(model: str | Path, folder: Path, target: Path, into: Literal["bf16", "nvfp4"]) -> Rewrite:
-    adapter, source = _open(model, folder, target)
+def plan_merge(model: str | Path | None, folder: Path, target: Path, into: Precision) -> Rewrite:
+    _, adapter, source = _open(model, folder, target)
     factors = {f"{module}.weight": pair for module, pair in adapter.one_by_one().items()}
-    template = (adapter.template or {}).get("source")
-    rewrite = Rewrite(source, factors=factors, factor_scale=adapter.alpha / adapter.rank, template=template)
+    chat = ChatFiles.of(source.folder, folder)
+    rewrite = Rewrite(source, factors=factors, factor_scale=adapter.alpha / adapter.rank, chat=chat)
     if into == "nvfp4":
         layout = next((weight.layout for weight in source.weights.values() if weight.layout), MODELOPT)
-        rewrite = replace(rewrite, layout=layout, packed=choose_packed(source, None))
-    return rewrite
+        return replace(rewrite, layout=layout, packed=choose_packed(source, None))
+    if into == "fp32":
+        return replace(rewrite, dtype=torch.float32)
+    return replace(rewrite, rounding="stochastic", seed=0)
+
+
+def _for_sglang(adapter: Adapter, source: Checkpoint) -> Adapter:
+    for_sglang.require_targets(adapter.factors, source.config)
+    adapter = for_sglang.arrange(adapter, lambda module: source.shape(f"{module}.weight"))
+    try:
+        for_sglang.require_base(source.folder, experts_in_sglang(adapter, source)[1])
+    except Refusal as refusal:  # The adapter is right all the same, and fits another copy of the base.
+        notice(f"warning: {refusal}")
+    return adapter
+
+
+def _check_for_vllm(adapter: Adapter, model: str | Path, source: Checkpoint) -> None:
+    for_vllm.require_targets(adapter)
+    if misread := for_vllm.misread(source):
+        notice(
+            f"warning: vLLM takes layer {layer_of(misread[0])} of {model} for unpacked. Serve the copy that "
+            f"`nibble quantize {model} NEW` makes, with the same weights and a mended config."
+        )
 
 
 def _base_for(consumer: str, model: str | Path, source: Checkpoint, adapter: Adapter) -> str:
@@ -85,10 +137,12 @@ def _fingerprint(model: Checkpoint) -> str:
     return fingerprint(model.read, model.text_config.get("num_hidden_layers", 0))
 
 
-def _open(model: str | Path, folder: Path, target: Path) -> tuple[Adapter, Checkpoint]:
+def _open(model: str | Path | None, folder: Path, target: Path) -> tuple[str | Path, Adapter, Checkpoint]:
     """Refuses an adapter that does not fit the model, which a server would pass over in silence."""
     require_new(target, folder)
     adapter = load_adapter(folder)
+    if model is None:
+        notice(f"The adapter's base is {(model := base_of(folder))}.")
     source = open_source(model, target)
     for module, (a, b) in adapter.one_by_one().items():
         name, shape = f"{module}.weight", (b.shape[0], a.shape[1])
@@ -103,4 +157,4 @@ def _open(model: str | Path, folder: Path, target: Path) -> tuple[Adapter, Check
         if a.ndim == 3 and f"{experts}.{len(a)}.{projection}.weight" in source:
             raise Refusal(f"{folder} adapts {len(a)} experts in {module}, but {model} has more")
     adapter.require_base(lambda: _fingerprint(source))
-    return adapter, source
+    return model, adapter, source

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from nibble.checkpoint import for_vllm
 from nibble.checkpoint.layouts import LAYOUTS
 from nibble.checkpoint.names import EXPERT, fused_with, is_linear, module_of
 from nibble.checkpoint.reader import Checkpoint
@@ -74,6 +75,8 @@ def server_traps(checkpoint: Checkpoint) -> Iterator[str]:
             if name == group[0] and len(group) > 1 and len({_tensor_scale(checkpoint, n) for n in group}) > 1:
                 trap = "its tensor scale differs from those it is fused with; SGLang's Marlin kernels use one"
                 found[trap].append(name)
+    if misread := for_vllm.misread(checkpoint):
+        found["vLLM takes this layer for unpacked; `nibble quantize` makes a copy that it reads"] = misread
     for trap, names in found.items():
         others = f" and {len(names) - 1} more" if names[1:] else ""
         yield f"{module_of(weights[names[0]].name)}{others}: {trap}"

@@ -45,6 +45,7 @@ class Declaration:
     fp8_cache: bool = False
     fp8_block: tuple[int, int] = (128, 128)
     fp4: tuple[str, ...] = field(default=(), repr=False)  # The targets that are NVFP4, and not FP8.
+    fp8: bool = field(default=False, repr=False)  # Whether any weights are FP8.
 
     def packs(self, module: str) -> bool:
         return not self.leaves_unpacked(module) and any(p.match(module) for p in self._fp4_patterns)
@@ -164,7 +165,7 @@ def _parse(file: Path, stated: dict[str, Any]) -> Declaration:
         raise ValueError(f"blocks of {height} x {width}")
     targets: tuple[str, ...] = ()
     fp4: list[str] = []
-    fp4_activations = False
+    fp4_activations, fp8 = False, method == "fp8"
 
     if method.startswith("modelopt"):
         method = MODELOPT.name
@@ -178,6 +179,7 @@ def _parse(file: Path, stated: dict[str, Any]) -> Declaration:
                 raise foreign(f"blocks of {entry['group_size']}, not {BLOCK}")
             fp4 += [target] * ("NVFP4" in algorithm)
             fp4_activations |= algorithm == "NVFP4"
+            fp8 |= "FP8" in algorithm
     elif method == COMPRESSED_TENSORS.name:
         if stated.get("transform_config") or (stated.get("sparsity_config") or {}).get("format") not in (
             None,
@@ -191,9 +193,12 @@ def _parse(file: Path, stated: dict[str, Any]) -> Declaration:
                 raise foreign("MXFP4" if (kind, bits, size) == ("float", 4, 32) else f"{kind}{bits} weights")
             fp4 += ["re:" if t[:1].isupper() else t for t in group.get("targets") or ["re:"] if bits == 4]
             fp4_activations |= (group.get("input_activations") or {}).get("num_bits") == 4
+            fp8 |= bits == 8
         targets = tuple(target for group in groups for target in group.get("targets") or ())
         if any(target[:1].isupper() for target in targets):  # A class, such as Linear.
             targets = ()
     elif method != "fp8":
         raise foreign(method.upper())
-    return Declaration(method, unpacked, targets, fp4_activations, fp8_cache, (height, width), tuple(fp4))
+    return Declaration(
+        method, unpacked, targets, fp4_activations, fp8_cache, (height, width), tuple(fp4), fp8
+    )

@@ -11,21 +11,22 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from nibble.checkpoint.folder import CONFIG, MODELOPT_CONFIG, ORIGIN, REPORT, side_files
+from nibble.checkpoint.chat_files import ChatFiles
+from nibble.checkpoint.folder import CONFIG, MODELOPT_CONFIG, ORIGIN, REPORT, side_files, text_config_of
 from nibble.checkpoint.layouts import COMPRESSED_TENSORS, Layout, declare
 from nibble.checkpoint.names import fused_with, is_routed, module_of
 from nibble.checkpoint.reader import Checkpoint
-from nibble.checkpoint.rounding import Rounding, summarize
+from nibble.checkpoint.rounding import Rounding, keep_in_bf16, summarize
 from nibble.checkpoint.tensor_file import ALL, Spec, Stored, require_finite
 from nibble.checkpoint.weights import Place, gather
 from nibble.checkpoint.writer import Draft, drafting
 from nibble.nvfp4 import BLOCK, Packed, dequantize, quantize
-from nibble.system.files import write_json, write_text
+from nibble.system.files import write_json
 from nibble.system.progress import notice, progress
+from nibble.system.seeds import derive_seed
 
 CPU_BAND = 1 << 19  # Values in memory at a time.
 GPU_BAND = 1 << 24
-TEMPLATE = "chat_template.jinja"
 
 
 class Rounded(NamedTuple):
@@ -59,17 +60,26 @@ class Rewrite:
     factors: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # A and B, by weight name.
     factor_scale: float = 1.0
     origin: str | None = None  # The unpacked model, which an export for PEFT names.
-    template: str | None = None  # A chat template to replace the source's.
-    rounding: str = "nearest"  # The report's name for the next two.
+    chat: ChatFiles | None = None  # To replace the source's.
+    dtype: torch.dtype = torch.bfloat16  # Without a layout: of the weights that change, or in fp32 of all.
+    chosen_because: str | None = None  # For the report, where nobody named the rounding.
+    rounding: str = "nearest"  # The report's name for the next three.
+    seed: int | None = None  # With one, a merge into bf16 rounds by chance.
     pack_band: Callable[[Tensor, float], Packed] = quantize  # Given some rows, and the whole's amax.
     rounder: Rounder | None = None  # For the weights that it names.
 
     def __post_init__(self) -> None:
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self._amax: dict[str, float] = {}
+        self._updated = {self.source.weights[name].origin.name for name in self.factors}
         # glibc keeps freed memory up to twice the largest block that it has freed. Without this block it
         # would hand each band's memory back and fault it in again, which doubles the time.
         torch.empty(24 << 20, dtype=torch.uint8, device="cpu")
+
+    @property
+    def template(self) -> str | None:
+        """The chat template that replaces the source's."""
+        return self.chat.templates.get("default") if self.chat else None
 
     def write(self, target: Path, title: str) -> dict[str, Any]:
         """Makes the folder, and returns the report of what rounding did."""
@@ -79,7 +89,8 @@ class Rewrite:
         modules = {self._place(name).name: self._specs(name) for name in names}
         sizes = {name: math.prod(weights[name].shape) for name in names}
         copies = {file: file.relative_to(self.source.folder) for file in side_files(self.source.folder)}
-        small_files = [*map(str, copies.values()), CONFIG, MODELOPT_CONFIG, ORIGIN, REPORT, TEMPLATE]
+        small_files = [*map(str, copies.values()), CONFIG, MODELOPT_CONFIG, ORIGIN, REPORT]
+        small_files += self.chat.names if self.chat else []
         with drafting(target, list(modules.values()), self._inputs(), small_files) as draft:
             if done := [name for name in names if name in draft.done]:
                 notice(f"resuming: {len(done)} of {len(names)} tensors are already written")
@@ -90,15 +101,15 @@ class Rewrite:
                     draft.record(name, self._write_weight(name, draft.tensors), list(self._specs(name)))
                     advance(sizes[name], module_of(name))
             report = summarize({name: Rounding(*draft.done[name]) for name in names if draft.done[name]})
-            if self.rounding != "nearest":
-                report = {"rounding": self.rounding, **self._assess(draft), **report}
+            choice = {"chosen_because": self.chosen_because} if self.chosen_because else {}
+            report = {"rounding": self.rounding, **choice, **self._assess(draft), **report}
             if self.origin:
                 write_json(draft.folder / ORIGIN, {"format_version": 1, "source": self.origin})
             for file, copy in copies.items():
                 (draft.folder / copy).parent.mkdir(exist_ok=True)
                 shutil.copyfile(file, draft.folder / copy)
-            if self.template:
-                write_text(draft.folder / TEMPLATE, self.template)
+            if self.chat:
+                self.chat.amend(draft.folder)
             if self.layout or self.factors:
                 write_json(draft.folder / REPORT, report)
             draft.name_shards()
@@ -148,8 +159,10 @@ class Rewrite:
         module = module_of(place.name)
         per_part = (place.shape[0], place.parts // place.shape[0]) if place.parts > 1 else ()
         if not (self.layout and name in self.packed):
-            changed = weight.block_scales or (name in self.factors and not self.layout)
-            return {place.name: Spec(torch.bfloat16 if changed else weight.values.dtype, place.shape)}
+            # A stack has one type, even where an adapter changes only some of its parts.
+            changed = weight.block_scales or (place.name in self._updated and not self.layout)
+            widened = self.dtype == torch.float32 and weight.values.dtype.is_floating_point
+            return {place.name: Spec(self.dtype if changed or widened else weight.values.dtype, place.shape)}
         *leading, columns = place.shape
         scalar = Spec(torch.float32, per_part or ((1,) if self.layout is COMPRESSED_TENSORS else ()))
         return {
@@ -171,10 +184,12 @@ class Rewrite:
                 if chosen:
                     whole = chosen.packed
                     result = replace(whole, codes=whole.codes[rows], block_scales=whole.block_scales[rows])
+                elif scales:
+                    result = self.pack_band(exact, self.shared_amax(name))
+                elif self.seed is not None and update is not None and values.dtype == torch.bfloat16:
+                    result = keep_in_bf16(exact, update, derive_seed(self.seed, name, rows.start))
                 else:
-                    result = (
-                        self.pack_band(exact, self.shared_amax(name)) if scales else exact.to(values.dtype)
-                    )
+                    result = exact.to(values.dtype)
                 rounding += Rounding.measure(exact, as_float(result), update)
             else:
                 result = self.source.read(name, rows)
@@ -183,10 +198,8 @@ class Rewrite:
                 values.write(result.codes, at // 2)
                 scales[0].write(result.block_scales.view(torch.float8_e4m3fn), at // BLOCK)
             else:
-                # A stack has one type, even where an adapter changes only some of its parts.
-                values.write(
-                    dequantize(result) if isinstance(result, Packed) else result.to(values.dtype), at
-                )
+                unpacked = dequantize(result, values.dtype) if isinstance(result, Packed) else result
+                values.write(unpacked.to(values.dtype), at)
             at += math.prod(result.shape)
         if scales:
             assert self.layout and isinstance(result, Packed)
@@ -245,7 +258,9 @@ class Rewrite:
             if own_file:
                 write_json(folder / MODELOPT_CONFIG, own_file)
         else:
-            config |= {key: "bfloat16" for key in ("dtype", "torch_dtype") if key in config}
+            name = str(self.dtype).removeprefix("torch.")
+            for part in (config, text_config_of(config)):
+                part |= {key: name for key in ("dtype", "torch_dtype") if key in part}
         write_json(folder / CONFIG, config)
 
     def _inputs(self) -> str:
@@ -256,7 +271,9 @@ class Rewrite:
         ]
         digest = hashlib.sha256(repr((stamps, self.source.declaration, self.factor_scale)).encode())
         if self.rounding != "nearest":
-            digest.update(repr((self.rounding, self.rounder and self.rounder.identity)).encode())
+            digest.update(
+                repr((self.rounding, self.rounder.identity if self.rounder else self.seed)).encode()
+            )
         for name, pair in self.factors.items():
             digest.update(name.encode())
             for factor in pair:

@@ -4,11 +4,13 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from nibble.checkpoint.names import layer_of, module_of
 
 FORMAT_VERSION = 1
+TOLERATED_LOSS = 0.01  # Of an update, to rounding to the nearest bf16.
 
 
 class Rounding(NamedTuple):
@@ -43,6 +45,20 @@ class Rounding(NamedTuple):
         along = self.error_times_update / self.update_squared
         across = math.sqrt(max(0.0, self.error_squared / self.update_squared - along**2))
         return {"relative_error": relative, "update_kept": 1 + along, "update_noise": across}
+
+
+def keep_in_bf16(exact: Tensor, update: Tensor, seed: int) -> Tensor:
+    """Rounds an fp32 sum so that, on average, all of `update` is in it.
+
+    An update under half a step of bf16 vanishes in the nearest value. Then each value goes up or down by
+    chance, in proportion to its nearness. Nearest adds less noise, and so stays where it loses nothing.
+    """
+    nearest, along = exact.bfloat16(), update.flatten()
+    if abs((nearest - exact).flatten() @ along) <= TOLERATED_LOSS * (along @ along):
+        return nearest
+    generator = torch.Generator(exact.device).manual_seed(seed)
+    bits = torch.empty_like(exact, dtype=torch.int32).random_(1 << 16, generator=generator)
+    return bits.add_(exact.view(torch.int32)).bitwise_and_(-1 << 16).view(torch.float32).bfloat16()
 
 
 def summarize(weights: Mapping[str, Rounding]) -> dict[str, Any]:

@@ -9,10 +9,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-_TRUNK = re.compile(
-    r"(model|model\.language_model|language_model\.model|model\.text_model)"
-    r"\.(?=(?:layers|embed_tokens|norm)\.)"
-)
+TRUNKS = ("model", "model.language_model", "language_model.model", "model.text_model")
+_TRUNK = re.compile(rf"({'|'.join(map(re.escape, TRUNKS))})\.(?=(?:layers|embed_tokens|norm)\.)")
 _WRAPPED_HEAD = "language_model.lm_head."
 _NUMBERED = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _NUMBERED_EXPERT = re.compile(r"\.block_sparse_moe\.experts\.(?:\d+\.)?(w[123])(?=\.|$)")
@@ -43,6 +41,11 @@ class Spelling:
     @property
     def is_wrapped(self) -> bool:
         return self.trunk != "model"
+
+    @property
+    def is_fused_in_vllm(self) -> bool:
+        """vLLM takes fused experts only for Qwen3.5 beside its vision tower, and there takes no others."""
+        return self.fused and self.is_wrapped
 
     def own(self, stored: str) -> str:
         """nibble's name for a tensor or a module."""

@@ -30,10 +30,12 @@ class Pack(StrEnum):
 class Consumer(StrEnum):
     PEFT = "peft"
     SGLANG = "sglang"
+    VLLM = "vllm"
 
 
 class Merge(StrEnum):
     BF16 = "bf16"
+    FP32 = "fp32"
     NVFP4 = "nvfp4"
 
 
@@ -52,7 +54,10 @@ class MergeRounding(StrEnum):
 
 Calibration = Annotated[
     Path | None,
-    typer.Option(metavar="FILE", help="Chats, prompts or plain text. By default the model writes its own."),
+    typer.Option(
+        metavar="FILE",
+        help="Chats, prompts or plain text. By default a merge takes its run's, or the model writes its own.",
+    ),
 ]
 CalibrationTokens = Annotated[
     int | None, typer.Option(help="How much text to calibrate on.  [default: 16384, more for a MoE]")
@@ -70,9 +75,12 @@ def quantize(
         typer.Option(help="Routed experts, or all linear layers. By default experts, if it has any."),
     ] = None,
     rounding: Annotated[
-        Rounding,
-        typer.Option(help="search picks better scales; calibrated also runs the model, and is best."),
-    ] = Rounding.NEAREST,
+        Rounding | None,
+        typer.Option(
+            help="search picks better scales; calibrated also runs the model, and is best.  "
+            "[default: calibrated if it takes under 30 minutes, or else search]"
+        ),
+    ] = None,
     calibration: Calibration = None,
     calibration_tokens: CalibrationTokens = None,
     activation_scales: Annotated[
@@ -88,7 +96,7 @@ def quantize(
     from nibble.quantization.settings import RoundingSettings
 
     settings = RoundingSettings.load(
-        rounding=rounding.value,
+        rounding=rounding and rounding.value,
         calibration=calibration,
         calibration_tokens=calibration_tokens,
         activation_scales=activation_scales,
@@ -101,8 +109,6 @@ def quantize(
         print("The packed weights were copied as they are.")
     if "kl" in report:
         _print_fidelity(report, "the source", "nearest")
-    elif report["modules"] and rounding == Rounding.NEAREST:
-        print("Rounded to nearest. For the same size, --rounding search loses less, and calibrated far less.")
     summary = describe(Checkpoint.open(target), read_values=False)
     print(f"{target}: {_headline(summary)}")
     for line in summary["problems"] + summary["warnings"]:
@@ -152,26 +158,34 @@ def inspect(
 
 @commands.command()
 def export(
-    model: Annotated[str, typer.Option(help=MODEL_HELP)],
     adapter: Annotated[Path, typer.Option(help="The adapter folder of a training run.")],
     out: Annotated[Path, typer.Option(help="A new folder.")],
+    model: Annotated[str | None, typer.Option(help=f"{MODEL_HELP}  [default: the adapter's base]")] = None,
     consumer: Annotated[
         Consumer | None, typer.Option("--for", help="What will load it; by default PEFT.")
     ] = None,
+    keep_shared: Annotated[
+        bool,
+        typer.Option(
+            "--keep-shared",
+            help="For SGLang, store a factor that experts share only once. SGLang then needs a flag.",
+        ),
+    ] = False,
     merge: Annotated[Merge | None, typer.Option(help="Write a whole model with the adapter added.")] = None,
     rounding: Annotated[
-        MergeRounding | None, typer.Option(help="Of a merge into nvfp4.  [default: calibrated]")
+        MergeRounding | None,
+        typer.Option(help="Of a merge.  [default: calibrated into nvfp4, stochastic into bf16]"),
     ] = None,
     calibration: Calibration = None,
     calibration_tokens: CalibrationTokens = None,
     seed: Seed = 0,
 ) -> None:
-    """Write an adapter for PEFT or SGLang, or merge it into its model."""
+    """Write an adapter for PEFT, SGLang or vLLM, or merge it into its model."""
     from nibble.checkpoint.export import export_adapter
     from nibble.quantization import jobs
     from nibble.quantization.settings import RoundingSettings
 
-    if merge and consumer:
+    if merge and (consumer or keep_shared):
         raise Refusal("--for writes an adapter and --merge a whole model: give one of them")
     settings = RoundingSettings.load(
         rounding=rounding and rounding.value,
@@ -184,12 +198,10 @@ def export(
         return
     if settings.chosen:
         raise Refusal(f"{settings.chosen} is for --merge nvfp4; an adapter is written as it is")
-    written = export_adapter(model, adapter, out, (consumer or Consumer.PEFT).value)
+    written = export_adapter(model, adapter, out, (consumer or Consumer.PEFT).value, keep_shared)
     print(f"{out}: an adapter of rank {written.rank} for {consumer or Consumer.PEFT}")
     if written.shared_outer:
-        notice(
-            "Start SGLang with --experts-shared-outer-loras: without it the output is wrong, with no error."
-        )
+        notice("Keep --experts-shared-outer-loras: without it, SGLang may answer wrongly and give no error.")
 
 
 def _headline(summary: dict[str, Any]) -> str:

@@ -107,8 +107,10 @@ class Runs:
 
     @property
     def rounding_arguments(self) -> list[str]:
-        flags = [f"--rounding={self.rig.rounding}"] if self.rig.rounding != "nearest" else []
-        return flags + [f"--calibration={file}" for file in self.calibration_files]
+        return [
+            f"--rounding={self.rig.rounding}",
+            *(f"--calibration={file}" for file in self.calibration_files),
+        ]
 
     @property
     def doctor_arguments(self) -> list[str]:

@@ -21,20 +21,16 @@ from nibble.model.settings import ModelSettings
 from nibble.model.source import check_weights
 from nibble.nvfp4 import Packed
 from nibble.nvfp4.format import LARGEST_BLOCK_SCALE, LARGEST_CODE
-from nibble.quantization import fidelity, text
+from nibble.quantization import costs, fidelity, text
 from nibble.quantization.feedback import Metric, round_with_feedback
 from nibble.quantization.grid import tensor_scale_for
 from nibble.quantization.layerwise import Layerwise, matrices
 from nibble.quantization.merging import Merge, read_merge, round_merged, take_apart
-from nibble.quantization.settings import RoundingSettings
+from nibble.quantization.settings import CannotCalibrate, RoundingSettings
 from nibble.quantization.sources import nearest, unrounded
 from nibble.quantization.statistics import Inputs, listening
 from nibble.quantization.writing import Writer, must_be_packed
 
-TOKENS = 16384
-TOKENS_AN_EXPERT = 2048
-TOKENS_AN_INPUT, AMPLE_TOKENS = 12, 65536  # Experts gain from more, but a layer's rows are all kept.
-VALUES_AT_A_TIME = {"cpu": 1 << 23, "cuda": 1 << 30}  # Of the weights and moments of a batch of experts.
 TEXT = "calibration text"
 
 
@@ -57,23 +53,40 @@ class Calibrator:
             name for group in self.groups for names in group.names for name in names
         }
         self.gives_activation_scales = settings.activation_scales
-        self.tokens = settings.calibration_tokens or default_tokens(architecture)
+        self.tokens = settings.calibration_tokens or costs.default_tokens(architecture)
         self.file = settings.calibration
         self.identity = repr(
             (self.tokens, settings.seed, self.file and _digest(self.file), plan.source.config)
         )
         # Statistics do not need the precision that a CPU's training gets.
-        quick = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
-        self.model_settings = ModelSettings(dtype="bf16" if quick else "auto")
+        self.model_settings = ModelSettings(dtype="bf16" if costs.multiplies_bf16() else "auto")
         if not self.file:
             must_be_packed(plan)  # It refuses a model that fits in no form, before anything is written.
         self._ready: dict[str, Rounded] = {}
         self._run: Layerwise | None = None
         self._next_layer = 0
 
+    @property
+    def seconds(self) -> float:
+        rounded = sum(math.prod(self.plan.source.shape(name)) for name in self.names)
+        return costs.calibration_seconds(
+            self.architecture, rounded, self.tokens, not self.file, costs.rates_here()
+        )
+
+    @property
+    def nbytes(self) -> int:
+        itemsize = 2 if self.plan.device.type == "cuda" or costs.multiplies_bf16() else 4
+        heard = {group.entry for group in self.groups}
+        return costs.calibration_bytes(
+            self.architecture, heard, self.tokens, itemsize, costs.values_at_a_time()
+        )
+
     def begin(self, draft: Draft) -> None:
         if TEXT not in draft.done:
-            draft.record(TEXT, self.choose_text(), [])
+            try:
+                draft.record(TEXT, self.choose_text(), [])
+            except Refusal as refusal:
+                raise CannotCalibrate(str(refusal)) from None
             draft.save()
             gc.collect()  # The model that wrote it.
         self._draft, self.texts = draft, text.Texts(*draft.done[TEXT])
@@ -139,7 +152,7 @@ class Calibrator:
         self._next_layer, self._ready = layer + 1, {}
         for group, inputs in heard:
             if not math.isfinite(inputs.amax):
-                raise Refusal(
+                raise CannotCalibrate(
                     f"the inputs of {module_of(group.entry)} are not finite on the calibration text: "
                     f"the weights of {self.plan.source.folder} overflow before it"
                 )
@@ -153,16 +166,9 @@ class Calibrator:
                 self._ready[name] = Rounded(packed, scale if self.gives_activation_scales else None)
 
 
-def default_tokens(architecture: Architecture) -> int:
-    if not (experts := architecture.experts):
-        return TOKENS
-    ample = min(TOKENS_AN_INPUT * architecture.hidden * experts.count // experts.topk, AMPLE_TOKENS)
-    return max(TOKENS, ample, TOKENS_AN_EXPERT * experts.count // experts.topk)
-
-
 def _round_group(plan: Rewrite, group: Group, inputs: Inputs, seed: int) -> Iterator[tuple[str, Packed]]:
     heights, [width, *_] = zip(*map(plan.source.shape, group.names[0]), strict=True)
-    step = max(1, VALUES_AT_A_TIME[plan.device.type] // (width * (width + sum(heights))))
+    step = max(1, costs.values_at_a_time() // (width * (width + sum(heights))))
     for start in range(0, len(group.names), step):
         batch = group.names[start : start + step]
         packed = _round_batch(plan, batch, Metric.of(inputs.moments(range(start, start + len(batch)))), seed)

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from nibble.errors import Refusal
 from nibble.settings import Settings
 
 FEWEST_TOKENS = 1024
@@ -13,11 +14,17 @@ Method = Literal["nearest", "search", "calibrated"]
 MergeMethod = Literal[Method, "stochastic"]
 
 
+class CannotCalibrate(Refusal):
+    """It may come after the work has begun. Another way of rounding would not meet it."""
+
+
 class RoundingSettings(Settings):
     rounding: MergeMethod | None = None
-    """By default `nearest`, and for a merge `calibrated` wherever that can run."""
+    """Unset, it is `calibrated` if that can run and takes at most 30 minutes, and otherwise `search`. A merge
+    into NVFP4 is `calibrated` wherever that can run, and otherwise `stochastic`, like one into bf16."""
     calibration: Path | None = None
-    """A file of chats, prompts or plain text to calibrate on. Unset, the model writes its own."""
+    """A file of chats, prompts or plain text to calibrate on. Unset, a merge takes the file that its adapter
+    was trained on. Failing that, the model writes its own."""
     calibration_tokens: Annotated[int, Field(ge=FEWEST_TOKENS, le=2**26)] | None = None
     """How much text to calibrate on. Unset, it is 16,384 tokens, or more for a model with experts."""
     activation_scales: bool = False

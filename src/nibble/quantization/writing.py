@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from functools import cached_property
 
-import psutil
 import torch
 
 from nibble.checkpoint.rewrite import Rewrite
@@ -13,6 +12,7 @@ from nibble.model.architecture import Architecture
 from nibble.model.language_model import LanguageModel
 from nibble.model.settings import ModelSettings
 from nibble.nvfp4 import Packed
+from nibble.quantization.costs import memory_bytes
 from nibble.quantization.sources import View, nearest, unrounded
 from nibble.quantization.text import Tokens
 from nibble.sampling import Sampling
@@ -72,9 +72,3 @@ def must_be_packed(plan: Rewrite) -> bool:
             "one layer at a time"
         )
     return 2 * sum(sizes.values()) > room
-
-
-def memory_bytes() -> int:
-    if torch.cuda.is_available():
-        return torch.cuda.get_device_properties(0).total_memory
-    return psutil.virtual_memory().total

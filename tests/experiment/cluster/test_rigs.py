@@ -48,7 +48,7 @@ def test_the_profile_alone_plans_the_whole_model_on_two_nodes(dry_run):
     printed = dry_run()
     found = commands(printed)
     assert found["fetch"] == [["zai-org/GLM-5.2", "results/runs/glm52/base", "--unpacked"]]
-    assert found["quantize"][0][-2:] == ["--pack", "experts"]
+    assert found["quantize"][0][-3:] == ["--pack", "experts", "--rounding=nearest"]
     assert "base" not in found and "rl" not in found and len(found["sft"]) == 1
     grpo, dapo = sorted(
         (RlCommandSettings.load(None, overrides(arguments)) for arguments in found["slurm-rl"]),

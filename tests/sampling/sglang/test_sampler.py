@@ -146,6 +146,25 @@ def test_updates_below_the_noise_pass_until_they_add_up(attach, mock, model, sta
     assert stale or len(mock.loaded) == 10
 
 
+def test_each_group_is_shown_once_when_it_is_whole(attach):
+    seen = []
+    groups = attach().sample([PROMPT, [9, 8]], 3, SHORT, 0, None, lambda came: seen.extend(came.items()))
+    assert sorted(seen, key=lambda pair: pair[0]) == list(enumerate(groups))
+
+
+@pytest.mark.parametrize(
+    "lora", [{"experts": "shared-outer"}, {"experts": "each", "targets": ("up_proj", "o_proj")}]
+)
+def test_a_plainly_started_server_samples_from_any_lora(glm, mock, tmp_path, lora):
+    model = load_model(glm, None, ModelSettings(device="cpu"), LoraSettings(rank=4, alpha=8, **lora))
+    train(model)
+    with open_sglang(mock.url, model, str(glm), SglangSettings(), tmp_path) as sampler:
+        [[rollout]] = sampler.sample([PROMPT], 1, SHORT, 0)
+        [(_, update)] = mock.adapters.values()
+    assert {f"model.layers.1.mlp.experts.7.{name}_proj" for name in ("gate", "up", "down")} <= update.keys()
+    assert trainer_logprobs(model, PROMPT, rollout) == pytest.approx(rollout.logprobs, abs=0.02)
+
+
 def test_another_base_is_refused(attach, model):
     model.held["model.norm.weight"].parameter.data *= -1
     with pytest.raises(Refusal, match="another base"):

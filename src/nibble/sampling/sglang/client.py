@@ -2,7 +2,9 @@
 
 import base64
 import math
-from collections.abc import Sequence
+import multiprocessing
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ from nibble.sampling.sglang.settings import SglangSettings
 CONNECT_SECONDS = 10.0
 BRIEF_SECONDS = 30.0  # SGLang's health check gives up after 20.
 FIRST_PAUSE_SECONDS = 0.1
+SECONDS_BETWEEN_LOOKS = 0.02
 
 
 class Lost(Exception):
@@ -68,16 +71,31 @@ class Client:
         self._call("/unload_lora_adapter", {"lora_name": name}, seconds)
 
     def draw(
-        self, prompts: Sequence[Sequence[int]], seeds: Sequence[int], sampling: Sampling, adapter: str | None
+        self,
+        prompts: Sequence[Sequence[int]],
+        seeds: Sequence[int],
+        sampling: Sampling,
+        adapter: str | None,
+        watch: Callable[[dict[int, Rollout]], None] | None = None,
     ) -> list[Rollout]:
-        """One request for each rollout, so that each has its own seed and is retried alone."""
+        """One request for each rollout, so that each has its own seed and is retried alone.
+
+        `watch` is called often, on this thread, with the rollouts that have come since, by their numbers.
+        """
 
         def draw_one(number: int) -> tuple[int, Rollout]:
             return number, self.draw_one(prompts[number], seeds[number], sampling, adapter)
 
         # Unlike an executor, this pool does not wait for the other requests after a failure or Ctrl-C.
         with ThreadPool(max(min(self.settings.in_flight, len(prompts)), 1)) as pool:
-            drawn = dict(pool.imap_unordered(draw_one, range(len(prompts))))
+            drawn, results = dict[int, Rollout](), pool.imap_unordered(draw_one, range(len(prompts)))
+            while len(drawn) < len(prompts):
+                came = {}
+                with suppress(multiprocessing.TimeoutError):
+                    came = dict([results.next(SECONDS_BETWEEN_LOOKS if watch else None)])
+                drawn |= came
+                if watch:
+                    watch(came)
         return [drawn[number] for number in range(len(prompts))]
 
     def draw_one(self, prompt: Sequence[int], seed: int, sampling: Sampling, adapter: str | None) -> Rollout:

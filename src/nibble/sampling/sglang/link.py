@@ -30,6 +30,7 @@ class Link:
     """If it is ours."""
     should_stop: Callable[[], bool] = lambda: False
     adapter: str | None = field(default=None, init=False)
+    _shares: bool = field(default=False, init=False)
     _background: threading.Thread | None = field(default=None, init=False)
     _outcome: Any = field(default=None, init=False)
 
@@ -49,9 +50,10 @@ class Link:
 
     def check_arguments(self, lora: LoraSettings) -> None:
         """Some mismatches would stop the server when it first uses the adapter, rather than be rejected."""
-        info, shared = self.client.info(), lora.experts == "shared-outer"
+        info = self.client.info()
+        self._shares = bool(info.get("experts_shared_outer_loras"))
         fits = info.get("enable_lora") and (info.get("max_lora_rank") or lora.rank) >= lora.rank
-        if not fits or (lora.experts != "none" and bool(info.get("experts_shared_outer_loras")) != shared):
+        if not fits or (self._shares and lora.experts == "each"):
             raise Refusal(
                 f"SGLang at {self.client.url} was not started for this adapter; use `nibble serve "
                 f"--set lora.rank={lora.rank} --set lora.experts={lora.experts}`"
@@ -83,7 +85,8 @@ class Link:
         """Under a name never used before, since the server's prefix cache is keyed by it."""
         self.withdraw()  # First, so that neither the disk nor the server holds two.
         name = f"nibble-{secrets.token_hex(8)}"
-        save_adapter(self.folder / name, adapter, "sglang")
+        # Unless it was started for shared factors, the server would give them to its first expert alone.
+        save_adapter(self.folder / name, adapter if self._shares else adapter.expanded(), "sglang")
         self.client.load(name, self.folder / name)
         self.adapter = name
 

@@ -1,13 +1,15 @@
 """Rollouts from a server that is kept at the trainer's weights."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 import torch
 
+from nibble.checkpoint import for_sglang
 from nibble.errors import Refusal
 from nibble.model.adapters import extract_adapter
 from nibble.model.language_model import LanguageModel
@@ -44,8 +46,9 @@ class SglangSampler:
         sampling: Sampling,
         seed: int,
         is_over: IsOver | None = None,
+        watch: Callable[[Mapping[int, list[Rollout]]], None] | None = None,
     ) -> list[list[Rollout]]:
-        draw = self._drawing(prompts, count, sampling, seed, is_over)
+        draw = self._drawing(prompts, count, sampling, seed, is_over, watch)
 
         def keep_up_and_draw() -> list[list[Rollout]]:
             self._keep_up(self._proven(prompts[0]))
@@ -101,6 +104,7 @@ class SglangSampler:
         sampling: Sampling,
         seed: int,
         is_over: IsOver | None,
+        watch: Callable[[Mapping[int, list[Rollout]]], None] | None = None,
     ) -> Callable[[Link], list[list[Rollout]]]:
         """The first rank's part. It touches no weight and no other rank, so any thread may do it."""
         for prompt in prompts:
@@ -109,9 +113,16 @@ class SglangSampler:
         seeds = [derive_seed(seed, number) for number in range(len(rows))]
 
         def draw(link: Link) -> list[list[Rollout]]:
-            drawn = link.client.draw(rows, seeds, sampling, link.adapter)
-            for rollout in drawn:
-                self._accept(rollout, sampling, version)
+            groups: dict[int, dict[int, Rollout]] = defaultdict(dict)
+
+            def gather(came: dict[int, Rollout]) -> None:
+                for number, rollout in came.items():
+                    groups[number // count][number] = self._accept(rollout, sampling, version)
+                whole = {n: groups.pop(n) for n in list(groups) if len(groups[n]) == count}
+                if watch and not is_over:  # Otherwise they have yet to be cut.
+                    watch({n: [group[at] for at in sorted(group)] for n, group in whole.items()})
+
+            drawn = link.client.draw(rows, seeds, sampling, link.adapter, gather)
             if is_over:
                 with ThreadPoolExecutor() as pool:  # This is where Mario's plans are played.
                     list(pool.map(_cut, drawn, (partial(is_over, n // count) for n in range(len(drawn)))))
@@ -171,7 +182,10 @@ class SglangSampler:
 
     def _publish(self) -> None:
         adapter = extract_adapter(self.model, self.base)
-        self._ask(lambda link: link.publish(adapter))
+        weights = self.model.architecture.weights
+        self._ask(
+            lambda link: link.publish(for_sglang.arrange(adapter, lambda m: weights[f"{m}.weight"].shape))
+        )
 
     def _ask[T](self, work: Callable[[Link], T]) -> T:
         def on_the_first_rank() -> T:

@@ -11,7 +11,7 @@ from nibble.checkpoint import locate
 from nibble.model.language_model import LanguageModel
 from nibble.model.settings import LoraSettings
 from nibble.sampling.sglang.client import Client, check_url
-from nibble.sampling.sglang.flags import check_targets, server_flags
+from nibble.sampling.sglang.flags import served_lora, server_flags
 from nibble.sampling.sglang.link import Link
 from nibble.sampling.sglang.sampler import SglangSampler
 from nibble.sampling.sglang.server import LOOPBACK, Server, find_python, free_port, given_key, new_key
@@ -28,7 +28,7 @@ def check_sglang(where: str, base: str, lora: LoraSettings, settings: SglangSett
     else:
         check_url(where)
         given_key()
-        check_targets(lora)
+        served_lora(locate(base, weights=False), lora)
 
 
 @contextmanager
@@ -38,7 +38,7 @@ def open_sglang(
     """`where` is a URL or `sglang`. `folder` gets sglang.log, and `sampler/` while this is open."""
     lora, experts = model.lora, model.architecture.experts
     assert lora is not None
-    check_targets(lora)
+    served_lora(locate(base, weights=False), lora)
     routes_shape = (model.architecture.layers, experts.topk) if experts and settings.replay else None
     links: list[Link] = []
     with ExitStack() as exits:

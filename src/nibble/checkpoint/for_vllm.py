@@ -1,0 +1,36 @@
+"""What vLLM 0.36 needs of an adapter and its base. Slow tests give both to its own loaders."""
+
+from nibble.checkpoint.adapter import Adapter
+from nibble.checkpoint.layouts import MODELOPT
+from nibble.checkpoint.names import module_of
+from nibble.checkpoint.reader import Checkpoint
+from nibble.errors import Refusal
+
+VERSION = "0.36.0"
+RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+"""The values of `--max-lora-rank`."""
+
+
+def require_targets(adapter: Adapter) -> None:
+    """vLLM passes over a LoRA on the head, and its routers and indexers are fused in ways of their own."""
+    if others := sorted(m for m in adapter.factors if "_proj" not in m or ".indexer." in m):
+        raise Refusal(f"nibble cannot give vLLM a LoRA on {others[0]}; export with --merge")
+
+
+def max_rank(adapter: Adapter) -> int:
+    """Fused, an expert's gate and up are one update of twice the rank."""
+    has_experts = any(a.ndim == 3 for a, _ in adapter.factors.values())
+    rank = adapter.rank * (2 if has_experts and adapter.spelling.is_fused_in_vllm else 1)
+    if rank > RANKS[-1]:
+        raise Refusal(f"vLLM takes a LoRA rank of at most {RANKS[-1]}, not {rank}; export with --merge")
+    return next(allowed for allowed in RANKS if allowed >= rank)
+
+
+def misread(model: Checkpoint) -> list[str]:
+    """Packed weights that vLLM takes for unpacked, since a name on the list of those is a part of theirs."""
+    stated = model.declaration
+    if stated.method != MODELOPT.name:
+        return []
+    layers = tuple(entry for entry in stated.unpacked if entry[-1:].isdigit())
+    names = {name: module_of(weight.name) for name, weight in model.weights.items() if weight.layout}
+    return [name for name, module in names.items() if any(layer in module for layer in layers)]
