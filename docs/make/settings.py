@@ -25,10 +25,11 @@ from nibble.sampling.sglang.settings import ServeSettings, SglangSettings
 from nibble.settings import Settings
 from nibble.tasks.settings import TaskSettings
 from nibble.train.settings import RlSettings, SftSettings, TrainSettings
+from nibble.train.tracker_settings import TrackerSettings
 
 # A title, what goes before each name, and the classes whose own fields it lists.
 SECTIONS: dict[str, tuple[str, list[type[Settings]]]] = {
-    "SFT and RL": ("", [TrainSettings, RowSettings]),
+    "SFT and RL": ("", [TrainSettings, RowSettings, TrackerSettings]),
     "SFT": ("", [SftSettings]),
     "RL": ("", [RlSettings, TaskSettings, experiment.RlCommandSettings]),
     "The template": ("", [TemplateSettings]),

@@ -30,6 +30,7 @@ sft:
   evaluate_every: 3
 
 rl:
+  max_step_kl: null # The published run had no such bound.
   steps: 350
   lr: 5.0e-5
   max_tokens: 375 # The longest plan's bytes and a stop: enough however the tokenizer cuts it.

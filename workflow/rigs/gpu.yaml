@@ -5,6 +5,7 @@ memory_tokens: 768
 demos: opening # So that held-out loss has something to fall by.
 
 training:
+  lora: {rank: 64, experts: each} # The published rank.
   model: {device: cuda}
 
 base:

@@ -5,6 +5,9 @@ pack: all
 memory_tokens: 768
 demos: opening # So that held-out loss has something to fall by.
 
+training:
+  lora: {rank: 64, experts: each} # The published rank.
+
 base:
   steps: 200
   mario: {levels: [1-1, 2-1, 3-1, 4-1]}
@@ -121,4 +124,5 @@ sighted:
     patience_seconds: 60 # So that a busy machine gives the same run.
     evaluation_samples: 32
     save_seconds: 30
-    lora: {targets: all-linear, dtype: fp32}
+    max_step_kl: null
+    lora: {rank: 64, experts: each, targets: all-linear, dtype: fp32}

@@ -16,7 +16,9 @@ from nibble.data.evaluation import read_both
 from nibble.data.sources import open_evaluation, open_source
 from nibble.errors import Refusal
 from nibble.experiment.settings import RlCommandSettings
+from nibble.system.progress import timed
 from nibble.train.run.job import Job
+from nibble.train.run.stored import as_begun
 from nibble.train.settings import SftSettings
 
 __all__ = ["evaluate", "export", "generate", "quantize", "rl", "sft"]
@@ -40,7 +42,9 @@ def sft(
         base, out, adapter, fresh, data=(rows := open_source(data)), eval_data=open_evaluation(eval_data)
     )
     parsed = SftSettings.parse(settings)
-    launch_sft(job, read_both(read_chats, rows, job.eval_data), parsed)
+    parsed = parsed if fresh else as_begun(parsed, "sft", job.out)
+    with timed("sft"):
+        launch_sft(job, read_both(read_chats, rows, job.eval_data), parsed)
     return job.out / "adapter"
 
 
@@ -73,6 +77,7 @@ def rl(
     job = _job(
         base, out, adapter, fresh, sampler=sampler, reward=describe(reward, environment_factory), **rows
     )
+    parsed = parsed if fresh else as_begun(parsed, "rl", job.out)
     task = open_task(
         reward,
         job.data,
@@ -82,7 +87,8 @@ def rl(
         tools=tools,
         environment_factory=environment_factory,
     )
-    launch_rl(job, task, parsed)
+    with timed("rl"):
+        launch_rl(job, task, parsed)
     return job.out / "adapter"
 
 

@@ -2,25 +2,32 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nibble.data import Chat
 from nibble.errors import Refusal
 from nibble.experiment.settings import RlCommandSettings
-from nibble.system.progress import notice
+from nibble.system.progress import activity, notice
 from nibble.system.records import holds_record, require_replaceable, write_record
 from nibble.tasks import Task
 from nibble.tasks.environment import EpisodicTask
 from nibble.train.run.job import Job
+from nibble.train.run.stored import given
+from nibble.train.run.trackers import require_trackers
 from nibble.train.settings import SftSettings, TrainSettings
+
+if TYPE_CHECKING:
+    from nibble.memory.run import RunPlan
 
 
 def launch_sft(job: Job, chats: Sequence[Chat], settings: SftSettings) -> None:
-    settings = _checked(job, settings)
-    from nibble.train.sft.loop import train_sft
+    job, settings, memory = _planned(job, settings)
+    with activity("starting torch and Megatron"):
+        from nibble.train.sft.loop import train_sft
 
-    train_sft(job, chats, settings)
+    train_sft(job, chats, settings, memory)
 
 
 def launch_rl(
@@ -29,16 +36,17 @@ def launch_rl(
     """Mario's greedy plan is written to `plan`, and nes-py has the last word on a win."""
     if settings.epochs and not job.data:
         raise Refusal("epochs counts passes over --data, and this run has none; set steps instead")
-    settings = _checked(job, settings)
-    from nibble.train.rl.loop import train_rl
-    from nibble.train.rl.sampling import check_sampler
-    from nibble.train.run.ownership import require_own
+    job, settings, memory = _planned(job, settings)
+    with activity("starting torch and Megatron"):
+        from nibble.train.rl.loop import train_rl
+        from nibble.train.rl.sampling import check_sampler
+        from nibble.train.run.ownership import require_own
 
-    require_own(job, "rl")
+    require_own(job, "rl", keeps_adapters=bool(settings.keep_every))
     if plan:
         require_replaceable(plan, holds_record(plan, ("level", "inputs")))
-    check_sampler(job, settings)
-    evaluation = train_rl(job, task, settings)
+    check_sampler(job, settings.model_copy(update={"lora": memory.lora}))
+    evaluation = train_rl(job, task, settings, memory)
     if (plan_file := getattr(task, "plan_file", None)) and is_first_rank():
         plan = plan or job.out / "final_plan.json"
         write_record(plan, plan_file(task.prompts[0], evaluation["greedy"]["text"]))
@@ -50,7 +58,7 @@ def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def _checked[S: TrainSettings](job: Job, settings: S) -> S:
+def _planned[S: TrainSettings](job: Job, settings: S) -> tuple[Job, S, "RunPlan"]:
     """With what the memory plan decides."""
     if job.adapter and not job.adapter.is_dir():
         raise Refusal(f"there is no adapter folder {job.adapter}")
@@ -60,11 +68,10 @@ def _checked[S: TrainSettings](job: Job, settings: S) -> S:
         raise Refusal(f"the run would overwrite its starting adapter, {job.adapter}; choose another --out")
     if job.eval_data and settings.held_out and "held_out" in settings.model_fields_set:
         raise Refusal("both eval_data and held_out are given; with eval_data, no row of the data is held out")
-    from nibble.memory.fit import check_fits, choose_micro_batch
+    require_trackers(settings)
+    with activity("planning the memory"):
+        from nibble.memory.run import RunPlan
 
-    ranks, prompt_tokens = int(os.environ.get("WORLD_SIZE", 1)), None if job.sampler else 0
-    tokens = choose_micro_batch(job.model, settings, ranks, job.adapter, prompt_tokens)
-    model = check_fits(job.model, settings, ranks, tokens, job.adapter, prompt_tokens)
-    if model.recomputed_layers and model != settings.model and is_first_rank():
-        notice(f"To fit the memory, backward recomputes the first {model.recomputed_layers} of the layers.")
-    return settings.model_copy(update={"model": model, "micro_batch_tokens": tokens})
+        plan = RunPlan(job, settings, int(os.environ.get("WORLD_SIZE", 1)))
+    job = replace(job, given=tuple(given(settings)))
+    return job, settings.model_copy(update={"micro_batch_tokens": plan.micro_batch_tokens}), plan

@@ -19,6 +19,7 @@ from nibble.cli import (
     workflow,
 )
 from nibble.errors import Refusal
+from nibble.system.terminal import print_error
 
 app = typer.Typer(
     help="LoRA fine-tuning and RL over models whose weights stay in 4-bit NVFP4.",
@@ -48,5 +49,8 @@ def main() -> None:
     try:
         app()
     except (Refusal, OSError) as error:
-        print(f"nibble: {error}", file=sys.stderr)
+        print_error(error)
         sys.exit(2)
+    except Exception as error:
+        print_error(error)
+        sys.exit(1)

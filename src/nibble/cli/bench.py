@@ -76,6 +76,37 @@ def steps(
 
 
 @commands.command()
+def jobs(
+    job: Annotated[
+        list[str] | None,
+        typer.Option(help="Such as sft-defaults or rl-agent; may be repeated.  [default: all]"),
+    ] = None,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(help="qwen3-30b, qwen3.5-35b, or a model whose config to take; may be repeated."),
+    ] = None,
+    held_to: Annotated[
+        list[float] | None,
+        typer.Option(min=0, help="Leave a job this many GB of the GPU, or all at 0; may be repeated."),
+    ] = None,
+    layers: Annotated[int | None, typer.Option(min=1, help="Keep only the first layers.")] = None,
+    shrink: Annotated[int, typer.Option(min=1, help="Divide the jobs' lengths by this, as for a CPU.")] = 1,
+    out: Annotated[
+        Path | None,
+        typer.Option(dir_okay=False, help="Write the figures to this JSON file, or add them to it."),
+    ] = None,
+) -> None:
+    """Run whole jobs through the command line with random weights: their time, memory and disk."""
+    from nibble.bench.jobs import added_to, choose, measure, table
+
+    earlier = json.loads(out.read_bytes()) if out and holds_record(out, ("card", "jobs")) else {}
+    for record in measure(choose(job or (), shape or (), held_to or ()), layers, shrink):
+        if out:
+            write_record(out, added_to(earlier, record))
+    print(table(record))
+
+
+@commands.command()
 def peers(
     model: Annotated[
         list[str] | None,

@@ -30,7 +30,10 @@ def memory(
     layouts: Annotated[int | None, typer.Option(help="Copies of each packed weight, 1 or 2.")] = None,
     layers: Annotated[int | None, typer.Option(min=1, help="Keep only the first layers.")] = None,
     tokens: Annotated[
-        int | None, typer.Option(min=1, help="In a micro-batch.  [default: 4096, or 256 to measure on a CPU]")
+        int | None,
+        typer.Option(
+            min=1, help="In a micro-batch.  [default: what a run chooses; to measure, 4096, or 256 on a CPU]"
+        ),
     ] = None,
     overrides: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting, as in training.")
@@ -68,8 +71,10 @@ def memory(
         load=load,
         prompt_tokens=prompt_tokens,
     )
-    if isinstance(settings, RlCommandSettings):  # A sample is never split.
+    if isinstance(settings, RlCommandSettings) and (measure or compare):  # A sample is never split.
         setup = replace(setup, tokens=max(setup.tokens, prompt_tokens + settings.max_tokens - 1))
+    if isinstance(setup.settings, RlCommandSettings) and not measure:  # As on a file of prompts.
+        setup = replace(setup, settings=setup.settings.filling_steps(prompts=2**24))
     if measure or settings.model.device == "cpu":
         setup = replace(setup, device=choose_device(settings.model))
     if measure and setup.device == "cpu" and "micro_batch_tokens" not in settings.model_fields_set:

@@ -1,6 +1,5 @@
 """`nibble base`, `sft`, `rl` and `generate`. Each checks what it can before it imports torch."""
 
-import logging
 import os
 import sys
 from pathlib import Path
@@ -9,6 +8,8 @@ from typing import Annotated
 import typer
 
 from nibble.errors import Refusal
+from nibble.system.progress import timed
+from nibble.system.terminal import unbreakable_output
 
 commands = typer.Typer()
 
@@ -19,7 +20,7 @@ Steps = Annotated[int | None, typer.Option(help="Train up to this step.")]
 Seed = Annotated[int | None, typer.Option(help="Decides every random draw.")]
 Config = Annotated[Path | None, typer.Option(help="A YAML file of settings.")]
 Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting.")]
-Fresh = Annotated[bool, typer.Option("--fresh", help="Start over instead of resuming.")]
+Fresh = Annotated[bool, typer.Option("--fresh", help="Start over, and set the earlier run aside.")]
 Gpus = Annotated[int, typer.Option(min=1, help="Start this many ranks.")]
 TASK = "FILE.py:NAME[=WEIGHT]|mario|sighted-mario"
 Tasks = Annotated[
@@ -71,6 +72,7 @@ def base(
 
 
 @commands.command()
+@unbreakable_output()
 def sft(
     model: Model,
     data: Annotated[
@@ -98,9 +100,11 @@ def sft(
     from nibble.data.evaluation import read_both
     from nibble.data.sources import open_evaluation, open_source
     from nibble.train.run.job import Job
+    from nibble.train.run.stored import as_begun
     from nibble.train.settings import SftSettings
 
     settings = SftSettings.load(config, overrides or (), steps=steps, seed=seed)
+    settings = as_begun(settings, "sft", out, states, gpus) if out and not fresh else settings
     rows, eval_rows = open_source(data), open_evaluation(eval_data)
     chats = read_both(read_chats, rows, eval_rows)
     if show:
@@ -113,12 +117,14 @@ def sft(
     if not out:
         raise Refusal("give --out, the folder to write")
     start_ranks(gpus)
-    launch_sft(Job(model, out, adapter, fresh, states, data=rows, eval_data=eval_rows), chats, settings)
+    with timed("sft"):
+        launch_sft(Job(model, out, adapter, fresh, states, data=rows, eval_data=eval_rows), chats, settings)
     if is_first_rank():
         print(f"Wrote {out / 'adapter'}")
 
 
 @commands.command()
+@unbreakable_output()
 def rl(
     model: Model,
     task: Tasks,
@@ -149,13 +155,16 @@ def rl(
     from nibble.data.sources import open_evaluation, open_source
     from nibble.experiment.settings import RlCommandSettings
     from nibble.train.run.job import Job
+    from nibble.train.run.stored import as_begun
 
     settings = RlCommandSettings.load(config, overrides or (), steps=steps, seed=seed)
+    settings = settings if fresh else as_begun(settings, "rl", out, states, gpus)
     rows, eval_rows = None if data is None else open_source(data), open_evaluation(eval_data)
     opened = open_task(task, rows, settings, eval_data=eval_rows, tools=tool)
     start_ranks(gpus)
     job = Job(model, out, adapter, fresh, states, sampler, rows, describe(task), eval_rows)
-    evaluation = launch_rl(job, opened, settings, plan)
+    with timed("rl"):
+        evaluation = launch_rl(job, opened, settings, plan)
     if is_first_rank():
         if (before := evaluation["before"]) and (after := evaluation["after"]):
             name = "Held-out reward" if after["held_out"] else "Mean reward"
@@ -211,21 +220,7 @@ def generate(
 
 def start_ranks(gpus: int) -> None:
     """With several ranks, runs the same command once for each, through torchrun, and exits as they did."""
-    if gpus == 1 or "LOCAL_RANK" in os.environ:
-        return
-    from torch.distributed import run as torchrun
-    from torch.distributed.elastic.multiprocessing.api import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    if gpus > 1 and "LOCAL_RANK" not in os.environ:
+        from nibble.cli.ranks import run_on_ranks
 
-    logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)  # Each rank has said why it ended.
-    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={gpus}"]
-    try:
-        torchrun.run(torchrun.parse_args([*options, "-m", "--", "nibble", *sys.argv[1:]]))
-    except SignalException as stop:
-        sys.exit(128 + stop.sigval)
-    except ChildFailedError as error:
-        rank, failure = error.get_first_failure()
-        if failure.exitcode < 0:
-            print(f"nibble: rank {rank} died of {failure.signal_name()}", file=sys.stderr)
-        sys.exit(failure.exitcode if failure.exitcode > 0 else 128 - failure.exitcode)
-    sys.exit(0)
+        sys.exit(run_on_ranks(gpus, sys.argv[1:]))

@@ -1,6 +1,5 @@
 """Whether an RL run fits the memory and the disk. No weight is read."""
 
-import math
 import os
 import shutil
 import tempfile
@@ -10,15 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from nibble.doctor import Finding
-from nibble.memory.fit import advice, choose_device, room_here, with_recompute_chosen
+from nibble.memory.fit import advice, choose_device, room_here, with_choices
 from nibble.memory.planner import GB, plan
 from nibble.memory.setup import read_setup
+from nibble.train.run.disk import folder_bytes
 from nibble.train.settings import RlSettings
 
-# For each trained value: a state has the master, two moments and the best so far, in fp32, and a new state
-# is written before the old one goes. The last, the best and the server's adapter are written the same way.
-STATE_BYTES = 2 * 4 * 4
-ADAPTER_COPIES = 4
 TRIAL_BYTES = 2**27
 
 
@@ -30,7 +26,7 @@ def memory(model: str, settings: RlSettings, ranks: int | None, with_sglang: boo
             "memory", "failed", f"model.parallel needs a multiple of {setup.ranks} ranks, not {ranks}"
         )
         return
-    setup = with_recompute_chosen(setup, room := room_here(setup.device, ranks))
+    setup = with_choices(replace(setup, least_cache=True), room := room_here(setup.device, ranks))
     peak = plan(setup).peak
     detail = f"{peak / GB:.4g} GB planned for each of {ranks} rank(s), with room for {room / GB:.4g} GB"
     yield Finding.judge(
@@ -53,7 +49,7 @@ def saving(out: Path, model: str, settings: RlSettings, save_minutes: int | None
     """One rank writes a state and an adapter, while the others wait and the job's time runs out."""
     from nibble.model.parallel import PATIENCE  # It needs Megatron, which may be what is broken.
 
-    size = run_bytes(model, settings) // 2
+    size = run_bytes(model, settings.model_copy(update={"keep_every": None})) // 2
     speed = _write_speed(_nearest_folder(out), min(size, TRIAL_BYTES))
     minutes, limit = size / speed / 60, PATIENCE.total_seconds() / 60
     detail = f"{size / GB:.3g} GB at {speed / 1e6:,.0f} MB/s would take {minutes:.2g} minutes"
@@ -79,10 +75,5 @@ def _nearest_folder(out: Path) -> Path:
 
 
 def run_bytes(model: str, settings: RlSettings) -> int:
-    factors = read_setup(model, settings, settings.micro_batch_tokens).architecture.lora_factors(
-        settings.lora
-    )
-    values = sum(
-        math.prod(weight.shape) * (weight.experts or 1) for pair in factors.values() for weight in pair
-    )
-    return values * (STATE_BYTES + ADAPTER_COPIES * (2 if settings.lora.dtype == "bf16" else 4))
+    setup = read_setup(model, settings, settings.micro_batch_tokens)
+    return folder_bytes(settings, setup.settings.lora, setup.architecture.lora_values(setup.settings.lora))

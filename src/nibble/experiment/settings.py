@@ -26,8 +26,6 @@ class MarioSettings(Settings):
 class RlCommandSettings(RlSettings):
     """All that `nibble rl` takes."""
 
-    may_change = (*RlSettings.may_change, "mario.engine")
-
     mario: MarioSettings = MarioSettings()
     """For `--task mario`."""
 

@@ -1,11 +1,10 @@
-"""Which cards and layouts hold a plan, and the refusal of a run that would not fit."""
+"""Which GPUs and layouts hold a plan, what a run chooses in order to fit, and what else would help."""
 
 import os
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
-from pathlib import Path
 from typing import Literal
 
 import psutil
@@ -13,14 +12,14 @@ import torch
 
 from nibble.errors import Refusal
 from nibble.memory.planner import GB, plan
-from nibble.memory.setup import Setup, read_setup
-from nibble.model.context import KEYS_WORTH_RECOMPUTING
+from nibble.memory.setup import Setup
 from nibble.model.settings import ModelSettings, ParallelSettings
-from nibble.train.settings import RlSettings, TrainSettings
+from nibble.train.settings import RlSettings
 
 GIB = 2**30
 CARDS = {
     "24 GB": 23.5 * GIB,
+    "32 GB": 31.4 * GIB,
     "40 GB": 39.4 * GIB,
     "48 GB": 44.4 * GIB,
     "H100": 79.1 * GIB,
@@ -29,9 +28,11 @@ CARDS = {
 }
 # What the allocator does not count: the CUDA context, NCCL's buffers, and the gaps between cached blocks.
 CARD_RESERVE = 2 * GB
+CONTEXT = 0.6 * GB
 PROCESS_RESERVE = 0.5 * GB
 MOST_RANKS = 64
-LEAST_RANK_TO_ADVISE = 8
+LEAST_MICRO_BATCH = 512
+LEAST_RANK_TO_ADVISE = 4
 # Recomputing too much costs a little time, and too little costs the run. The plan errs by a few percent.
 SHARE_TO_FILL = 0.85
 SHARE_TO_DOUBLE_IN = 0.95  # Only with every layer recomputed is it reached, and then little is left to err.
@@ -44,10 +45,16 @@ def choose_device(settings: ModelSettings) -> Literal["cpu", "cuda"]:
 
 
 def room_here(device: str, ranks: int = 1) -> float:
-    """The bytes that one of `ranks` ranks on this machine may plan for."""
+    """The bytes that one of `ranks` ranks may plan for. A lone one allows for a GPU's other users."""
     if device == "cuda":
         cards = range(min(ranks, torch.cuda.device_count()))
-        return min(torch.cuda.get_device_properties(card).total_memory for card in cards) - CARD_RESERVE
+        properties = [torch.cuda.get_device_properties(card) for card in cards]
+        room = min(each.total_memory for each in properties) - CARD_RESERVE
+        # Ranks plan before they meet, and must plan alike. Unified memory counts the page cache as taken.
+        if ranks > 1 or properties[0].is_integrated:
+            return room
+        ours = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() + CONTEXT
+        return min(room, ours - CARD_RESERVE)
     return psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) - PROCESS_RESERVE
 
 
@@ -84,51 +91,41 @@ def with_recompute_chosen(setup: Setup, room: float) -> Setup:
 
 
 def with_micro_batch_chosen(setup: Setup, room: float) -> Setup:
-    """Unless a setting decides: twice the usual, even at the price of recomputing.
+    """Unless a setting decides: twice the usual, even at the price of recomputing, or else as much as fits.
 
     With the usual, the host takes longer to launch a layer of experts than an H100 takes to run it.
     """
-    is_open = "micro_batch_tokens" not in setup.settings.model_fields_set
-    if not (is_open and setup.device == "cuda" and setup.is_fused and setup.architecture.experts):
+    if "micro_batch_tokens" in setup.settings.model_fields_set:
         return setup
-    larger = replace(setup, tokens=2 * setup.tokens)
-    peak = plan(with_recompute_chosen(larger, room)).peak
-    return larger if peak <= SHARE_TO_DOUBLE_IN * room else setup
+    if setup.device == "cuda" and setup.is_fused and setup.architecture.experts:
+        larger = replace(setup, tokens=2 * setup.tokens)
+        if least_peak(larger) <= SHARE_TO_DOUBLE_IN * room:
+            return larger
+    smaller = setup
+    while least_peak(smaller) > room:
+        if (smaller := replace(smaller, tokens=smaller.tokens // 2)).tokens < LEAST_MICRO_BATCH:
+            return setup
+    return smaller
 
 
-def choose_micro_batch(
-    model: str, settings: TrainSettings, ranks: int, adapter: Path | None, prompt_tokens: int | None
-) -> int:
-    """Its tokens. The arguments are those of `check_fits`."""
-    setup = _before_a_run(model, settings, settings.micro_batch_tokens, adapter, prompt_tokens)
-    return with_micro_batch_chosen(setup, room_here(setup.device, ranks)).tokens
+def with_choices(setup: Setup, room: float) -> Setup:
+    """As a run takes its largest micro-batch. An RL sample is never split."""
+    tokens = with_micro_batch_chosen(replace(setup, least_cache=True), room).tokens
+    if isinstance(setup.settings, RlSettings):
+        tokens = max(tokens, (setup.prompt_tokens or 0) + setup.settings.max_tokens - 1)
+    chosen = with_recompute_chosen(replace(setup, tokens=tokens, least_cache=True), room)
+    return replace(chosen, least_cache=setup.least_cache)
 
 
-def check_fits(
-    model: str,
-    settings: TrainSettings,
-    ranks: int,
-    tokens: int,
-    adapter: Path | None,
-    prompt_tokens: int | None = 0,
-) -> ModelSettings:
-    """Refuses, before any weight is read, a run whose micro-batches of `tokens` tokens cannot fit.
+def with_most_recompute(setup: Setup) -> Setup:
+    """All layers, unless a setting decides."""
+    model = setup.settings.model
+    is_open = model.recompute is None and model.recomputed_layers is None
+    return setup.changed("model", recomputed_layers=setup.architecture.layers) if is_open else setup
 
-    Returns `settings.model`, with recompute chosen if that was left open.
-    In RL, `prompt_tokens` is the longest prompt, or None if a server samples and the trainer holds no cache.
-    """
-    setup = _before_a_run(model, settings, tokens, adapter, prompt_tokens)
-    # A sample is never split. But none need grow that long, so that is no reason to refuse.
-    longest = max(tokens, settings.max_tokens) if isinstance(settings, RlSettings) else tokens
-    chosen = with_recompute_chosen(replace(setup, tokens=longest), room := room_here(setup.device, ranks))
-    setup = replace(chosen, tokens=tokens)
-    if (peak := plan(setup).peak) > room:
-        holder = "each card" if setup.device == "cuda" else "this machine"
-        raise Refusal(
-            f"this run needs {peak / GB:.3g} GB a rank, and {holder} has room for {room / GB:.3g}; "
-            + advice(setup, ranks, room, new_adapter=adapter is None)
-        )
-    return setup.settings.model
+
+def least_peak(setup: Setup) -> int:
+    return plan(with_most_recompute(setup)).peak
 
 
 def advice(setup: Setup, ranks: int, room: float, new_adapter: bool = True) -> str:
@@ -153,18 +150,6 @@ def advice(setup: Setup, ranks: int, room: float, new_adapter: bool = True) -> s
     return f"it would need {peak / GB:.3g} GB with {', and '.join(taken.values())}"
 
 
-def _before_a_run(
-    model: str, settings: TrainSettings, tokens: int, adapter: Path | None, prompt_tokens: int | None
-) -> Setup:
-    setup = read_setup(model, settings, tokens)
-    setup = replace(
-        setup, device=choose_device(settings.model), prompt_tokens=prompt_tokens, least_cache=True
-    )
-    if setup.device == "cuda":  # The data is not read yet, and these are the sequences that keep the most.
-        setup = replace(setup, sequence_tokens=KEYS_WORTH_RECOMPUTING)
-    return _with_lora_of(setup, adapter) if adapter else setup
-
-
 def _changes(setup: Setup, ranks: int, new_adapter: bool) -> Iterator[tuple[str, str, Setup]]:
     settings = setup.settings
 
@@ -187,8 +172,7 @@ def _changes(setup: Setup, ranks: int, new_adapter: bool) -> Iterator[tuple[str,
     if new_adapter and settings.lora.experts == "each":
         yield setting("lora.experts", "shared-outer", setup.changed("lora", experts="shared-outer"))
     if new_adapter and (rank := settings.lora.rank // 2) >= LEAST_RANK_TO_ADVISE:
-        alpha = settings.lora.alpha * rank / settings.lora.rank
-        yield "rank", f"lora.rank={rank} lora.alpha={alpha:g}", setup.changed("lora", rank=rank, alpha=alpha)
+        yield setting("lora.rank", rank, setup.changed("lora", rank=rank))
     try:
         (packed := setup.repacked("all")).check()
     except Refusal:
@@ -198,17 +182,3 @@ def _changes(setup: Setup, ranks: int, new_adapter: bool) -> Iterator[tuple[str,
 
 def _spell(layout: ParallelSettings) -> str:
     return " ".join(f"model.parallel.{name}={ways}" for name, ways in layout)
-
-
-def _with_lora_of(setup: Setup, adapter: Path) -> Setup:
-    """From the adapter's config and header. Its tensors may be as large as a card."""
-    from nibble.checkpoint.adapter import SHARED_OUTER_WEIGHTS, WEIGHTS, adapted_modules, loaded_rank
-
-    shares = (adapter / SHARED_OUTER_WEIGHTS).exists()
-    file = adapter / (SHARED_OUTER_WEIGHTS if shares else WEIGHTS)
-    if not file.exists():
-        return setup  # Loading it will name what is wrong.
-    modules = adapted_modules(file)
-    experts = "shared-outer" if shares else "each" if any(".experts." in m for m in modules) else "none"
-    targets = tuple(sorted({module.rpartition(".")[2] for module in modules}))
-    return setup.changed("lora", rank=loaded_rank(file), experts=experts, targets=targets)

@@ -4,14 +4,17 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from nibble.memory.fit import (
     CARD_RESERVE,
     CARDS,
     MOST_RANKS,
     cards_that_hold,
     leanest_layout,
-    with_micro_batch_chosen,
-    with_recompute_chosen,
+    room_here,
+    with_choices,
+    with_most_recompute,
 )
 from nibble.memory.planner import GB, plan
 from nibble.memory.setup import Setup, is_full_size
@@ -22,18 +25,31 @@ FORMAT_VERSION = 1
 
 
 def single(model: str, setup: Setup, measured: bool) -> dict[str, Any]:
-    planned = plan(setup)
-    figures = _variant(setup, measured)
+    """A plan has the choices that a run would make. A measurement is of the set-up as it is given."""
+    chosen = [row for card in CARDS if (row := _chosen(setup, card))] if setup.device == "cuda" else []
+    given, planned_for = setup, None
+    if not measured:
+        planned_for, room = _place(setup, [row["card"] for row in chosen])
+        setup = with_choices(setup, room)
+    planned, figures = plan(setup), _variant(setup, measured)
     if not measured:
         figures |= {"weights_gb": planned.weights / GB, "peak_gb": planned.peak / GB}
+        figures |= {"planned_for": planned_for, "room_gb": room / GB}
     record = _heading(model, setup, measured) | figures
     record["parts_gb"] = {part: size / GB for part, size in asdict(planned).items()}
     if setup.device == "cuda":
-        record["cards"] = cards_that_hold(planned.peak)
+        record["cards"] = [row["card"] for row in chosen]
     if setup.device == "cuda" and not measured:
-        record["chosen"] = [row for card in CARDS if (row := _chosen(setup, card))]
-        record["leanest_layouts"] = _leanest_layouts(setup)
+        record |= {"chosen": chosen, "leanest_layouts": _leanest_layouts(with_most_recompute(given))}
     return record
+
+
+def _place(setup: Setup, holders: list[str]) -> tuple[str, float]:
+    """Where a run would be, and its room: here, or for want of a GPU, on an H100 or a GPU that holds it."""
+    if setup.device == "cpu" or torch.cuda.is_available():
+        return "this machine", room_here(setup.device, setup.ranks)
+    card = holders[0] if holders and "H100" not in holders else "H100"
+    return card, CARDS[card] - CARD_RESERVE
 
 
 def comparison(model: str, setup: Setup, measured: bool) -> dict[str, Any]:
@@ -115,9 +131,7 @@ def _measured(setup: Setup) -> dict[str, Any]:
 
 def _chosen(setup: Setup, card: str) -> dict[str, Any] | None:
     """What a run on that card takes, if it fits. RL's cache gets the room that is left."""
-    room, lean = CARDS[card] - CARD_RESERVE, replace(setup, least_cache=True)
-    tokens = with_micro_batch_chosen(replace(lean, tokens=setup.settings.micro_batch_tokens), room).tokens
-    chosen = with_recompute_chosen(replace(lean, tokens=max(tokens, setup.tokens)), room)
+    chosen = with_choices(replace(setup, least_cache=True), room := CARDS[card] - CARD_RESERVE)
     figures = {"tokens": chosen.tokens, "recomputed_layers": chosen.recomputed_layers}
     peak = plan(chosen).peak
     return {"card": card, **figures, "peak_gb": peak / GB} if peak <= room else None

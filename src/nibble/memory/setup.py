@@ -23,7 +23,7 @@ Pack = Literal["experts", "all", "none"]
 Load = Literal["balanced", "skewed"]
 
 SHAPES = Path(__file__).parent / "shapes"
-"""Models that are known by a bare name, and need no download."""
+"""Models that are known by a bare name, and need no download. Their experts count as packed."""
 SKEW = 2
 """Under the skewed load, a rank's experts get this many times their share of the rows."""
 
@@ -132,7 +132,7 @@ class Setup:
 
 
 def read_setup(model: str, settings: TrainSettings, tokens: int, layers: int | None = None) -> Setup:
-    """With the checkpoint's own packing. It downloads and reads no weight."""
+    """With the checkpoint's own packing, and the model's own default LoRA. It reads no weight."""
     known = model in {shape.name for shape in SHAPES.iterdir()} and not Path(model).exists()
     folder = SHAPES / model if known else locate(model, weights=False)
     config = read_json(folder / CONFIG)
@@ -144,7 +144,9 @@ def read_setup(model: str, settings: TrainSettings, tokens: int, layers: int | N
     text = text_model(config)
     stored_bytes = 4 if (text.get("dtype") or text.get("torch_dtype")) == "float32" else 2
     packed = _packed_in(folder, config, architecture)
-    return Setup(architecture, packed, settings, tokens, stored_bytes=stored_bytes)
+    settings = settings.model_copy(update={"lora": architecture.complete_lora(settings.lora)})
+    setup = Setup(architecture, packed, settings, tokens, stored_bytes=stored_bytes)
+    return setup.repacked("experts") if known else setup
 
 
 def is_full_size(architecture: Architecture) -> bool:

@@ -23,15 +23,19 @@ def _lines(record: dict[str, Any]) -> Iterator[str]:
     if parts := record.get("parts_gb"):
         yield from (f"{part:13}{_size(size)}" for part, size in parts.items() if size)
         yield f"{'planned peak':13}{_size(record['planned_peak_gb'])}"
+    if "room_gb" in record:
+        yield f"{'room':13}{_size(record['room_gb'])}  on {record['planned_for']}"
+    if record["pack"] == "none" and "room_gb" in record:
+        yield "No weight is packed. `--pack experts` plans what `nibble quantize` makes of a MoE."
     if "cards" in record:
-        yield f"Cards that hold it as planned above: {_cards(record)}"
+        yield f"GPUs that hold it: {_cards(record)}"
     if record.get("chosen"):
-        yield "\nThe cards that a run fits by its own choices"
-        yield "card   micro-batch  layers recomputed       peak"
+        yield "\nWhat a run chooses on each"
+        yield "GPU    micro-batch  layers recomputed       peak"
         for row in record["chosen"]:
             yield f"{row['card']:7}{row['tokens']:11}{row['recomputed_layers']:19}{_size(row['peak_gb'])}"
     if "leanest_layouts" in record:
-        yield f"\nThe leanest layouts, with recompute {recompute}\nranks  tp  ep etp       peak  cards"
+        yield "\nThe leanest layouts\nranks  tp  ep etp       peak  GPUs"
         for row in record["leanest_layouts"]:
             ways = "".join(f"{row[name]:4}" for name in record["layout"])
             yield f"{row['ranks']:5}{ways}{_size(row['peak_gb'])}  {_cards(row)}"

@@ -1,6 +1,9 @@
 """Moving a model's LoRA to and from an `Adapter`, which is the same under every parallel layout."""
 
+from collections.abc import Mapping
+
 import torch
+from torch import Tensor
 
 from nibble.checkpoint.adapter import Adapter
 from nibble.checkpoint.fingerprint import fingerprint
@@ -51,11 +54,15 @@ def apply_adapter(model: LanguageModel, adapter: Adapter) -> None:
             held.parameter.copy_(stored[name][held.shard.index])
 
 
-def extract_adapter(model: LanguageModel, base: str) -> Adapter:
-    """The factors as the forward pass rounds them. Every rank must call, and the first gets them."""
+def extract_adapter(model: LanguageModel, base: str, parts: Mapping[str, Tensor] | None = None) -> Adapter:
+    """The factors as the forward pass rounds them. Every rank must call, and the first gets them.
+
+    `parts` stand in for this rank's present factors.
+    """
     assert model.lora is not None
+    dtype = DTYPES[model.lora.dtype]
     whole = {
-        name: model.ranks.assemble(held.parameter.to(DTYPES[model.lora.dtype]), held.shard)
+        name: model.ranks.assemble((parts[name] if parts else held.parameter).to(dtype), held.shard)
         for name, held in model.trainable.items()
     }
     modules = dict.fromkeys(name.rpartition(".")[0] for name in whole)

@@ -1,5 +1,6 @@
 """A model's shape, free of its family's spelling, and the table of weights that follows from it."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +11,7 @@ from nibble.model.mixers.grouped_query import GroupedQueryAttention
 from nibble.model.mixers.interface import CacheLayout, Mixer
 from nibble.model.mixers.latent import Indexer, LatentAttention
 from nibble.model.rotary import Rotary
-from nibble.model.settings import ALL_LINEAR, LoraSettings, ParallelSettings
+from nibble.model.settings import ALL_LINEAR, ON_EXPERTS, LoraSettings, ParallelSettings
 from nibble.model.weight import Weight, within
 
 __all__ = [
@@ -158,6 +159,18 @@ class Architecture:
             return lora
         kinds = {module.rpartition(".")[2] for module in self._adaptable(lora)}
         return lora.model_copy(update={"targets": tuple(sorted(kinds))})
+
+    def complete_lora(self, lora: LoraSettings) -> LoraSettings:
+        """With this model's defaults for what was left unset. They never depend on the machine."""
+        lora = self.name_targets(lora)
+        routed = {name.rpartition(".")[2] for name, weight in self._adaptable(lora).items() if weight.experts}
+        defaults = ON_EXPERTS if routed & set(lora.targets) else {}
+        return lora.model_copy(update={k: v for k, v in defaults.items() if k not in lora.model_fields_set})
+
+    def lora_values(self, lora: LoraSettings) -> int:
+        """The parameters of the whole LoRA, on all ranks together."""
+        factors = (factor for pair in self.lora_factors(lora).values() for factor in pair)
+        return sum(math.prod(factor.shape) * (factor.experts or 1) for factor in factors)
 
     def lora_factors(self, lora: LoraSettings) -> dict[str, tuple[Weight, Weight]]:
         """The factors A and B of each adapted module. Experts that share a factor hold it as one expert."""

@@ -1,6 +1,6 @@
 """The model that the trainer trains and the embedded sampler drives."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -53,6 +53,8 @@ class LanguageModel(nn.Module):
         loader = Loader(source, architecture, settings, lora, seed)
         self.architecture, self.lora, self.ranks, self.held = architecture, lora, loader.ranks, loader.held
         self.dtype, self.replica, self.settings = loader.dtype, loader.replica, settings
+        self.recompute_plan: Callable[[int], int] | None = None
+        """How many layers to recompute for a micro-batch of so many tokens. Without it, the settings say."""
         self._frequencies = frequencies(architecture.attention.rotary, self.ranks.device)
         config = megatron_config(loader)
         self.embedding = tensor_parallel.VocabParallelEmbedding(
@@ -117,14 +119,22 @@ class LanguageModel(nn.Module):
         for layer, router in self.routers.items():
             router.replayed = None if routes_TLK is None else routes_TLK[:, layer].long()
         turns = rotations(context.positions, self._frequencies, attention.rotary.amplitude)
+        recomputed = self._recomputed_layers(length)
         if context.is_fused:
             from nibble.model.fused.trunk import walk
 
             scale = self.architecture.residual_scale
-            x_SD = walk(self.trunk, self._by_layer, x_S1D.squeeze(1), context, turns, scale, self.settings)
+            x_SD = walk(self.trunk, self._by_layer, x_S1D.squeeze(1), context, turns, scale, recomputed)
             return self.ranks.gather_tokens(x_SD, count)
+        for number, layer in enumerate(self.trunk.layers):
+            layer.is_recomputed = number < recomputed
         x_S1D = self.trunk(x_S1D, attention_mask=context, rotary_pos_emb=turns)
         return self.ranks.gather_tokens(x_S1D.squeeze(1), count)
+
+    def _recomputed_layers(self, tokens: int) -> int:
+        if self.recompute_plan:
+            return self.recompute_plan(tokens) * torch.is_grad_enabled()
+        return sum(map(self.settings.recomputes, range(self.architecture.layers))) * torch.is_grad_enabled()
 
     def decode(self, tokens_B: Tensor, step: Cached) -> Tensor:
         """The final hidden states of one token a row, with the published LoRA. `forward` is its oracle.

@@ -8,6 +8,7 @@ from nibble.model.adapters import apply_adapter, lora_of
 from nibble.model.families import read_architecture
 from nibble.model.language_model import LanguageModel
 from nibble.model.settings import LoraSettings, ModelSettings
+from nibble.system.progress import activity
 
 
 def load_model(
@@ -20,11 +21,13 @@ def load_model(
     """With neither `adapter` nor `lora`, the bare base."""
     checkpoint = Checkpoint.open(model)
     architecture = read_architecture(checkpoint.config)
-    lora = lora and architecture.name_targets(lora)
     stored = load_adapter(adapter).without_zeros() if adapter else None
     if stored:
-        lora = lora_of(stored, lora or LoraSettings())
-    loaded = LanguageModel(checkpoint, architecture, settings or ModelSettings(), lora, seed)
+        lora = lora_of(stored, architecture.name_targets(lora or LoraSettings()))
+    elif lora:
+        lora = architecture.complete_lora(lora)
+    with activity("loading the weights"):
+        loaded = LanguageModel(checkpoint, architecture, settings or ModelSettings(), lora, seed)
     loaded.spelling = checkpoint.spelling
     if stored:
         apply_adapter(loaded, stored)

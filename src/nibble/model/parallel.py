@@ -120,7 +120,7 @@ class Ranks:
             return part.detach().to("cpu", copy=True)
         whole = part.new_zeros(shard.whole_shape, device=self.device)
         if shard.is_first_copy:
-            whole[shard.index] = part.detach()
+            whole[shard.index] = part.detach().to(self.device)
         dist.reduce(whole, dst=0)
         return whole.cpu() if self.is_first else torch.empty(0)
 

@@ -7,12 +7,14 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 from nibble.settings import Settings
 
 ALL_LINEAR = "all-linear"
+ON_EXPERTS = {"rank": 8, "experts": "shared-outer"}
+"""The defaults of a LoRA on routed experts. See docs/measurements.md#the-default-lora."""
 
 
 class LoraSettings(Settings):
     rank: PositiveInt = 64
-    """Of each pair of factors. With `--adapter`, the adapter decides this, `alpha`, `targets` and
-    `experts`."""
+    """Of each pair of factors. Unset, a LoRA on routed experts takes 8. With `--adapter`, the adapter decides
+    this, `alpha`, `targets` and `experts`."""
     alpha: PositiveFloat = 64.0
     """The update is scaled by this over the rank."""
     targets: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
@@ -21,7 +23,7 @@ class LoraSettings(Settings):
     the head."""
     experts: Literal["each", "shared-outer", "none"] = "each"
     """`each` gives each routed expert a pair of factors. With `shared-outer`, a layer's experts share the
-    factor on the hidden side, which GLM-5.2 needs in order to fit. `none` leaves them alone."""
+    factor on the hidden side, and unset, a model with experts takes that. `none` leaves them alone."""
     dtype: Literal["bf16", "fp32"] = "bf16"
     """What the factors are rounded to, at each use and when saved."""
 
@@ -61,11 +63,11 @@ class ModelSettings(Settings):
     layouts: Literal[1, 2] = 1
     """Copies of each packed weight. `1` serves both passes, and `2` is the baseline for memory."""
     recompute: bool | None = None
-    """Keep only each layer's input for backward, and compute the rest again. Unset, `recomputed_layers`
-    decides."""
+    """Activation checkpointing: keep only each layer's input for backward, and compute the rest again. Unset,
+    `recomputed_layers` decides."""
     recomputed_layers: NonNegativeInt | None = None
-    """How many of the first layers are recomputed, where `recompute` is unset. If this is unset too, a run
-    takes it from the memory plan."""
+    """How many of the first layers are recomputed, where `recompute` is unset. If this is unset too, the
+    memory plan chooses for each micro-batch."""
     fused: bool = True
     """On a card, train with FlexAttention and fused kernels. See
     docs/reference/kernels.md#the-fused-training-step."""

@@ -2,7 +2,6 @@
 
 import ctypes
 import errno
-import filecmp
 import json
 import os
 import shutil
@@ -26,14 +25,18 @@ def atomic_path(path: Path, stale: Collection[str] = ()) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     # The suffix stays last, because some writers choose their format by it.
     draft = path.with_name(f".{path.stem}{DRAFT}{path.suffix}")
-    remove(draft)
     try:
+        remove(draft)
         yield draft
         _flush(draft)
         if draft.is_dir() and path.is_dir() and any(path.iterdir()):
             _replace_files(draft, path, stale)
         else:
             draft.replace(path)
+    except OSError as error:
+        if error.errno:  # A failed write names no file, and the draft's name means nothing to a user.
+            error.filename = os.fsdecode(error.filename or path).replace(str(draft), str(path))
+        raise
     finally:
         remove(draft)
 
@@ -63,6 +66,18 @@ def remove_from(folder: Path, names: Iterable[str]) -> None:
         folder.rmdir()
 
 
+def move_from(folder: Path, names: Collection[str], target: Path) -> None:
+    """Moves these files into the new folder `target`, by one rename if they are all that `folder` holds."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    present = [entry.name for entry in folder.iterdir()]
+    if set(present) <= set(names) and not folder.is_symlink():
+        folder.rename(target)
+        return
+    target.mkdir()
+    for name in set(present) & set(names):
+        shutil.move(folder / name, target / name)
+
+
 def _replace_files(draft: Path, folder: Path, stale: Collection[str]) -> None:
     """A rename cannot replace a folder that holds files, and two renames leave a moment with neither."""
     written = {file.name for file in draft.iterdir()}
@@ -85,8 +100,10 @@ def _replace_files(draft: Path, folder: Path, stale: Collection[str]) -> None:
 
 
 def _is_same(new: Path, old: Path) -> bool:
-    filecmp.clear_cache()  # It goes by size and time, which two quick saves can share.
-    return old.is_file() and filecmp.cmp(new, old, shallow=False)
+    if not old.is_file() or new.stat().st_size != old.stat().st_size:
+        return False
+    with new.open("rb") as one, old.open("rb") as other:  # filecmp's small reads would vie with training.
+        return all(block == other.read(len(block)) for block in iter(lambda: one.read(2**22), b""))
 
 
 def _exchange(one: Path, other: Path) -> None:

@@ -22,6 +22,7 @@ class Diverged(Refusal):
 class Optimizer:
     def __init__(self, model: LanguageModel, settings: TrainSettings) -> None:
         self.ranks, self.held, self.settings = model.ranks, model.trainable, settings
+        self.model = model
         self.parameters = [held.parameter for held in self.held.values()]
         self.adam = torch.optim.AdamW(
             self.parameters, settings.lr, settings.betas, weight_decay=settings.weight_decay, fused=True
@@ -31,6 +32,8 @@ class Optimizer:
             self.adam.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
         self._apart: dict[str, Sequence[Tensor]] = {}
         self.last_loss = 0.0
+        self.has_moved = False
+        """Set when the weights begin to change. Whoever knows them to be those of a whole step clears it."""
         self.skipped = 0
         """Updates that this process left out, since their loss or gradient was not finite."""
 
@@ -78,6 +81,7 @@ class Optimizer:
             if norm > self.settings.clip_grad:
                 torch._foreach_mul_(gradients, self.settings.clip_grad / norm)
             self.adam.param_groups[0]["lr"] = self.settings.rate(step)
+            self.has_moved = True
             self.adam.step()
             # A weight whose square overflows is as lost as one that is infinite.
             if not math.isfinite(self._norm([parameter.detach() for parameter in self.parameters])):
@@ -87,9 +91,12 @@ class Optimizer:
                 )
         else:
             self.skipped += 1
+        self.discard_gradients()
+        return {"grad_norm": norm, **norms}
+
+    def discard_gradients(self) -> None:
         self.adam.zero_grad()
         self._apart = {}
-        return {"grad_norm": norm, **norms}
 
     def _sum_over_ranks(self, gradients: Sequence[Tensor]) -> float:
         for gradient, held in zip(gradients, self.held.values(), strict=True):

@@ -1,7 +1,7 @@
 """The settings of `nibble sft` and `rl`."""
 
 import math
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -11,20 +11,19 @@ from nibble.sampling.engine.settings import EngineSettings
 from nibble.sampling.settings import Stop, TopK, TopP
 from nibble.sampling.sglang.settings import SglangSettings
 from nibble.tasks.settings import TaskSettings
+from nibble.train.tracker_settings import TrackerSettings
 
 LARGEST = 3e38  # In fp32.
+SAMPLES_A_STEP = 256
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Count = Annotated[int, Field(ge=1, le=2**24)]
 """Of things in one step. Without a limit, a slip would hang until memory ran out."""
 
 
-class TrainSettings(RowSettings):
-    may_change: ClassVar[tuple[str, ...]] = ()
-    """Which of a subclass's own settings a resumed run may have changed."""
-
+class TrainSettings(RowSettings, TrackerSettings):
     steps: PositiveInt = 100
-    """The step to train up to."""
+    """The step to train up to. With neither this nor `epochs`, SFT makes one pass over its data."""
     epochs: Annotated[float, Field(gt=0, le=2**24)] | None = None
     """Passes over the rows that are trained on, in place of `steps`. It may be a fraction. A step takes
     `batch_size` chats or `groups` prompts, and those that dynamic sampling adds are not counted. If `steps`
@@ -45,13 +44,13 @@ class TrainSettings(RowSettings):
     """How the rate falls to zero at `steps`, if at all. A cosine starts after the warm-up."""
     micro_batch_tokens: Count = 4096
     """Gradients accumulate over micro-batches of about this size. A sequence is never split. Unset, a model
-    with experts takes twice as many on a card that has room for them."""
+    with experts takes twice as many on a GPU that has room for them, and any model fewer where need be."""
     save_seconds: NonNegativeFloat = 300
     """The time between saves."""
+    keep_every: PositiveInt | None = None
+    """Keep the adapter of every Nth step, in `adapters/step-N`."""
     evaluate_every: PositiveInt = 20
     """Steps between evaluations of what is held out."""
-    trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
-    """Also log to `tensorboard`, `wandb` or both. Each needs the extra of its name."""
     model: ModelSettings = ModelSettings()
     """How the model is held."""
     lora: LoraSettings = LoraSettings()
@@ -78,17 +77,21 @@ class SftSettings(TrainSettings):
     batch_size: Count = 16
     """The chats in a step."""
 
+    def in_one_pass(self) -> Self:
+        """Unless the run's length was set."""
+        return (
+            self if self.model_fields_set & {"steps", "epochs"} else self.model_copy(update={"epochs": 1.0})
+        )
+
 
 class RlSettings(TrainSettings, TaskSettings):
     """The defaults are DAPO. GRPO is dynamic_sampling=false, clip_high=0.2 and token_level_loss=false."""
-
-    may_change = ("patience_seconds", *(f"engine.{name}" for name in EngineSettings.model_fields))
 
     lr: PositiveFloat = 1e-4
     group_size: Annotated[int, Field(ge=2, le=2**24)] = 16
     """Samples to a prompt."""
     groups: Count = 1
-    """Prompts to a step."""
+    """Prompts to a step. Unset, a run with `--data` takes enough for 256 samples, or all that it has."""
     updates: Count = 1
     """Optimizer steps on each batch. With one, clipping never acts."""
     temperature: PositiveFloat = 1.0
@@ -136,9 +139,9 @@ class RlSettings(TrainSettings, TaskSettings):
     max_lag: Annotated[int, Field(ge=0, le=1)] = 0
     """At 1, a step's first draw is made during the update before it. See
     docs/reference/sglang.md#drawing-while-training. It is refused with an environment."""
-    max_step_kl: PositiveFloat | None = None
-    """The most nats by which a step may move a sample, on average over its samples. See
-    docs/reference/training.md#bounding-a-step. We recommend 1."""
+    max_step_kl: PositiveFloat | None = 1.0
+    """The most nats by which a step may move a sample, or 64 tokens of a longer one, on average. `null` sets
+    no bound. See docs/reference/training.md#bounding-a-step."""
     importance_cap: Annotated[float, Field(ge=1, le=LARGEST)] = 2.0
     """The cap of truncated importance sampling, for the gap between sampler and trainer."""
     split_gradients: bool = True
@@ -167,6 +170,12 @@ class RlSettings(TrainSettings, TaskSettings):
         if self.overlong_tokens > self.max_tokens:
             raise ValueError(f"overlong_tokens cannot exceed max_tokens, which is {self.max_tokens}")
         return self
+
+    def filling_steps(self, prompts: int) -> Self:
+        """With the `groups` that suit a file of so many prompts, unless that was set."""
+        if "groups" in self.model_fields_set:
+            return self
+        return self.model_copy(update={"groups": min(-(-SAMPLES_A_STEP // self.group_size), prompts)})
 
     @property
     def extra_terms(self) -> int:

@@ -13,6 +13,7 @@ from nibble.model.load import load_model
 from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.tasks import Prompt
 from nibble.tasks.user import UserTask
+from nibble.train.budget import Budget
 from nibble.train.optimizer import Optimizer
 from nibble.train.rl.groups import Player
 from nibble.train.rl.update import Policy
@@ -24,7 +25,7 @@ from nibble.train.sft.loop import sft_step
 def grpo(work: Workload) -> dict[str, Any]:
     watch = Stopwatch(work.device)
     sizes = {"groups": work.groups, "group_size": work.group_size, "max_tokens": work.completion_tokens}
-    objective = {"dynamic_sampling": False, "clip_high": 0.2, "token_level_loss": False}
+    objective = {"dynamic_sampling": False, "clip_high": 0.2, "token_level_loss": False, "max_step_kl": None}
     settings = RlSettings.parse(_settings(work) | sizes | objective)
     model, optimizer, template = _open(work, settings)
     conversations = work.conversations(work.groups * (work.steps + 1))
@@ -47,12 +48,12 @@ def grpo(work: Workload) -> dict[str, Any]:
 def sft(work: Workload) -> dict[str, Any]:
     watch = Stopwatch(work.device)
     settings = SftSettings.parse(_settings(work) | {"batch_size": work.chats})
-    model, optimizer, template = _open(work, settings)
+    _, optimizer, template = _open(work, settings)
     conversations = work.conversations(work.chats * (work.steps + 1))
     data = SftData([Chat(messages, "") for messages in conversations], template, settings)
     losses = []
     for step in range(work.steps + 1):
-        losses.append(sft_step(step + 1, model, optimizer, data, settings)["loss"])
+        losses.append(sft_step(step + 1, Budget(optimizer), optimizer, data, settings)["loss"])
         watch.lap()
     tokens = work.chats * fmean(len(turn.prompt) + len(turn.completion) for [turn] in data.chats)
     return watch.figures() | _counts(optimizer, tokens) | {"mean_loss": fmean(losses)}
@@ -62,7 +63,13 @@ def _settings(work: Workload) -> dict[str, Any]:
     return {
         "lr": LR,
         "held_out": 0,
-        "lora": {"rank": work.rank, "alpha": work.rank, "targets": TARGETS, "dtype": work.dtype},
+        "lora": {
+            "rank": work.rank,
+            "alpha": work.rank,
+            "targets": TARGETS,
+            "dtype": work.dtype,
+            "experts": "each",
+        },
         "model": {"device": work.device, "dtype": work.dtype, "recompute": work.recompute},
     }
 

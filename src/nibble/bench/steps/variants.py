@@ -12,9 +12,6 @@ from nibble.errors import Refusal
 from nibble.memory.fit import CARD_RESERVE, room_here, with_micro_batch_chosen, with_recompute_chosen
 from nibble.memory.planner import GB
 from nibble.model.language_model import LanguageModel
-from nibble.model.layers.trunk import RecomputedLayer
-from nibble.model.megatron import TransformerLayer
-from nibble.model.settings import ModelSettings
 from nibble.settings import merge, parse_override
 from nibble.train.settings import SftSettings
 
@@ -58,7 +55,7 @@ class Variant:
     @contextmanager
     def applied(self, model: LanguageModel) -> Iterator[None]:
         before, limits = model.settings, self.room and self.shape.setup.device == "cuda"
-        _switch(model, self.shape.setup.settings.model)
+        model.settings = self.shape.setup.settings.model
         torch.cuda.empty_cache()
         if self.room and limits:
             free, whole = torch.cuda.mem_get_info()
@@ -67,12 +64,6 @@ class Variant:
         try:
             yield
         finally:
-            _switch(model, before)
+            model.settings = before
             if limits:
                 torch.cuda.set_per_process_memory_fraction(1.0)
-
-
-def _switch(model: LanguageModel, settings: ModelSettings) -> None:
-    model.settings = settings
-    for number, layer in enumerate(model.trunk.layers):
-        layer.__class__ = RecomputedLayer if settings.recomputes(number) else TransformerLayer

@@ -39,11 +39,11 @@ class Recipe:
     """A training step has this many sequences of this length."""
 
 
-ONE_CARD = Recipe({"lora": {"rank": 16, "alpha": 16}}, "experts", (16, 64, 256), 16, 1024)
+ONE_CARD = Recipe({"lora": {"rank": 16, "alpha": 16, "experts": "each"}}, "experts", (16, 64, 256), 16, 1024)
 RECIPES = {
     "glm52": Recipe(
         {
-            "lora": {"experts": "shared-outer"},
+            "lora": {"rank": 64, "experts": "shared-outer"},
             "model": {"recompute": True, "parallel": {"tp": 4, "ep": 4, "etp": 2}},
         },
         "all",

@@ -21,6 +21,7 @@ from nibble.system import files
 from nibble.system.progress import progress
 from nibble.system.provenance import provenance
 from nibble.system.records import holds_record
+from nibble.train.budget import Budget
 from nibble.train.optimizer import Optimizer
 from nibble.train.run.folder import FORMAT_VERSION
 from nibble.train.sft.data import SftData
@@ -61,7 +62,7 @@ def make_base(out: Path, chats: Sequence[Chat], settings: BaseSettings) -> None:
         optimizer = Optimizer(model, settings)
         with progress("base", settings.steps) as advance:
             for step in range(1, settings.steps + 1):
-                metrics = sft_step(step, model, optimizer, data, settings)
+                metrics = sft_step(step, Budget(optimizer), optimizer, data, settings)
                 if not math.isfinite(metrics["loss"]):
                     raise Refusal(f"pre-training diverged at step {step}; lower lr")
                 advance(note=f"step {step}  loss {metrics['loss']:.4g}")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 
 from nibble.model.context import Context
 from nibble.model.fused.kernels.norm import AddAndNorm
@@ -12,7 +12,6 @@ from nibble.model.fused.kernels.rotation import NormAndRotate
 from nibble.model.fused.mixture import feed_forward
 from nibble.model.fused.recompute import recomputed
 from nibble.model.layers.norm import NormOverHeads, RmsNorm
-from nibble.model.settings import ModelSettings
 
 
 def walk(
@@ -22,7 +21,7 @@ def walk(
     context: Context,
     turns: Tensor,
     scale: float,
-    settings: ModelSettings,
+    recomputed_layers: int,
 ) -> Tensor:
     """The final hidden states. `parameters` are each layer's, and `scale` multiplies what each block adds."""
 
@@ -39,7 +38,7 @@ def walk(
 
     added_SD = None
     for number, layer in enumerate(trunk.layers):
-        if settings.recomputes(number) and is_grad_enabled():
+        if number < recomputed_layers:
             # Added now, so that one tensor is kept.
             x_SD = x_SD if added_SD is None else x_SD.add(added_SD, alpha=scale)
             x_SD, added_SD = recomputed(partial(through, layer, None), x_SD, parameters[number])

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -31,16 +31,18 @@ MIXERS = {
 }
 
 
-class RecomputedLayer(TransformerLayer):
-    """Keeps only its input for backward.
+class Layer(TransformerLayer):
+    """If it `is_recomputed`, it keeps only its input for backward.
 
     Megatron's own recompute drops every gradient, silently, when that input needs none, as after a frozen
     embedding. It also cannot pass a `Context` along.
     """
 
+    is_recomputed = False
+
     def forward(self, *arguments: Any, **options: Any) -> Any:
         run = partial(self._forward_and_forget, **options)
-        if not is_grad_enabled():
+        if not self.is_recomputed:
             return run(*arguments)
         # Stopping early could leave one rank out of an exchange that the others enter.
         return checkpoint(run, *arguments, use_reentrant=False, preserve_rng_state=False, early_stop=False)
@@ -114,8 +116,7 @@ def _layer(loader: Loader, layer: int) -> ModuleSpec:
         mlp=partial(mlp, loader, architecture.mlp_name(layer)),
         mlp_bda=adder,
     )
-    kind = RecomputedLayer if loader.settings.recomputes(layer) else TransformerLayer
-    return ModuleSpec(kind, submodules=parts)
+    return ModuleSpec(Layer, submodules=parts)
 
 
 def _residual_adder(scale: float) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """The engine as RL's `Sampler`: groups of rollouts, dealt to the data-parallel ranks."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
@@ -8,14 +9,15 @@ import torch
 
 from nibble.errors import Refusal
 from nibble.model.language_model import LanguageModel
-from nibble.sampling import Answer, Asker, IsOver, Rollout, Sampling, check_prompt
-from nibble.sampling.engine.core import Engine
+from nibble.sampling import Asker, IsOver, Question, Rollout, Sampling, Watch, check_prompt
+from nibble.sampling.engine.core import Engine, Finished
 from nibble.sampling.engine.pages import pages_to_finish
 from nibble.sampling.engine.scheduler import Request
 from nibble.sampling.engine.settings import EngineSettings
 from nibble.sampling.engine.sizes import pages_to_sample
 
 STEPS_BETWEEN_EXCHANGES = 8
+FIRST_LENGTH = 16384
 
 
 class EmbeddedSampler:
@@ -35,6 +37,7 @@ class EmbeddedSampler:
         sampling: Sampling,
         seed: int,
         is_over: IsOver | None = None,
+        watch: Watch | None = None,
     ) -> list[list[Rollout]]:
         for prompt in prompts:  # Other replicas' too, so that all refuse together.
             check_prompt(prompt, self.engine.model.architecture.vocabulary)
@@ -58,30 +61,52 @@ class EmbeddedSampler:
             ]
             for request in mine:
                 engine.submit(request)
+            numbers = dict(zip(mine, shares[self.replica.number], strict=True))
+            groups: dict[int, dict[int, Rollout]] = defaultdict(dict)
             while engine.busy:
-                drawn.update(engine.step())
+                drawn.update(finished := engine.step())
+                if watch and self.ranks.is_first:
+                    for request, rollout in finished:
+                        groups[numbers[request] // count][numbers[request]] = rollout
+                    whole = [n for n, group in groups.items() if len(group) == count]
+                    watch({n: [rollout for _, rollout in sorted(groups.pop(n).items())] for n in whole})
         rollouts = self.replica.join([drawn[request] for request in mine])
         _check_finite(rollouts)
         return [rollouts[start : start + count] for start in range(0, total, count)]
 
     def converse(self, asker: Asker, episodes: int, longest: int) -> None:
-        """An episode stays with one replica, which has the pages of its earlier turns."""
+        """An episode stays with one replica, which has the pages of its earlier turns.
+
+        The engine's tables, and an indexer's work, grow with the length that it is opened for. So it is
+        opened anew, and reads the episodes again, when one of them has become very long.
+        """
         engine, share = self.engine, -(-episodes // self.ranks.dp)
         mine: dict[Request, int] = {}
-        answers: list[Answer] = []
-        with engine.open(longest - 1, share * pages_to_finish(longest), share):
-            while (questions := self.ranks.from_first(partial(asker.exchange, answers))) is not None:
-                for question in questions:
-                    check_prompt(question.tokens, engine.model.architecture.vocabulary)
-                    if question.episode // share == self.replica.number:
-                        request = Request(question.tokens, question.sampling, question.seed)
-                        mine[request] = question.episode
-                        engine.submit(request)
-                finished = []
-                for _ in range(STEPS_BETWEEN_EXCHANGES):
-                    finished += engine.step() if engine.busy else []
-                answers = self.replica.join([(mine.pop(request), rollout) for request, rollout in finished])
-                _check_finite([rollout for _, rollout in answers])
+        finished: Finished = []
+        questions, length = self.ranks.from_first(partial(asker.exchange, [])), FIRST_LENGTH
+        while questions is not None:
+            while length < min(_length_to_answer(questions), longest):
+                length *= 4
+            length = min(length, longest)
+            with engine.open(length - 1, share * pages_to_finish(length), share):
+                while questions is not None and min(_length_to_answer(questions), longest) <= length:
+                    for question in questions:
+                        check_prompt(question.tokens, engine.model.architecture.vocabulary)
+                        if question.episode // share == self.replica.number:
+                            request = Request(question.tokens, question.sampling, question.seed)
+                            mine[request] = question.episode
+                            engine.submit(request)
+                    for _ in range(STEPS_BETWEEN_EXCHANGES):
+                        finished += engine.step() if engine.busy else []
+                    answers = self.replica.join([(mine.pop(request), drawn) for request, drawn in finished])
+                    _check_finite([rollout for _, rollout in answers])
+                    questions, finished = self.ranks.from_first(partial(asker.exchange, answers)), []
+                while questions is not None and engine.busy:
+                    finished += engine.step()
+
+
+def _length_to_answer(questions: Sequence[Question]) -> int:
+    return max((len(question.tokens) + question.sampling.max_tokens for question in questions), default=0)
 
 
 def _check_finite(rollouts: Sequence[Rollout]) -> None:

@@ -2,27 +2,20 @@
 
 from typing import Any
 
-from nibble.train.rl.update import Policy
 from nibble.train.run.folder import Run
 
 
 class Best:
-    """Made before the run is entered, since it is saved and restored with it."""
-
-    def __init__(self, run: Run, policy: Policy) -> None:
-        self._run, self._policy, self._weights = run, policy, policy.snapshot()
-        for (name, held), tensor in zip(run.model.trainable.items(), self._weights, strict=True):
-            run.tensors[f"{name}.best"] = tensor, held.shard
+    def __init__(self, run: Run) -> None:
+        self._run = run
 
     def consider(self, step: int, reward: float, is_held_out: bool) -> None:
         """`reward` was earned by the present weights, with which `step` begins."""
-        best = self._run.counters.get("best")
-        if not best or best.get("held_out", False) != is_held_out or reward >= best["reward_mean"]:
-            self._run.counters["best"] = {"step": step, "reward_mean": reward, "held_out": is_held_out}
-            for tensor, parameter in zip(self._weights, self._run.optimizer.parameters, strict=True):
-                tensor.copy_(parameter.detach())
+        best = self._run.counters.get("best", {})
+        is_comparable = best.get("reward_mean") is not None and best.get("held_out", False) == is_held_out
+        if not is_comparable or reward >= best["reward_mean"]:
+            self._run.keep_best({"step": step, "reward_mean": reward, "held_out": is_held_out})
 
-    def write(self) -> dict[str, Any]:
-        with self._policy.as_it_was(self._weights):
-            self._run.write_adapter("best")
-        return self._run.counters["best"]
+    def write(self) -> dict[str, Any] | None:
+        self._run.write_best()
+        return self._run.counters.get("best")

@@ -1,6 +1,7 @@
 """A step's episodes, cut into micro-batches, as the objective's inputs. S counts episodes, and N tokens."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -8,7 +9,8 @@ from torch import Tensor
 from nibble.model.language_model import LanguageModel, Scores
 from nibble.model.truncation import Truncation
 from nibble.train.batches import MicroBatch, micro_batches
-from nibble.train.rl import objective
+from nibble.train.budget import Budget
+from nibble.train.rl import guard, objective
 from nibble.train.rl.credit import token_advantages
 from nibble.train.rl.trajectory import Group
 from nibble.train.settings import RlSettings
@@ -17,12 +19,18 @@ from nibble.train.settings import RlSettings
 class Experience:
     """Every rank has all the episodes, and scores the tokens of its own micro-batches."""
 
-    def __init__(self, model: LanguageModel, groups: Sequence[Group], settings: RlSettings) -> None:
+    def __init__(
+        self, model: LanguageModel, groups: Sequence[Group], settings: RlSettings, budget: Budget
+    ) -> None:
         self._ranks, self._settings, device = model.ranks, settings, model.ranks.device
         rollouts = [rollout for group in groups for rollout in group.rollouts]
         episodes = [trajectory for group in groups for trajectory in group.trajectories]
         examples = [example for episode in episodes for example in episode.examples()]
-        self._batches = micro_batches(model, examples, settings.micro_batch_tokens)
+        self._cut = cache(lambda count, tokens: micro_batches(model, examples[:count], tokens))
+        self._budget, self._examples = budget, len(examples)
+        self._watched = [
+            t for group in groups[: -(-len(groups) // guard.ONE_GROUP_IN)] for t in group.trajectories
+        ]
         # An episode that forgets its history is several sequences, which may lie in different micro-batches.
         self._may_be_split = len(examples) > len(episodes)
         lengths_S = torch.tensor([len(episode.tokens) for episode in episodes])
@@ -36,9 +44,14 @@ class Experience:
             lengths_S.to(device),
             torch.repeat_interleave(lengths_S).to(device),
         )
-        self._sampler_N = torch.tensor([p for rollout in rollouts for p in rollout.logprobs], device=device)
+        self._drawn_N = torch.tensor([p for rollout in rollouts for p in rollout.logprobs], device=device)
         self._before_truncation = rollouts[0].before_truncation
-        self._old_N, self._reference_N = torch.zeros_like(self._sampler_N), torch.zeros_like(self._sampler_N)
+        self._old_N, self._reference_N = torch.zeros_like(self._drawn_N), torch.zeros_like(self._drawn_N)
+        self._sampler_N = self._drawn_N.clone()
+
+    @property
+    def _batches(self) -> list[MicroBatch]:
+        return self._cut(self._examples, self._budget.tokens)
 
     @torch.no_grad()
     def take_reference(self) -> None:
@@ -59,7 +72,7 @@ class Experience:
             if is_first:
                 self._old_N[span] = logprobs.detach()
                 if self._before_truncation:
-                    self._sampler_N[span] -= log_kept
+                    self._sampler_N[span] = self._drawn_N[span] - log_kept
             if needs_episodes and not self._may_be_split:
                 log_ratios_S = self._log_ratios(batch, logprobs.detach())
             yield objective.Tokens(
@@ -75,11 +88,12 @@ class Experience:
 
     @torch.no_grad()
     def movement(self) -> float:
-        """The KL from the weights that the step began with, in nats an episode. All ranks get one value."""
-        total = self._old_N.new_zeros(())
-        for batch in self._batches:
-            total += objective.kl_estimate(self._old_N[batch.span], self._score(batch).logprobs).sum()
-        return float(self._ranks.total(total)) / self._ranks.tp / len(self._lengths_S)
+        """The KL of the first groups from the weights that the step began with. All ranks get one value."""
+        total, examples = self._old_N.new_zeros(()), sum(len(each.examples()) for each in self._watched)
+        old_N = self._old_N if self._ranks.dp == 1 else self.total(self._old_N)  # These are dealt anew.
+        for batch in self._cut(examples, self._budget.tokens):
+            total += objective.kl_estimate(old_N[batch.span], self._score(batch).logprobs).sum()
+        return float(self.total(total)) / guard.stretches(self._lengths_S[: len(self._watched)])
 
     def total(self, value: Tensor) -> Tensor:
         """Over every rank's micro-batches. Tensor ranks have the same ones."""

@@ -36,7 +36,7 @@ def restore(stored: Stored | None) -> list[list[Rollout]] | None:
 
 
 def mean_lag(groups: Sequence[Group], version: int) -> float:
-    return fmean(version - rollout.version for group in groups for rollout in group.rollouts)
+    return fmean([version - rollout.version for group in groups for rollout in group.rollouts] or [0])
 
 
 def _store(rollout: Rollout) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from nibble.model.families import read_architecture
 from nibble.model.load import load_model
 from nibble.tasks import Task
 from nibble.tasks.environment import EpisodicTask
+from nibble.train.budget import Plan
 from nibble.train.rl import lag
 from nibble.train.rl.best import Best
 from nibble.train.rl.groups import Player
@@ -18,30 +19,35 @@ from nibble.train.rl.journal import Journal
 from nibble.train.rl.prompts import RlData
 from nibble.train.rl.sampling import open_sampler
 from nibble.train.rl.update import Policy
-from nibble.train.run.folder import Run
+from nibble.train.run.folder import Inputs, Run
+from nibble.train.run.identity import digest
 from nibble.train.run.job import Job
 from nibble.train.settings import RlSettings
 
 
-def train_rl(job: Job, task: Task | EpisodicTask, settings: RlSettings) -> dict[str, Any]:
+def train_rl(
+    job: Job, task: Task | EpisodicTask, settings: RlSettings, plan: Plan | None = None
+) -> dict[str, Any]:
     """Returns what it writes to evaluation.json."""
     template = Template.from_settings(folder := locate(job.model), settings)
     if isinstance(task, EpisodicTask):
         _check_episodic(task, template, settings)
-    data = RlData(task, template, settings, read_architecture(read_json(folder / CONFIG)).max_positions)
+    positions = read_architecture(read_json(folder / CONFIG)).max_positions
+    data = RlData(task, template, settings, positions, plan.longest if plan else None)
+    settings = settings.filling_steps(len(data.prompts)) if job.data else settings
     settings = settings.lasting(len(data.prompts), settings.groups)
+    if plan:
+        plan.require_room(settings, data.longest)
     model = load_model(job.model, job.adapter, settings.model, settings.lora, settings.seed)
-    prompts = [
-        (list(map(dict, p.messages)), dict(p.columns), *["held out"] * p.held_out) for p in task.prompts
-    ]
-    inputs = {"the data": prompts, "the reward": task.source_digest}
-    run = Run("rl", job, settings, model, inputs, template, any(prompt.mended for prompt in task.prompts))
-    policy = Policy(model, run.optimizer, settings)
-    best = Best(run, policy)
+    digests = {"the data": data.digest, "the reward": digest(task.source_digest)}
+    inputs = Inputs(digests, len(data.prompts), template, any(prompt.mended for prompt in task.prompts))
+    run = Run("rl", job, settings, model, inputs, plan)
+    policy = Policy(model, run.optimizer, settings, run.budget)
     with run, open_sampler(job, model, run.optimizer, settings) as sampler:
         sampler.publish(run.step)
-        player = Player(sampler, template, task, settings, model, data.prompts, data.held_out)
-        journal = Journal(run, player, best)
+        bounded = settings.model_copy(update={"max_length": data.longest})
+        player = Player(sampler, template, task, bounded, model, data.prompts, data.held_out)
+        journal = Journal(run, player, Best(run))
         run.train(partial(take_step, player, policy, journal))
         return journal.close()
 
@@ -53,7 +59,7 @@ def take_step(player: Player, policy: Policy, journal: Journal, step: int) -> di
     ahead = lag.draw_ahead(player, journal.groups + len(drawn)) if player.settings.max_lag else None
     figures = journal.score(step, drawn)
     with player.stopwatch.timing("update"):
-        figures |= policy.update(step, kept)
+        figures |= policy.update(step, kept) if kept else {}
         player.sampler.publish(step)
     if ahead:
         figures |= journal.keep_ahead(ahead(), lag.mean_lag(kept, step - 1))

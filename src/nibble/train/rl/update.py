@@ -1,13 +1,16 @@
 """One RL update: the objective, applied to a step's groups."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from nibble.model.determinism import repeatable
 from nibble.model.language_model import LanguageModel
+from nibble.train.budget import Budget
 from nibble.train.optimizer import Optimizer
 from nibble.train.rl import objective
 from nibble.train.rl.experience import Experience
@@ -17,8 +20,11 @@ from nibble.train.settings import RlSettings
 
 
 class Policy:
-    def __init__(self, model: LanguageModel, optimizer: Optimizer, settings: RlSettings) -> None:
+    def __init__(
+        self, model: LanguageModel, optimizer: Optimizer, settings: RlSettings, budget: Budget | None = None
+    ) -> None:
         self.model, self.optimizer, self.settings = model, optimizer, settings
+        self._budget = budget or Budget(optimizer)
         self.reference = self.snapshot() if settings.kl_coefficient else []
         """The KL term pulls towards the adapter that the run started from."""
 
@@ -26,13 +32,14 @@ class Policy:
         return [parameter.detach().to("cpu", copy=True) for parameter in self.optimizer.parameters]
 
     @contextmanager
-    def as_it_was(self, snapshot: Sequence[Tensor]) -> Iterator[None]:
-        present = self.snapshot()
+    def _as_reference(self) -> Iterator[None]:
+        present, self.optimizer.has_moved = self.snapshot(), True
         try:
-            self._assign(snapshot)
+            self._assign(self.reference)
             yield
         finally:
             self._assign(present)
+            self.optimizer.has_moved = False
 
     def update(self, step: int, groups: Sequence[Group]) -> dict[str, float]:
         """Takes `updates` optimizer steps. The figures are those of the first, which is on-policy."""
@@ -40,25 +47,29 @@ class Policy:
             return self._update(step, groups)
 
     def _update(self, step: int, groups: Sequence[Group]) -> dict[str, float]:
-        settings, experience = self.settings, Experience(self.model, groups, self.settings)
+        settings, experience = self.settings, Experience(self.model, groups, self.settings, self._budget)
         if settings.kl_coefficient:
-            with self.as_it_was(self.reference):
-                experience.take_reference()
+            with self._as_reference():
+                self._budget.attempt(experience.take_reference)
         # With no gradient, a step would only wear down Adam's estimates and make a later one too large.
         if not (experience.has_advantages or settings.extra_terms):
             with torch.no_grad():
-                figures = self._accumulate(experience, is_first=True)
+                figures = self._budget.attempt(lambda: self._accumulate(experience, is_first=True))
             return figures | {"grad_norm": 0.0, "policy_grad_norm": 0.0}
+        began = time.monotonic()
         before = self.snapshot() if settings.max_step_kl else []
+        copying = time.monotonic() - began
         figures = self._descend(step, experience, is_first=True)
         for _ in range(settings.updates - 1):
             figures["clipped"] = self._descend(step, experience, is_first=False)["clipped"]
         if bound := settings.max_step_kl:
-            figures |= shrink_update(self.optimizer.parameters, before, experience.movement, bound)
+            began, movement = time.monotonic(), partial(self._budget.attempt, experience.movement)
+            figures |= shrink_update(self.optimizer.parameters, before, movement, bound)
+            figures["bound_seconds"] = round(copying + time.monotonic() - began, 3)
         return figures
 
     def _descend(self, step: int, experience: Experience, is_first: bool) -> dict[str, float]:
-        figures = self._accumulate(experience, is_first)
+        figures = self._budget.attempt(lambda: self._accumulate(experience, is_first))
         figures |= self.optimizer.step(step, figures["loss"])
         if not self.settings.extra_terms:
             figures["policy_grad_norm"] = figures["grad_norm"]
@@ -66,7 +77,7 @@ class Policy:
 
     def _accumulate(self, experience: Experience, is_first: bool) -> dict[str, float]:
         """The loss with its figures, and where they are enabled, its gradients."""
-        sums = torch.zeros(4, device=self.model.ranks.device)
+        sums = torch.zeros(5, device=self.model.ranks.device)
         for tokens in experience.scored(is_first):
             terms = objective.loss_terms(tokens, self.settings)
             loss = torch.stack(list(terms.values())).sum()
@@ -76,10 +87,12 @@ class Policy:
                 loss.backward()
             gap = (tokens.old_logprobs - tokens.sampler_logprobs).abs().sum()
             clipped = objective.is_clipped(tokens, self.settings).sum()
-            sums += torch.stack((loss, tokens.entropy.sum(), gap, clipped)).detach()
+            kl = objective.kl_estimate(tokens.logprobs.detach(), tokens.reference_logprobs).sum()
+            sums += torch.stack((loss, tokens.entropy.sum(), gap, clipped, kl)).detach()
         total, *others = experience.total(sums).tolist()
-        entropy, mean_gap, share = (value / experience.count for value in others)
+        entropy, mean_gap, share, mean_kl = (value / experience.count for value in others)
         figures = {"loss": total, "entropy": entropy, "logprob_gap": mean_gap}
+        figures |= {"kl": mean_kl} if self.settings.kl_coefficient else {}
         return figures if is_first else figures | {"clipped": share}
 
     @torch.no_grad()

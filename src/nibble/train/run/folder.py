@@ -1,35 +1,49 @@
 """A training folder while a run owns it: it takes the steps, and logs, saves and restores them."""
 
 import atexit
+import json
 import time
+import traceback
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 
-from nibble.checkpoint.adapter import is_trained_here, save_adapter, trained_template
+from nibble.checkpoint.adapter import trained_template
 from nibble.data.template import Template
 from nibble.errors import Refusal
-from nibble.model.adapters import extract_adapter
 from nibble.model.language_model import LanguageModel
-from nibble.system import files
-from nibble.system.heap import return_large_blocks
-from nibble.system.progress import notice, progress
-from nibble.system.provenance import provenance
-from nibble.train.optimizer import Diverged, Optimizer
+from nibble.model.loader import DTYPES
+from nibble.system.progress import activity, notice, progress
+from nibble.system.terminal import unbreakable_output
+from nibble.train.budget import Budget, Plan, is_out_of_memory
+from nibble.train.optimizer import Optimizer
 from nibble.train.run import ownership, state
-from nibble.train.run.identity import Identity
+from nibble.train.run.identity import REWARD, Changes, Identity
 from nibble.train.run.job import Job
-from nibble.train.run.log import as_line, costs, summary
+from nibble.train.run.log import costs, summary
+from nibble.train.run.records import FORMAT_VERSION, Records
 from nibble.train.run.samples import Samples
+from nibble.train.run.saving import Saves
 from nibble.train.run.skips import Skips
 from nibble.train.run.stopping import StopRequest, leave_ranks
 from nibble.train.run.trackers import Tracker, numbers, open_trackers
 from nibble.train.settings import TrainSettings
 
-FORMAT_VERSION = 1
+__all__ = ["FORMAT_VERSION", "Inputs", "Run"]
+
+SECONDS_BETWEEN_TRIES = 60
+
+
+class Inputs(NamedTuple):
+    """What is trained on. A resumed run must have the same."""
+
+    digests: Mapping[str, str]
+    rows: int
+    template: Template
+    mended: bool = False
+    """Release 0.1 read the same data file into other rows."""
 
 
 class Run:
@@ -39,172 +53,220 @@ class Run:
         job: Job,
         settings: TrainSettings,
         model: LanguageModel,
-        inputs: Mapping[str, Any],
-        template: Template | None = None,
-        mended: bool = False,
+        inputs: Inputs,
+        plan: Plan | None = None,
+        has_best: bool = True,
     ) -> None:
-        """`inputs` are what is trained on, by name. A resumed run must have the same.
-
-        `mended` says that release 0.1 read the same data file into other rows.
-        """
-        self._template = template
+        assert model.lora
         self.kind, self.job, self.model, self.ranks = kind, job, model, model.ranks
         self.settings = settings.model_copy(update={"lora": model.lora})
-        self.optimizer = Optimizer(model, settings)
-        self.tensors = self.optimizer.tensors()
+        self.optimizer, self._plan = Optimizer(model, settings), plan
+        self.budget = Budget(self.optimizer, plan)
         self.counters: dict[str, Any] = {}
-        """These two are saved and restored. A loop adds its own before it enters."""
-        self.samples = Samples(job.out, self.counters)
-        self.step = self._saved_step = 0
-        self._skips, self._stop = Skips(self.optimizer, self.counters), StopRequest()
+        """Saved and restored. They must be such as JSON can hold."""
+        self.samples, self.step = Samples(job.out, self.counters), 0
+        self._best = {
+            name: torch.zeros(held.parameter.shape, dtype=DTYPES[model.lora.dtype])
+            for name, held in (model.trainable if has_best else {}).items()
+        }
+        self._tensors = self.optimizer.tensors()
+        self._tensors |= {name + state.BEST: (x, model.held[name].shard) for name, x in self._best.items()}
+        template = inputs.template.arguments
         earlier = trained_template(job.adapter) if job.adapter else None
-        if template and earlier and self.ranks.is_first and not _agrees(earlier, template.arguments):
-            notice(
+        if earlier and not _agrees(earlier, template):
+            self._say(
                 f"Warning: {job.adapter} was trained with other template settings than this run has; "
                 f"its template_options were {earlier['options']}."
             )
-        self._identity = Identity(kind, job, self.settings, inputs, template, mended)
+        self._identity = Identity(kind, job, self.settings, *inputs)
         self._states = self._identity.keyed_folder(job.states) if job.states else job.out / "state"
-        self._log = job.out / ownership.LOG
-        self._replaces_a_run = self._has_stopped = False
+        self._saves, self._records = Saves(job, model, self._states, template), Records(job, self.samples)
+        self._skips, self._stop = (
+            Skips(self.optimizer, self.counters),
+            StopRequest(self._is_still_before_step),
+        )
+        self._counters_before: str | None = None
+        """As they were when the step under way began."""
+        self._replaces_a_run = self._has_stopped = self._best_is_written = False
         self._exits = ExitStack()
         self._trackers: list[Tracker] = []
 
     def __enter__(self) -> Self:
         atexit.unregister(leave_ranks)
         with ExitStack() as exits:
+            exits.enter_context(unbreakable_output())
             if self.ranks.is_first:
-                ownership.require_own(self.job, self.kind)
+                ownership.require_own(self.job, self.kind, bool(self._best), bool(self.settings.keep_every))
                 exits.enter_context(ownership.lock(self.job.out))
             self.ranks.agree(torch.zeros(1))  # The others wait for that.
-            log = "" if self.job.fresh else self._resume()
+            with activity("reading the saved state"):
+                log = "" if self.job.fresh else self._resume()
             if self.ranks.is_first:
-                self._trackers = open_trackers(self.job.out, self.settings, self.step, exits)
+                self._trackers = open_trackers(self.job.out, self.settings, self.step, exits, self.counters)
                 # Much can still refuse this run, so an earlier one stays until the first step is taken.
                 self._replaces_a_run = not self.step and ownership.holds_run(self.job.out)
                 if not self._replaces_a_run:
                     self._start_folder(log)
             self._stop.listen(exits)
+            exits.callback(self._saves.close)
             self._exits = exits.pop_all()
         return self
 
     def __exit__(self, error: Any, *_: Any) -> None:
         with self._exits:
-            if error is None and self.job.states and self.ranks.is_first:
-                state.remove_states(self._states)
+            self._saves.wait()
+            if error is None:
+                self._saves.require_written()
+                if self.job.states and self.ranks.is_first:
+                    state.remove_states(self._states)
         # Only where all ranks end together. One that failed alone would wait for the others, and they for it.
         if self.ranks.size > 1 and (error is None or self._has_stopped):
             atexit.register(leave_ranks)
 
     def train(self, take_step: Callable[[int], Mapping[str, Any]]) -> None:
-        """Takes the steps that are left, logs each, and leaves the adapter in the folder."""
-        if self.ranks.device.type == "cpu" and self.model.settings.recomputes(0):
-            return_large_blocks()
-        last_save = time.monotonic()
-        with progress(self.kind, self.settings.steps, self.step) as advance:
-            while self.step < self.settings.steps:
-                began = time.monotonic()
-                try:
-                    metrics = dict(take_step(self.step + 1))
-                except Diverged:
-                    raise
-                except Refusal:  # A reward or a sampler failed, which is before a step changes anything.
-                    self._save()
-                    raise
-                if self._replaces_a_run:
-                    self._start_folder("")
-                self.step += 1
-                self._skips.count(self.step, metrics)
-                spent = costs(metrics["tokens"], time.monotonic() - began, self.ranks.device)
-                self._write(line := {"step": self.step, **metrics, **spent})
-                advance(note=summary(line))
+        """Takes the steps that are left, and logs each. The last save is whole once the run has been left."""
+        settings, last_save = self.settings, time.monotonic()
+        with progress(self.kind, settings.steps, self.step) as advance:
+            while self.step < settings.steps:
+                advance(note=summary(self._take(take_step)))
                 self._skips.require_few()
                 # Weights that give no finite loss must not push out the states that led to them.
-                is_sound = self._skips.is_sound
-                due = is_sound and time.monotonic() - last_save >= self.settings.save_seconds
+                is_sound, pause = self._skips.is_sound, settings.save_seconds
+                if is_sound and settings.keep_every and self.step % settings.keep_every == 0:
+                    self._saves.adapter(f"{ownership.KEPT}/step-{self.step}")
+                pause = min(pause, SECONDS_BETWEEN_TRIES) if self._saves.has_failed else pause
+                due = time.monotonic() - last_save >= pause and not (pause and self._saves.is_busy)
+                due &= is_sound and self.ranks.is_first and self.step < settings.steps
                 stop, due = self.ranks.total(torch.tensor([self._stop.signal, due])).tolist()
-                if stop or due:
-                    self._save()
-                    if is_sound:
-                        self.write_adapter("adapter")
-                    last_save = time.monotonic()
                 if stop:
-                    notice(f"Saved step {self.step}. The same command resumes from there.")
-                    self._has_stopped = True
-                    raise SystemExit(self._stop.status)
-        if not self.job.states:
-            self._save()
+                    self._save_and_stop()
+                if due:
+                    self._save()
+                    last_save = time.monotonic()
+        self._save(with_state=not self.job.states)
         if not self._skips.is_sound:
+            self.ranks.from_first(self._saves.wait)
             raise Refusal("the last weights give a loss that is not finite, so they are no adapter; lower lr")
-        self.write_adapter("adapter")
 
-    def write_adapter(self, name: str) -> None:
-        adapter = extract_adapter(self.model, self.job.model)
+    def keep_best(self, record: dict[str, Any]) -> None:
+        """The present weights are the best so far. `record` says by what."""
+        self.counters["best"], self._best_is_written = record, False
+        for name, tensor in self._best.items():
+            tensor.copy_(self.model.held[name].parameter.detach().to(tensor.dtype))
+
+    def write_best(self) -> None:
+        if "best" in self.counters and not self._best_is_written:
+            self._saves.adapter("best", self._best)
+            self._best_is_written = True
+
+    def _take(self, take_step: Callable[[int], Mapping[str, Any]]) -> dict[str, Any]:
+        """Returns the step's line of the log."""
+        began, self.optimizer.has_moved = time.monotonic(), False
+        self._counters_before = json.dumps(self.counters)
+        try:
+            metrics = dict(take_step(self.step + 1))
+            self._counters_before = None
+        except BaseException as error:
+            self._fail(error)
+        if self._replaces_a_run:
+            self._start_folder("")
+        self.step += 1
+        self._skips.count(self.step, metrics)
+        spent = costs(metrics["tokens"], time.monotonic() - began, self.ranks.device)
+        line = {"step": self.step, **metrics, "lr": self.settings.rate(self.step), **spent}
         if self.ranks.is_first:
-            adapter = replace(
-                adapter.without_zeros(), template=self._template.arguments if self._template else None
-            )
-            if not is_trained_here(self.job.out / name):
-                raise Refusal(f"someone put another adapter in {self.job.out / name}; move it, and run again")
-            save_adapter(self.job.out / name, adapter, is_own=True)
+            self._records.add(line)
+            for track in self._trackers:
+                track(self.step, numbers(line))
+        return line
+
+    def _is_still_before_step(self) -> bool:
+        """Whether a step is under way that has not yet changed a weight."""
+        return self._counters_before is not None and not self.optimizer.has_moved
+
+    def _fail(self, error: BaseException) -> NoReturn:
+        """Saves the finished steps first. Of several ranks, only a refusal is known to reach them all."""
+        failure = self.budget.shortage(self.step + 1, error) if is_out_of_memory(error) else error
+        can_save = self._is_still_before_step() and (self.ranks.size == 1 or isinstance(error, Refusal))
+        before, self._counters_before = self._counters_before, None
+        if can_save and before and self.step:
+            traceback.clear_frames(error.__traceback__)  # They hold the step's memory.
+            self.optimizer.discard_gradients()
+            best = {key: self.counters[key] for key in self.counters.keys() & {"best"}}
+            self.counters.clear()
+            self.counters.update(json.loads(before) | best)
+            self._save()
+            self.ranks.from_first(self._saves.wait)
+            if not self._saves.has_failed:
+                self._say_how_to_resume()
+        if failure is error:
+            raise error
+        raise failure from None
+
+    def _save_and_stop(self) -> NoReturn:
+        self._save()
+        # torchrun ends all ranks when one exits, so the others wait for the writing.
+        self.ranks.from_first(self._saves.require_written, passed=OSError)
+        self._say_how_to_resume()
+        self._has_stopped = True
+        raise SystemExit(self._stop.status)
+
+    def _say_how_to_resume(self) -> None:
+        without = " without --fresh" * self.job.fresh
+        self._say(f"Saved step {self.step}. The same command{without} resumes from there.")
+
+    def _save(self, with_state: bool = True) -> None:
+        with self._saves.saving(self.step):
+            if with_state and self.ranks.agree(torch.tensor([int(self.step > self._saves.step)])):
+                record: dict[str, Any] = {"identity": self._identity.fixed, "given": self.job.given}
+                record |= {"updates": self.optimizer.updates, "counters": self.counters}
+                self._saves.state(self.step, self._tensors, record, self._records.log)
+            if self._skips.is_sound:
+                self._saves.adapter("adapter")
+            self.write_best()
 
     def _resume(self) -> str:
         """Restores the latest state, if there is one, and returns its log."""
         if not (latest := state.latest_state(self._states)):
             return ""
         folder, record = latest
-        self._identity.require_same(record["identity"])
+        changes = self._identity.changes_from(record["identity"])
         if record["step"] > self.settings.steps:
-            raise Refusal(f"{self.job.out} is already at step {record['step']}; ask for as many, or --fresh")
-        state.load_tensors(folder, self.tensors)
-        self.step = self._saved_step = record["step"]
+            raise Refusal(f"{self.job.out} is already at step {record['step']}; ask for at least as many")
+        state.load_tensors(folder, self._tensors)
+        self.step = self._saves.step = record["step"]
         self.optimizer.updates = record["updates"]
         self.counters.update(record["counters"])
-        notice(f"Resuming after step {self.step}.")
-        return (folder / self._log.name).read_text(encoding="utf-8")
+        self._say(f"Resuming after step {self.step}.")
+        if changes:
+            self._take_changes(changes)
+        return (folder / ownership.LOG).read_text(encoding="utf-8")
+
+    def _take_changes(self, changes: Changes) -> None:
+        for name, (old, new) in changes.items():
+            change = {"after_step": self.step, "name": name, "from": old, "to": new}
+            self.counters.setdefault("changes", []).append(change)
+            self._say(f"From here on, {name} is {new!r}. It was {old!r}.")
+        self.counters.pop("ahead", None)  # Samples that were drawn ahead, under the earlier settings.
+        if REWARD in changes:  # What the earlier reward chose and measured says nothing now.
+            self.keep_best({"step": self.step + 1, "reward_mean": None, "held_out": False})
+            self.counters["before"] = None
+            self.write_best()
 
     def _start_folder(self, log: str) -> None:
         self._replaces_a_run = False
         if not self.step:
-            ownership.clear_results(self.job)
+            if aside := ownership.make_way(self.job):
+                notice(f"The run that was in {self.job.out} is now in {aside}.")
             state.remove_states(self._states)
-        record = {
-            "format_version": FORMAT_VERSION,
-            "kind": self.kind,
-            "seed": self.settings.seed,
-            "model": self.job.model,
-            "adapter": self.job.adapter and str(self.job.adapter),
-            "data": self.job.data and str(self.job.data),
-            "eval_data": self.job.eval_data and str(self.job.eval_data),
-            "reward": self.job.reward,
-            "digests": self._identity.digests,
-            "ranks": self.ranks.size,
-            **provenance(),
-            "settings": self.settings.model_dump(mode="json"),
-        }
-        files.write_json(self.job.out / ownership.RECORD, record)
-        files.write_text(self._log, log)
-        if self.step:  # The file may be of steps after the state.
-            self.samples.write()
+        plan = self._plan and {"room_gb": round(self._plan.room / 1e9, 1), "longest": self._plan.longest}
+        more = {"digests": self._identity.digests, "ranks": self.ranks.size, "plan": plan}
+        self._records.begin(self.kind, self.settings, log, **more, changes=self.counters.get("changes", []))
 
-    def _save(self) -> None:
-        if self.step > self._saved_step:
-            record = {
-                "identity": self._identity.fixed,
-                "updates": self.optimizer.updates,
-                "counters": self.counters,
-            }
-            state.save_state(self._states, self.step, self.tensors, record, self._log, self.ranks)
-            self._saved_step = self.step
-
-    def _write(self, metrics: Mapping[str, Any]) -> None:
+    def _say(self, text: str) -> None:
         if self.ranks.is_first:
-            with self._log.open("a", encoding="utf-8") as log:
-                log.write(as_line(metrics))
-            self.samples.write()
-            for track in self._trackers:
-                track(self.step, numbers(metrics))
+            notice(text)
 
 
 def _agrees(part: Mapping[str, Any], whole: Mapping[str, Any]) -> bool:
-    return all(whole[key] == value for key, value in part.items())
+    return all(whole.get(key) == value for key, value in part.items())

@@ -2,40 +2,45 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from nibble.checkpoint import locate
 from nibble.checkpoint.folder import CONFIG, read_json
+from nibble.data.settings import RowSettings
 from nibble.data.template import Template
 from nibble.errors import Refusal
 from nibble.settings import flatten
 from nibble.system.progress import notice
+from nibble.tasks.settings import TaskSettings
 from nibble.train.run.job import Job
+from nibble.train.run.stored import FORMER_DEFAULTS
 from nibble.train.settings import TrainSettings
+from nibble.train.tracker_settings import TrackerSettings
 
 # These change how long a run goes on or how it is laid out, and not what it computes.
-MAY_CHANGE = (
-    "steps",
-    "epochs",
-    "save_seconds",
-    "micro_batch_tokens",
-    "scratch_gb",
-    "model.recompute",
-    "model.recomputed_layers",
-    "model.device",
-    "model.fused",
-    "model.deterministic",
-    "trackers",
-    "reward_seconds",
-    "accept_new_reward",
+FREE = (
+    *("steps", "epochs", "save_seconds", "keep_every", "accept_new_reward", *TrackerSettings.model_fields),
+    *(TaskSettings.model_fields.keys() - {"solved_reward"}),
+    *("micro_batch_tokens", "scratch_gb", "patience_seconds", "engine", "sglang"),
+    *("model.recompute", "model.recomputed_layers", "model.device", "model.fused", "model.deterministic"),
+    *("model.parallel", "mario.engine"),
+)
+ROWS = "the count of rows that fit max_length"
+# The saved tensors, or the run's place in its data, mean nothing under other values of these.
+FIXED = (
+    *("command", "seed", "lora", "batch_size", "group_size", "mario", ROWS),
+    *(RowSettings.model_fields.keys() - {"max_length"}),
 )
 REWARD = "the reward's content"
 DATA = "the data's content"
 SAMPLES_A_FILE = 32
 SAMPLE_BYTES = 2**16
+
+Changes = dict[str, tuple[Any, Any]]
+"""What each was, and what it is."""
 
 _NOTES = ("transformers_version", "_name_or_path")
 
@@ -46,7 +51,8 @@ class Identity:
         kind: str,
         job: Job,
         settings: TrainSettings,
-        inputs: Mapping[str, Any],
+        inputs: Mapping[str, str],
+        rows: int,
         template: Template | None,
         mended: bool,
     ) -> None:
@@ -55,18 +61,23 @@ class Identity:
             "the base": folder_digest(locate(job.model)),
             "the starting adapter": folder_digest(job.adapter) if job.adapter else None,
             **(model_inputs(locate(job.model), template) if template else {}),
-            **{name: digest(value) for name, value in inputs.items()},
+            **inputs,
         }
-        self.fixed = identity(kind, settings, self.digests)
+        self.fixed = identity(kind, settings, self.digests) | {ROWS: rows}
 
-    def require_same(self, saved: Mapping[str, Any]) -> None:
+    def changes_from(self, saved: Mapping[str, Any]) -> Changes:
+        """Refuses any that would not leave the saved state valid."""
         changes = self._changes(saved)
-        only_the_reward = list(changes) == [REWARD]
-        if changes and not (only_the_reward and getattr(self._settings, "accept_new_reward", False)):
-            remedy = "--fresh starts over" + (
-                ", and accept_new_reward=true goes on" if only_the_reward else ""
+        barred = [name for name in changes if _is_among(name, FIXED) or name.endswith("'s content")]
+        if barred and not (barred == [REWARD] and getattr(self._settings, "accept_new_reward", False)):
+            found = "; ".join("{} was {!r} and is {!r}".format(name, *changes[name]) for name in barred)
+            raise Refusal(
+                f"{self._out} holds another run: {found}. "
+                + "accept_new_reward=true goes on with this reward. " * (barred == [REWARD])
+                + f"To go on from its weights, give --adapter {self._out / 'adapter'} and a new --out. "
+                "--fresh starts over, and sets that run aside"
             )
-            raise Refusal(f"{self._out} holds another run: {'; '.join(changes.values())}. {remedy}")
+        return changes
 
     def keyed_folder(self, states: Path) -> Path:
         """An earlier release hashed fewer settings and inputs, so its states are found by their records."""
@@ -77,8 +88,9 @@ class Identity:
                     return keyed
         return states / digest([self.fixed, self._settings.steps])
 
-    def _changes(self, saved: Mapping[str, Any]) -> dict[str, str]:
-        changes = differences(saved, self.fixed, identity(self._kind, type(self._settings)(), {}))
+    def _changes(self, saved: Mapping[str, Any]) -> Changes:
+        defaults = identity(self._kind, type(self._settings)(), {}) | FORMER_DEFAULTS
+        changes = differences(saved, self.fixed, defaults)
         if self._mended and "the tokenizer's content" not in saved and DATA in changes:
             del changes[DATA]
             notice(
@@ -90,29 +102,30 @@ class Identity:
 
 def identity(kind: str, settings: TrainSettings, inputs: Mapping[str, str | None]) -> dict[str, Any]:
     fixed = {
-        key: value
-        for key, value in flatten(settings.model_dump(mode="json"))
-        if key not in MAY_CHANGE + settings.may_change and not key.startswith(("model.parallel.", "sglang."))
+        key: value for key, value in flatten(settings.model_dump(mode="json")) if not _is_among(key, FREE)
     }
     fixed["chat_template"] = fixed.get("chat_template") and "a file"  # It may move. Its text is an input.
     return {"command": kind, **fixed, **{f"{name}'s content": value for name, value in inputs.items()}}
 
 
-def differences(
-    saved: Mapping[str, Any], now: Mapping[str, Any], defaults: Mapping[str, Any]
-) -> dict[str, str]:
+def differences(saved: Mapping[str, Any], now: Mapping[str, Any], defaults: Mapping[str, Any]) -> Changes:
     """A setting newer than the saved state counts there as its default, and such an input as equal."""
 
     def is_option(key: str) -> bool:  # These come and go by the user's choice.
-        return key.startswith("template_options.")
+        return key.startswith(("template_options.", "columns."))
 
     newer = {key: defaults.get(key, now[key]) for key in now if not is_option(key)}
     saved = {**newer, **saved}
     return {
-        key: f"{key} was {saved.get(key)!r} and is {now.get(key)!r}"
+        key: (saved.get(key), now.get(key))
         for key in (*now, *filter(is_option, saved))
         if saved.get(key) != now.get(key) or (key in saved) != (key in now)
     }
+
+
+def _is_among(name: str, names: Collection[str]) -> bool:
+    """A section stands for all of its settings."""
+    return any(name == other or name.startswith(f"{other}.") for other in names)
 
 
 def model_inputs(folder: Path, template: Template) -> dict[str, str]:

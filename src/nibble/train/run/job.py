@@ -20,3 +20,5 @@ class Job:
     reward: str | None = None
     eval_data: Source | None = None
     """These three name the inputs in run.json."""
+    given: tuple[str, ...] = ()
+    """The settings that were set, as against those left to a default or to the plan."""

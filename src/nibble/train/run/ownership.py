@@ -1,9 +1,11 @@
 """Which files in a training folder are nibble's. No other is ever replaced or removed."""
 
 import fcntl
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 from nibble.checkpoint import adapter
@@ -19,7 +21,7 @@ RECORD, LOG, SAMPLES = "run.json", "metrics.jsonl", "samples.jsonl"
 # Each with keys that it has had in every release.
 _RESULTS = {"evaluation.json": ("before", "after", "greedy"), "final_plan.json": ("level", "inputs")}
 _SAMPLE = re.compile(rb'\{"format_version":\d+,"step":\d+,"prompt":.*,"messages":\[.*\]\}\n')
-_ADAPTERS = {"sft": ("adapter",), "rl": ("adapter", "best")}
+KEPT = "adapters"
 
 
 def holds_run(out: Path) -> bool:
@@ -36,14 +38,16 @@ def holds_samples(file: Path) -> bool:
         return all(map(_SAMPLE.fullmatch, lines))
 
 
-def require_own(job: Job, kind: str) -> None:
+def require_own(job: Job, kind: str, has_best: bool = True, keeps_adapters: bool = False) -> None:
     """Refuses a folder in which the run would write over someone else's file."""
     out, is_run = job.out, holds_run(job.out)
     owned = {
         RECORD: holds_record(out / RECORD, ("format_version", "kind", "settings")),
         LOG: is_run and (out / LOG).is_file() and b'{"step":'.startswith(first_bytes(out / LOG, 8)),
     }
-    for name in _ADAPTERS[kind]:
+    if keeps_adapters:
+        owned[KEPT] = (out / KEPT).is_dir()
+    for name in ["adapter", *["best"] * has_best, *_kept(out) * keeps_adapters]:
         # Snakemake deletes the record of a run that it starts again, and leaves best/.
         trusted = (is_run or bool(job.states)) and adapter.is_trained_here(out / name)
         trusted &= not (out / name / CONFIG).exists()  # transformers would add the adapter to that model.
@@ -65,19 +69,36 @@ def require_own(job: Job, kind: str) -> None:
             )
 
 
-def clear_results(job: Job) -> None:
-    """What an earlier run left must not pass for the next one's."""
-    if not (holds_run(job.out) or job.states):
-        return
-    for name in _ADAPTERS["rl"]:
-        if (job.out / name).is_dir() and adapter.is_trained_here(job.out / name):
-            files.remove_from(job.out / name, adapter.FILES)
-    if holds_samples(job.out / SAMPLES):
-        (job.out / SAMPLES).unlink()
-    was_mario = holds_record(job.out / "evaluation.json", _RESULTS["evaluation.json"]) and _played(job.out)
-    for name, keys in _RESULTS.items():
-        if holds_record(job.out / name, keys) and (was_mario or name != "final_plan.json"):
-            (job.out / name).unlink()
+def make_way(job: Job) -> Path | None:
+    """What an earlier run left must not pass for the next one's. Returns the folder that it was moved to.
+
+    Under `--states` it is removed instead, as is the rest of a stage that the workflow runs again.
+    """
+    if not (holds_run(out := job.out) or job.states):
+        return None
+    folders = {path: state.own_files(path) for path in reversed(state.states_in(out / "state"))}
+    for folder in (out / name for name in ("adapter", "best", *_kept(out))):
+        if (folder / adapter.CONFIG).is_file() and adapter.is_trained_here(folder):
+            folders[folder] = list(adapter.FILES)
+    names = [name for name, keys in _RESULTS.items() if holds_record(out / name, keys)]
+    if not ("evaluation.json" in names and _played(out)):
+        names = [name for name in names if name != "final_plan.json"]
+    names += [SAMPLES] * holds_samples(out / SAMPLES)
+    if job.states or not folders:
+        for folder, own in (*folders.items(), (out, names)):
+            files.remove_from(folder, own)
+        return None
+    aside = next(path for number in count(1) if not os.path.lexists(path := out / f"earlier-{number}"))
+    for folder, own in folders.items():
+        files.move_from(folder, own, aside / folder.relative_to(out))
+    for name in (*names, LOG, RECORD):  # The record last, since it vouches for the others.
+        if (out / name).exists():
+            (out / name).rename(aside / name)
+    return aside
+
+
+def _kept(out: Path) -> list[str]:
+    return [f"{KEPT}/{path.name}" for path in (out / KEPT).glob("step-*") if path.name[5:].isdigit()]
 
 
 def _played(out: Path) -> bool:

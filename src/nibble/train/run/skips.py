@@ -22,10 +22,11 @@ class Skips:
     def count(self, step: int, metrics: dict[str, Any]) -> None:
         """Adds to `metrics`. A step of several updates logs the figures of its first alone."""
         counters, optimizer = self._counters, self._optimizer
-        whole = not math.isfinite(metrics["loss"] + metrics["grad_norm"])
+        loss = metrics.get("loss", 0)  # A step of which every group failed has none.
+        whole = not math.isfinite(loss + metrics.get("grad_norm", 0))
         skipped, self._counted = whole or optimizer.skipped > self._counted, optimizer.skipped
         counters["skipped_in_a_row"] = counters.get("skipped_in_a_row", 0) + 1 if skipped else 0
-        losses = metrics["loss"] + metrics.get("held_out_loss", 0) + (optimizer.last_loss if skipped else 0)
+        losses = loss + metrics.get("held_out_loss", 0) + (optimizer.last_loss if skipped else 0)
         counters["unsound"] = not math.isfinite(losses)
         if skipped:
             metrics["skipped"] = counters["skipped"] = counters.get("skipped", 0) + 1

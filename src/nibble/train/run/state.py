@@ -5,20 +5,20 @@ so far, and `state.json` with the checksum of each.
 """
 
 import json
+import math
 import re
 import shutil
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Mapping
-from contextlib import nullcontext
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save
 from torch import Tensor
 
+from nibble.checkpoint.tensor_file import write_file
 from nibble.errors import Refusal
 from nibble.model.parallel import Ranks, Shard
 from nibble.system import files
@@ -28,34 +28,49 @@ from nibble.system.records import holds_record
 FORMAT_VERSION = 1
 STATES_KEPT = 2
 Tensors = Mapping[str, tuple[Tensor, Shard]]
+Layer = tuple[str, dict[str, Tensor]]
+"""A file's name, and its whole tensors."""
+BEST = ".best"
 
 _OWN = re.compile(r"(layer-\d+|other)\.safetensors|metrics\.jsonl|state\.json")
 
 
-def save_state(
-    folder: Path, step: int, tensors: Tensors, record: Mapping[str, Any], log: Path, ranks: Ranks
+def gather(tensors: Tensors, ranks: Ranks) -> Iterator[Layer]:
+    """Copies to the first rank's host, a file at a time. Every rank must go through all of it."""
+    for file, names in _by_file(tensors).items():
+        yield file, {name: ranks.assemble(*tensors[name]) for name in names}
+
+
+def state_bytes(tensors: Tensors) -> int:
+    return sum(math.prod(shard.whole_shape) * tensor.itemsize for tensor, shard in tensors.values())
+
+
+def write_state(
+    folder: Path, step: int, layers: Iterable[Layer], size: int, record: Mapping[str, Any], log: str
 ) -> None:
-    with files.atomic_path(folder / f"step-{step:08}") if ranks.is_first else nullcontext() as draft:
-        if draft:
-            draft.mkdir()
-        for file, names in _by_file(tensors).items():
-            whole = {name: ranks.assemble(*tensors[name]) for name in names}
-            if draft:
-                (draft / file).write_bytes(save(whole))
-        if draft:
-            shutil.copyfile(log, draft / log.name)
-            checksums = {file.name: _checksum(file) for file in sorted(draft.iterdir())}
-            content = {"format_version": FORMAT_VERSION, "step": step, **record, "checksums": checksums}
-            files.write_json(draft / "state.json", {**content, "checksum": _text_checksum(content)})
-    if ranks.is_first:
-        # A state past this step is one that was found damaged.
-        sound = [state for state in states_in(folder) if state.name <= f"step-{step:08}"]
-        remove_states(folder, keep=sound[:STATES_KEPT])
+    """On a disk that has no room for `size` bytes more, the older of the two states goes first."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if shutil.disk_usage(folder).free < size:
+        remove_states(folder, keep=_up_to(folder, step - 1)[:1])
+    with files.atomic_path(folder / f"step-{step:08}") as draft:
+        draft.mkdir()
+        for file, whole in layers:
+            write_file(draft / file, whole)
+        (draft / "metrics.jsonl").write_text(log, encoding="utf-8")
+        checksums = {file.name: _checksum(file) for file in sorted(draft.iterdir())}
+        content = {"format_version": FORMAT_VERSION, "step": step, **record, "checksums": checksums}
+        files.write_json(draft / "state.json", {**content, "checksum": _text_checksum(content)})
+    remove_states(folder, keep=_up_to(folder, step)[:STATES_KEPT])
+
+
+def _up_to(folder: Path, step: int) -> list[Path]:
+    """A state past the run's step is one that was found damaged."""
+    return [state for state in states_in(folder) if state.name <= f"step-{step:08}"]
 
 
 def remove_states(folder: Path, keep: Collection[Path] = ()) -> None:
     for state in set(states_in(folder)) - set(keep):
-        files.remove_from(state, _own_files(state))
+        files.remove_from(state, own_files(state))
     for draft in folder.glob(f".step-*{files.DRAFT}"):
         files.remove(draft)
     files.remove_from(folder, ())
@@ -64,7 +79,7 @@ def remove_states(folder: Path, keep: Collection[Path] = ()) -> None:
 def states_in(folder: Path) -> list[Path]:
     """The newest first."""
     named = (path for path in folder.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name))
-    return sorted((path for path in named if path.is_dir() and _own_files(path)), reverse=True)
+    return sorted((path for path in named if path.is_dir() and own_files(path)), reverse=True)
 
 
 def holds_state(folder: Path) -> bool:
@@ -87,7 +102,8 @@ def latest_state(folder: Path) -> tuple[Path, dict[str, Any]] | None:
 def load_tensors(state: Path, tensors: Tensors) -> None:
     for file, names in _by_file(tensors).items():
         with safe_open(state / file, "pt") as stored:
-            for name in names:
+            # A run has best weights only once it has judged some.
+            for name in (name for name in names if not name.endswith(BEST) or name in stored.keys()):  # noqa: SIM118
                 tensor, shard = tensors[name]
                 tensor.copy_(shard.cut(stored.get_slice(name)))
 
@@ -104,7 +120,7 @@ def _verified_record(state: Path) -> dict[str, Any]:
     return record
 
 
-def _own_files(state: Path) -> list[str]:
+def own_files(state: Path) -> list[str]:
     return [file.name for file in state.iterdir() if _OWN.fullmatch(file.name) and file.is_file()]
 
 

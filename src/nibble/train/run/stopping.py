@@ -3,6 +3,7 @@
 import gc
 import signal
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,12 +11,15 @@ import torch.distributed as dist
 
 
 class StopRequest:
-    def __init__(self) -> None:
-        self.signal = 0
+    """A signal waits for the step. A second Ctrl-C abandons the step if it `can`, and a third in any case."""
+
+    def __init__(self, can_abandon: Callable[[], bool]) -> None:
+        self.signal, self._interrupts, self._can_abandon = 0, 0, can_abandon
 
     def listen(self, exits: ExitStack) -> None:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+            for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not is_under_nohup)):
                 exits.callback(signal.signal, number, signal.signal(number, self._hear))
 
     @property
@@ -24,9 +28,10 @@ class StopRequest:
         return 128 + (self.signal or signal.SIGTERM)
 
     def _hear(self, number: int, _: Any) -> None:
-        if self.signal == number == signal.SIGINT:  # A second Ctrl-C does not wait.
-            raise KeyboardInterrupt
         self.signal = number
+        self._interrupts += number == signal.SIGINT
+        if number == signal.SIGINT and self._interrupts >= (2 if self._can_abandon() else 3):
+            raise KeyboardInterrupt
 
 
 def leave_ranks() -> None:

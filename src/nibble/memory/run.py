@@ -1,0 +1,98 @@
+"""The plan of one run: what it chooses, how long a sequence may be, and the refusal of what cannot fit."""
+
+from bisect import bisect_left
+from dataclasses import replace
+from pathlib import Path
+
+from nibble.errors import Refusal
+from nibble.memory import fit
+from nibble.memory.planner import GB, plan
+from nibble.memory.setup import Setup, read_setup
+from nibble.model.context import KEYS_WORTH_RECOMPUTING
+from nibble.train.run.disk import require_disk
+from nibble.train.run.job import Job
+from nibble.train.settings import RlSettings, TrainSettings
+
+LENGTH_STEP = 256
+
+
+class RunPlan:
+    """A trainer's `Plan`. It reads no weight, and refuses a run in which not even short sequences fit."""
+
+    def __init__(self, job: Job, settings: TrainSettings, ranks: int) -> None:
+        setup = read_setup(job.model, settings, settings.micro_batch_tokens)
+        device, prompt_tokens = fit.choose_device(settings.model), None if job.sampler else 0
+        setup = replace(setup, device=device, prompt_tokens=prompt_tokens, least_cache=True)
+        if device == "cuda":  # These are the sequences of which a micro-batch keeps the most.
+            setup = replace(setup, sequence_tokens=KEYS_WORTH_RECOMPUTING)
+        self._job, self._ranks, self.room = job, ranks, fit.room_here(device, ranks)
+        setup = _with_lora_of(setup, job.adapter) if job.adapter else setup
+        self._setup = fit.with_micro_batch_chosen(setup, self.room)
+        self._require_fit(self._setup, "this run")
+        self._layers: dict[int, int] = {}
+        self.lora, self.micro_batch_tokens = setup.settings.lora, self._setup.tokens
+        self.longest = None if settings.max_length else self._longest()
+
+    def recomputed_layers(self, tokens: int) -> int:
+        step = max(2 ** tokens.bit_length() // 16, 1)  # So that few sizes have to be planned.
+        if (tokens := -(-tokens // step) * step) not in self._layers:
+            self._layers[tokens] = fit.with_recompute_chosen(self._sized(tokens), self.room).recomputed_layers
+        return self._layers[tokens]
+
+    def require_room(self, settings: TrainSettings, longest: int) -> None:
+        if longest > self.micro_batch_tokens:
+            self._require_fit(self._sized(longest), f"a sequence of {longest:,} tokens")
+        require_disk(self._job, settings, self.lora, self._setup.architecture.lora_values(self.lora))
+
+    def _sized(self, tokens: int) -> Setup:
+        """A micro-batch that is larger than the usual is one sequence, which RL has to sample too."""
+        setup = replace(self._setup, tokens=tokens)
+        if tokens <= self.micro_batch_tokens:
+            return setup
+        if isinstance(setup.settings, RlSettings) and setup.prompt_tokens is not None:
+            setup = replace(setup, prompt_tokens=max(tokens - setup.settings.max_tokens, 0))
+        return replace(setup, sequence_tokens=tokens)
+
+    def _longest(self) -> int | None:
+        """None if the model's own limit comes first."""
+
+        def is_too_long(tokens: int) -> bool:
+            try:
+                return fit.least_peak(self._sized(tokens)) > self.room
+            except Refusal:  # It outgrows engine.cache_gb.
+                return True
+
+        positions = self._setup.architecture.max_positions
+        if positions <= self.micro_batch_tokens or not is_too_long(positions):
+            return None
+        lengths = range(self.micro_batch_tokens, positions, LENGTH_STEP)
+        # By doubling first, since planning a long sequence takes long.
+        bound = next(2**n for n in range(64) if 2**n >= len(lengths) or is_too_long(lengths[2**n]))
+        return lengths[bisect_left(lengths, True, bound // 2, min(bound, len(lengths)), key=is_too_long) - 1]
+
+    def _require_fit(self, setup: Setup, what: str) -> None:
+        setup = fit.with_most_recompute(setup)
+        if (peak := plan(setup).peak) <= self.room:
+            return
+        holder = "each GPU" if setup.device == "cuda" else "this machine"
+        remedy = fit.advice(setup, self._ranks, self.room, new_adapter=self._job.adapter is None)
+        if setup.tokens > self.micro_batch_tokens:
+            remedy = f"up to {self._longest():,} tokens fit, which is the limit if max_length is left unset"
+        raise Refusal(
+            f"{what} needs {peak / GB:.3g} GB a rank, and {holder} has room for {self.room / GB:.3g}; "
+            + remedy
+        )
+
+
+def _with_lora_of(setup: Setup, adapter: Path) -> Setup:
+    """From the adapter's config and header. Its tensors may be as large as a GPU."""
+    from nibble.checkpoint.adapter import SHARED_OUTER_WEIGHTS, WEIGHTS, adapted_modules, loaded_rank
+
+    shares = (adapter / SHARED_OUTER_WEIGHTS).exists()
+    file = adapter / (SHARED_OUTER_WEIGHTS if shares else WEIGHTS)
+    if not file.exists():
+        return setup  # Loading it will name what is wrong.
+    modules = adapted_modules(file)
+    experts = "shared-outer" if shares else "each" if any(".experts." in m for m in modules) else "none"
+    targets = tuple(sorted({module.rpartition(".")[2] for module in modules}))
+    return setup.changed("lora", rank=loaded_rank(file), experts=experts, targets=targets)
