@@ -1,22 +1,31 @@
 import json
 import re
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
+from adapter_files import weights
 from tiny_models import adapted
 
+import nibble as api
 from nibble.checkpoint.adapter import save_adapter
 from nibble.errors import Refusal
-from nibble.memory import check_fits, fit
+from nibble.memory import fit
 from nibble.memory.planner import plan
+from nibble.memory.run import RunPlan
 from nibble.memory.setup import read_setup
 from nibble.model.adapters import extract_adapter
-from nibble.model.layers.trunk import RecomputedLayer
+from nibble.model.layers.trunk import Layer
+from nibble.model.settings import ON_EXPERTS
+from nibble.train.run.disk import folder_bytes
+from nibble.train.run.job import Job
 from nibble.train.settings import RlSettings, SftSettings
 
 NODE = "model.parallel={tp: 4, ep: 4, etp: 2}"
 LEAN = ("lora.experts=shared-outer", "model.recompute=true")
+PUBLISHED = "lora.rank=64"
 
 
 @pytest.fixture
@@ -30,22 +39,45 @@ def packed_glm52(glm52_with):
     return glm52_with(quantization_config={"quant_method": "modelopt", "quant_algo": "NVFP4"})
 
 
-def refusal(model, settings, ranks=8, tokens=4096, adapter=None):
+def planned(model, settings, ranks=8, adapter=None, sampler=None):
+    return RunPlan(Job(str(model), Path("out"), adapter, sampler=sampler), settings, ranks)
+
+
+def refusal(*arguments, **more):
     with pytest.raises(Refusal) as caught:
-        check_fits(str(model), settings, ranks, tokens, adapter)
+        planned(*arguments, **more)
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
 
 def test_following_the_advice_makes_glm52_fit_a_node_of_h100s(on_h100s, packed_glm52):
-    settings = SftSettings.load(None, [NODE, "model.recompute=false"])
+    settings = SftSettings.load(None, [NODE, PUBLISHED, "lora.experts=each", "model.recompute=false"])
     advised = re.findall(r"[\w.]+=[\w-]+", refusal(packed_glm52, settings))
     assert set(LEAN) <= set(advised)
-    check_fits(packed_glm52, SftSettings.load(None, [NODE, *advised]), 8, 4096, None)
+    planned(packed_glm52, SftSettings.load(None, [NODE, PUBLISHED, *advised]))
 
 
-def test_a_bf16_base_is_told_to_pack(on_h100s):
-    assert "nibble quantize --pack all" in refusal("glm52", SftSettings.load(None, [NODE, *LEAN]))
+@pytest.mark.parametrize("shape", ["qwen3-30b", "qwen3.5-35b"])
+@pytest.mark.parametrize("kind", [SftSettings, RlSettings])
+def test_the_defaults_fit_32_gb_and_a_folder_of_8(on_h100s, monkeypatch, shape, kind):
+    monkeypatch.setattr(fit, "room_here", lambda *_: 32e9 - fit.CARD_RESERVE)
+    run = planned(shape, kind(), ranks=1)
+    assert run.micro_batch_tokens >= 4096 < run.longest < 40960
+    architecture = read_setup(shape, kind(), 1).architecture
+    assert folder_bytes(kind(), run.lora, architecture.lora_values(run.lora)) < 8e9
+
+
+def test_only_a_lora_on_routed_experts_has_the_small_default(tiny, glm):
+    def lora(model, **given):
+        found = read_setup(str(model), SftSettings.parse({"lora": given}), 1).settings.lora
+        return found.rank, found.experts
+
+    assert lora(glm) == tuple(ON_EXPERTS.values()) and lora(glm, rank=32) == (32, ON_EXPERTS["experts"])
+    assert lora(tiny("llama"))[0] == lora(glm, experts="none")[0] == lora(glm, targets=["o_proj"])[0] == 64
+
+
+def test_a_bf16_base_is_told_to_pack(on_h100s, glm52_with):
+    assert "nibble quantize --pack all" in refusal(glm52_with(), SftSettings.load(None, [NODE, *LEAN]))
 
 
 def test_one_card_is_told_how_many_it_takes(on_h100s, packed_glm52):
@@ -53,90 +85,153 @@ def test_one_card_is_told_how_many_it_takes(on_h100s, packed_glm52):
 
 
 def test_a_small_card_is_told_to_lower_the_rank_and_not_to_find_another():
-    setup = read_setup("qwen3-30b", SftSettings.load(None, ["model.recompute=true"]), 4096).repacked(
-        "experts"
-    )
+    setup = read_setup("qwen3-30b", SftSettings.load(None, ["model.recompute=true", PUBLISHED]), 4096)
     advice = fit.advice(setup, 1, fit.CARDS["24 GB"] - fit.CARD_RESERVE)
-    assert re.search(r"lora.rank=(\d+) lora.alpha=\1\b", advice) and "ranks" not in advice
+    assert "lora.rank=" in advice and "ranks" not in advice
 
 
 def test_rl_is_refused_only_if_the_cache_cannot_hold_one_sample(on_h100s, packed_glm52):
-    check_fits(
-        packed_glm52, RlSettings.load(None, [NODE, *LEAN, "max_tokens=8192", "groups=64"]), 8, 4096, None
-    )
-    settings = RlSettings.load(None, [NODE, *LEAN, "max_tokens=150000"])
+    planned(packed_glm52, RlSettings.load(None, [NODE, *LEAN, PUBLISHED, "max_tokens=8192", "groups=64"]))
+    settings = RlSettings.load(None, [NODE, *LEAN, PUBLISHED, "max_tokens=150000"])
     assert "max_tokens=" in refusal(packed_glm52, settings)
 
 
 def test_on_a_cpu_the_machines_memory_decides(glm):
     settings = SftSettings.load(None, ["model.device=cpu"])
-    check_fits(str(glm), settings, 1, 256, None)
+    planned(glm, settings, 1)
     assert "needs a larger machine" in refusal("glm52", settings, ranks=1)
 
 
 def test_a_stored_adapter_counts_rather_than_the_lora_settings(glm, tmp_path, monkeypatch):
     save_adapter(tmp_path / "adapter", extract_adapter(adapted(glm, "shared-outer"), "glm"))
-    monkeypatch.setattr(
-        fit.psutil, "virtual_memory", lambda: SimpleNamespace(total=fit.PROCESS_RESERVE + 3e6)
-    )
-    settings = SftSettings.load(None, ["model.device=cpu"])
-    refusal(glm, settings, 1, 16)
-    check_fits(str(glm), settings, 1, 16, tmp_path / "adapter")
+    monkeypatch.setattr(fit, "room_here", lambda *_: 3e6)
+    given = ["model.device=cpu", "micro_batch_tokens=16", "max_length=16", PUBLISHED, "lora.experts=each"]
+    refusal(glm, settings := SftSettings.load(None, given), 1)
+    planned(glm, settings, 1, tmp_path / "adapter")
 
 
-def test_left_unset_recompute_takes_as_many_layers_as_the_card_needs(on_h100s, packed_glm52):
-    def layers(tokens, *overrides):
-        settings = SftSettings.load(None, [NODE, LEAN[0], *overrides])
-        return sum(map(check_fits(packed_glm52, settings, 8, tokens, None).recomputes, range(78)))
+def test_left_unset_recompute_takes_as_many_layers_as_each_micro_batch_needs(on_h100s, packed_glm52):
+    def layers(*overrides):
+        return planned(
+            packed_glm52, SftSettings.load(None, [NODE, "max_length=9", *overrides])
+        ).recomputed_layers
 
-    assert layers(4096) == 78
-    no_experts = "lora.experts=none"
-    assert 0 == layers(64, no_experts) < layers(2048, no_experts) < layers(4096, no_experts) < 78
-    assert (layers(64, "model.recompute=true"), layers(2048, no_experts, "model.recompute=false")) == (78, 0)
+    assert layers(PUBLISHED)(4096) == 78
+    small = layers(no_experts := "lora.experts=none")
+    assert 0 == small(64) < small(2048) < small(4096) < 78
+    assert (layers("model.recompute=true")(64), layers(no_experts, "model.recompute=false")(2048)) == (78, 0)
 
 
-def test_a_run_short_of_memory_recomputes_some_layers_and_ends_with_the_same_bytes(
-    glm, nibble, tmp_path, monkeypatch
+def test_a_chat_of_32000_tokens_is_planned_whole_and_one_that_cannot_fit_is_refused(on_h100s):
+    run = planned("qwen3-30b", settings := SftSettings(), ranks=1)
+    assert run.longest is None and run.recomputed_layers(8192) == 0 < run.recomputed_layers(32000)
+    run.require_room(settings, 32000)
+    longest = planned("qwen3.5-35b", settings, ranks=1).longest
+    run = planned("qwen3.5-35b", SftSettings(max_length=262144), ranks=1)
+    run.require_room(settings, longest)
+    with pytest.raises(Refusal, match=rf"a sequence of [\d,]+ tokens needs .* up to {longest:,} tokens fit"):
+        run.require_room(settings, longest + 256)
+
+
+@pytest.fixture
+def forward_calls(monkeypatch):
+    """Each layer's tokens, number and recompute, in training. `limit` says which run out of memory."""
+    calls, forward = SimpleNamespace(seen=[], limit=lambda *_: False), Layer.forward
+
+    def watched(layer, *arguments, **options):
+        if torch.is_grad_enabled():
+            calls.seen.append(
+                call := (len(arguments[0]), layer.layer_number, layer.is_recomputed)
+            )
+            if calls.limit(*call):
+                torch.empty(2**60, dtype=torch.uint8)
+        return forward(layer, *arguments, **options)
+
+    monkeypatch.setattr(Layer, "forward", watched)
+    return calls
+
+
+def test_a_run_short_of_memory_recomputes_only_for_its_long_chat_and_ends_with_the_same_bytes(
+    glm, tmp_path, monkeypatch, forward_calls
 ):
-    (data := tmp_path / "a.csv").write_text("prompt,completion\na,yes no\n")
+    rows = [{"prompt": "a", "completion": " no" * words} for words in (3, 510)]
     settings = SftSettings.load(None, ["model.device=cpu", "model.recomputed_layers=2"])
-    enough = plan(replace(read_setup(str(glm), settings, 4096), device="cpu")).peak / fit.SHARE_TO_FILL + 1
-    recomputed, forward = set(), RecomputedLayer.forward
-    monkeypatch.setattr(
-        RecomputedLayer,
-        "forward",
-        lambda me, *a, **k: recomputed.add(me.layer_number) or forward(me, *a, **k),
-    )
+    setup = replace(read_setup(str(glm), settings, 512), device="cpu", sequence_tokens=512)
 
-    def train(out, steps, room):
+    def train(out, room):
         monkeypatch.setattr(fit, "room_here", lambda *_: room)
-        nibble(
-            "sft", "--model", glm, "--data", data, "--out", out, "--steps", steps, "--set=model.device=cpu"
+        forward_calls.seen.clear()
+        adapter = api.sft(
+            glm, rows, tmp_path / out, batch_size=1, micro_batch_tokens=64, model={"device": "cpu"}
         )
-        return json.loads((out / "run.json").read_text())["settings"]["model"]["recomputed_layers"]
+        return weights(adapter), {call[:2] for call in forward_calls.seen if call[2]}
 
-    assert (train(tmp_path / "ample", 3, 1e12), recomputed) == (0, set())
-    assert train(tmp_path / "moved", 1, 1e12) == 0
-    assert (train(tmp_path / "moved", 3, enough), recomputed) == (2, {1, 2})
-    ample, moved = (tmp_path / name / "adapter/adapter_model.safetensors" for name in ("ample", "moved"))
-    assert ample.read_bytes() == moved.read_bytes()
+    ample, recomputed = train("ample", 1e12)
+    assert not recomputed
+    short, recomputed = train("short", plan(setup).peak / fit.SHARE_TO_FILL)
+    assert short == ample and recomputed and min(recomputed)[0] > 500
 
 
-def test_left_unset_the_micro_batch_doubles_where_a_card_has_room(on_h100s, packed_glm52):
+def test_a_step_that_runs_out_of_memory_is_taken_again_with_less(glm, tmp_path, forward_calls, capsys):
+    rows = [{"prompt": f"{n}", "completion": " no" * 100} for n in range(8)]
+
+    def losses(out):
+        api.sft(glm, rows, tmp_path / out, steps=2, batch_size=8, lr=0.01)
+        lines = map(json.loads, (tmp_path / out / "metrics.jsonl").read_text().splitlines())
+        return [line[name] for line in lines for name in ("loss", "grad_norm")]
+
+    ample = losses("ample")
+    forward_calls.limit = lambda tokens, layer, is_recomputed: (
+        layer == 3 and (tokens > 300 or not is_recomputed)
+    )
+    assert losses("short") == pytest.approx(ample, rel=1e-3)
+    changes = re.findall(r"taken again, with (every layer|micro-batches)", capsys.readouterr().err)
+    assert changes[:2] == ["every layer", "micro-batches"]
+
+
+def test_rl_takes_its_update_again_with_the_same_figures(glm, tmp_path, forward_calls):
+    def figures(out):
+        settings = {"steps": 1, "max_tokens": 9, "group_size": 4, "top_k": 50, "micro_batch_tokens": 24}
+        api.rl(
+            glm,
+            lambda completion_ids, **_: [ids[0] for ids in completion_ids],
+            [{"prompt": "a"}],
+            tmp_path / out,
+            evaluation_samples=0,
+            **settings,
+        )
+        line = json.loads((tmp_path / out / "metrics.jsonl").read_text())
+        return [line[name] for name in ("loss", "grad_norm", "logprob_gap", "step_kl")]
+
+    ample = figures("ample")
+    failing = len(forward_calls.seen) * 2  # In the last micro-batch, when the others have their gradients.
+    forward_calls.limit = lambda *_: len(forward_calls.seen) == failing
+    assert figures("short") == ample and len(forward_calls.seen) > failing
+
+
+def test_what_cannot_fit_is_refused_with_sizes_and_the_state_saved(glm, tmp_path, forward_calls):
+    rows = [{"prompt": "a", "completion": " no" * words} for words in (3, 3, 3, 600)]
+    forward_calls.limit = lambda tokens, *_: tokens > 500
+    with pytest.raises(
+        Refusal, match=r"step (\d) does not fit the memory: .* 60\d tokens, with 3 layers"
+    ) as caught:
+        api.sft(glm, rows, tmp_path, batch_size=1, micro_batch_tokens=64)
+    step = int(str(caught.value).split()[1])
+    assert (tmp_path / f"state/step-{step - 1:08}").is_dir() and weights(tmp_path / "adapter")
+
+
+def test_left_unset_the_micro_batch_is_as_large_as_there_is_room_for(on_h100s, packed_glm52):
     def tokens(*overrides):
-        return fit.choose_micro_batch(packed_glm52, SftSettings.load(None, [NODE, *overrides]), 8, None, 0)
+        return planned(
+            packed_glm52, SftSettings.load(None, [NODE, "max_length=9", *overrides])
+        ).micro_batch_tokens
 
     small = "lora.experts=none"
-    assert (tokens(small), tokens(*LEAN), tokens(*LEAN, "lora.rank=72")) == (8192, 8192, 4096)
-    for setting in ("micro_batch_tokens=4096", "model.fused=false", "model.recompute=false"):
-        assert tokens(small, setting) == 4096
+    assert (tokens(small), tokens(PUBLISHED), tokens("lora.rank=72")) == (8192, 8192, 4096)
+    assert tokens(small, "micro_batch_tokens=4096") == tokens(small, "model.fused=false") == 4096
+    assert tokens("model.recompute=false") < 4096
 
 
-def test_samples_longer_than_a_micro_batch_are_planned_whole(on_h100s, packed_glm52, nibble):
-    def layers(longest):
-        overrides = [NODE, "lora.experts=none", "micro_batch_tokens=64", f"max_tokens={longest}"]
-        return check_fits(packed_glm52, RlSettings.load(None, overrides), 8, 64, None, None).recomputed_layers
-
-    assert 0 == layers(64) < layers(4000)
-    planned = json.loads(nibble("memory", "qwen3-30b", "--rl", "--set=max_tokens=16001", "--json"))
-    assert planned["tokens"] == 16000
+def test_samples_longer_than_a_micro_batch_are_planned_whole(nibble):
+    record = json.loads(nibble("memory", "qwen3-30b", "--rl", "--set=max_tokens=16001", "--json"))
+    assert record["tokens"] == 16000

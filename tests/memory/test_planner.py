@@ -28,7 +28,7 @@ def test_glm52s_weights_are_those_worked_out_on_paper(pack, layouts, gb):
 
 @pytest.mark.parametrize(("experts", "billions"), [("each", 30.33), ("shared-outer", 7.77), ("none", 0.13)])
 def test_glm52s_lora_costs_16_bytes_a_parameter(experts, billions):
-    planned = plan(read_setup("glm52", TrainSettings.load(None, [f"lora.experts={experts}"]), 4096))
+    planned = plan(read_setup("glm52", TrainSettings.load(None, ["lora.rank=64", f"lora.experts={experts}"]), 4096))
     state = planned.adapter + planned.gradients + planned.optimizer
     assert state / 16e9 == pytest.approx(billions, abs=0.005)
 
@@ -42,28 +42,29 @@ def test_the_plan_names_the_cards_and_layouts_that_hold_it(nibble):
     assert next(row["ranks"] for row in record["leanest_layouts"] if "H100" in row["cards"]) == 8
 
 
-SMALL = ("--set=lora.rank=8", "--set=lora.experts=shared-outer")
-
-
 @pytest.mark.parametrize(
     ("options", "card"),
     [
-        ((), "H100"),
-        (("--set=lora.rank=16",), "40 GB"),
-        (SMALL, "24 GB"),
-        ((*SMALL, "--rl", "--set=max_tokens=2048", "--set=groups=8"), "24 GB"),
+        (("--set=lora.rank=64", "--set=lora.experts=each"), "H100"),
+        (("--set=lora.rank=16", "--set=lora.experts=each"), "40 GB"),
+        ((), "24 GB"),
+        (("--rl", "--set=max_tokens=2048"), "24 GB"),
     ],
 )
-def test_the_plan_names_the_cards_that_a_run_fits_by_its_own_choices(nibble, options, card):
-    """These are the manual's rows for small cards. In RL it takes a smaller cache too."""
-    command = ("memory", "qwen3-30b", "--pack=experts", "--json", *options)
+def test_the_plan_names_the_gpus_that_a_run_fits_by_its_own_choices(nibble, options, card):
+    command = ("memory", "qwen3-30b", "--json", *options)
     record = json.loads(nibble(*command))
-    assert card not in record["cards"]
-    assert (record["chosen"][0]["card"], record["chosen"][0]["recomputed_layers"]) == (card, 48)
-    without = json.loads(nibble(*command, "--set=model.recompute=false"))["chosen"]
-    assert card not in [row["card"] for row in without]
-    recomputing = json.loads(nibble(*command, "--set=model.recompute=true"))
-    assert (card in recomputing["cards"]) == ("--rl" not in options)
+    assert (record["pack"], record["cards"][0], record["chosen"][0]["recomputed_layers"]) == (
+        "experts",
+        card,
+        48,
+    )
+    [on_h100] = [row for row in record["chosen"] if row["card"] == "H100"]
+    assert (record["tokens"], record["recomputed_layers"]) == (
+        on_h100["tokens"],
+        on_h100["recomputed_layers"],
+    )
+    assert card not in json.loads(nibble(*command, "--set=model.recompute=false", "--tokens=4096"))["cards"]
 
 
 def test_no_layout_is_listed_that_needs_more_than_fewer_ranks_do(nibble):
@@ -75,10 +76,8 @@ def test_no_layout_is_listed_that_needs_more_than_fewer_ranks_do(nibble):
 
 def test_the_plan_lists_what_a_run_chooses_on_each_card(nibble):
     """The choices for 40 GB and for an H100 are those that `nibble bench steps` recorded."""
-    command = ("memory", "qwen3-30b", "--pack=experts", "--set=lora.rank=16")
-    assert re.search(
-        r"recomputed +peak\n40 GB +8192 +48 +35.54 GB\n48 GB.*\nH100 +8192 +0 +59.07 GB", nibble(*command)
-    )
+    command = ("memory", "qwen3-30b", "--set=lora.rank=16", "--set=lora.experts=each")
+    assert re.search(r"\n40 GB +8192 +48 +35.54 GB\n48 GB.*\nH100 +8192 +0 +59.07 GB", nibble(*command))
     fixed = json.loads(nibble(*command, "--tokens=4096", "--set=model.recompute=true", "--json"))["chosen"]
     assert {(row["tokens"], row["recomputed_layers"]) for row in fixed} == {(4096, 48)}
 

@@ -14,10 +14,6 @@ import torch
 from safetensors.torch import load_file
 
 import nibble as api
-from nibble.data import read_chats
-from nibble.train.run.job import Job
-from nibble.train.settings import SftSettings
-from nibble.train.sft.loop import train_sft
 
 VERSIONS = sorted(Path(__file__).with_name("stored").iterdir())
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16}
@@ -82,10 +78,17 @@ def test_a_stored_run_notices_other_data_unless_its_rows_are_now_read_otherwise(
     assert "cannot tell whether the file has changed" in capsys.readouterr().err
 
 
-def test_stored_states_that_the_dag_keyed_are_found(capsys):
+def test_stored_states_that_the_dag_keyed_are_found(nibble):
     saved = json.loads(Path("sft/state/step-00000002/state.json").read_text())["identity"]
     key = hashlib.sha256(json.dumps([saved, 3], sort_keys=True).encode()).hexdigest()[:16]
     shutil.move("sft/state", Path("states", key))
-    job = Job("base", Path("next"), states=Path("states"))
-    train_sft(job, read_chats("chats.jsonl"), SftSettings.parse({"steps": 3, "lora": SETTINGS["lora"]}))
-    assert "Resuming after step 2" in capsys.readouterr().err
+    command = "sft --model=base --data=chats.jsonl --out=next --states=states --steps=3 --set=lora.rank=2"
+    assert "Resuming after step 2" in nibble(*command.split())
+
+
+def test_a_run_of_former_defaults_keeps_them_with_no_setting_given():
+    api.rl("base", "reward.py:length", "chats.jsonl", "rl", steps=3)
+    record = json.loads(Path("rl/run.json").read_text())
+    settings, former = record["settings"], {"groups": 1, "max_length": 4096, "max_step_kl": None}
+    assert (settings | former, settings["lora"]["experts"], record["changes"]) == (settings, "each", [])
+    assert (settings["keep_copies_together"], settings["max_tokens"]) == (False, 3)

@@ -5,6 +5,7 @@ import json
 import datasets
 import pytest
 import torch
+from adapter_files import weights_file
 from transformers import get_cosine_schedule_with_warmup
 
 import nibble as api
@@ -26,7 +27,7 @@ def saved(file, rows):
 
 
 def weights(adapter):
-    return (adapter / "adapter_model.safetensors").read_bytes()
+    return weights_file(adapter).read_bytes()
 
 
 @pytest.fixture

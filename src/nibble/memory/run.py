@@ -28,9 +28,9 @@ class RunPlan:
         self._job, self._ranks, self.room = job, ranks, fit.room_here(device, ranks)
         setup = _with_lora_of(setup, job.adapter) if job.adapter else setup
         self._setup = fit.with_micro_batch_chosen(setup, self.room)
-        self._require_fit(self._setup, "this run")
         self._layers: dict[int, int] = {}
         self.lora, self.micro_batch_tokens = setup.settings.lora, self._setup.tokens
+        self._require_fit(self._setup, "this run")
         self.longest = None if settings.max_length else self._longest()
 
     def recomputed_layers(self, tokens: int) -> int:

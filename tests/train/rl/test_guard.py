@@ -6,7 +6,7 @@ from nibble.sampling import Sampling
 from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.tasks import Prompt, Score
 from nibble.train.optimizer import Optimizer
-from nibble.train.rl.guard import shrink_update
+from nibble.train.rl.guard import shrink_update, stretches
 from nibble.train.rl.trajectory import Group
 from nibble.train.rl.update import Policy
 from nibble.train.settings import RlSettings
@@ -18,8 +18,9 @@ from nibble.train.settings import RlSettings
         (lambda x: x**2, 2.0, {"step_kl": 1.0, "step_scale": 0.125}),
         (lambda x: 0.5, 9.0, {"step_kl": 0.5, "step_scale": 1.0}),
         (lambda x: float("nan"), 1.0, {"step_kl": 0.0, "step_scale": 0.0}),
+        (lambda x: 5 + x**2, 2.0, {"step_kl": 6.0, "step_scale": 0.125}),
     ],
-    ids=["halved", "left alone", "taken back"],
+    ids=["halved", "left alone", "taken back", "past a jump that no step avoids"],
 )
 def test_an_update_from_1_to_9_under_a_bound_of_1(movement, left, figures):
     weight = torch.tensor([9.0])
@@ -42,3 +43,7 @@ def test_the_samples_of_a_wild_step_move_by_what_is_logged_and_no_more_than_the_
     )
     assert float((gaps.exp() - gaps - 1).sum()) / 3 == pytest.approx(figures["step_kl"], rel=1e-2)
     assert 0 < figures["step_kl"] <= 0.05 and figures["step_scale"] < 0.1
+
+
+def test_a_long_sample_may_move_as_far_as_its_stretches_of_64_tokens_together():
+    assert stretches(torch.tensor([3, 64, 96, 4096])) == 1 + 1 + 1.5 + 64

@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from adapter_files import weights
 from peft import PeftModel
 from safetensors.torch import load_file
 from tiny_models import adapted, relative_error
@@ -120,9 +121,9 @@ def test_the_best_adapter_is_the_one_that_earned_the_best_reward(train, tmp_path
 
     calls = []
     train(Toy(fading), steps=5, lr=1e-2, **GRPO)
-    best = (tmp_path / "out/best/adapter_model.safetensors").read_bytes()
+    best = weights(tmp_path / "out/best")
     train(Toy(low_tokens), steps=2, lr=1e-2, **GRPO)
-    assert best == (tmp_path / "out/adapter/adapter_model.safetensors").read_bytes()
+    assert best == weights(tmp_path / "out/adapter")
 
 
 def test_the_policy_gradient_is_reinforce_in_transformers_with_peft(glm, tmp_path):
@@ -236,7 +237,7 @@ def test_the_best_adapter_follows_the_held_out_reward(glm, tmp_path, log_of):
         best = json.loads((tmp_path / name / "evaluation.json").read_text())["best"]
         assert best == {"step": 3, "reward_mean": 0, "held_out": True}
     weights = {
-        path: (tmp_path / path / "adapter_model.safetensors").read_bytes()
+        path: weights(tmp_path / path)
         for path in ("long/best", "long/adapter", "short/best", "short/adapter")
     }
     assert (

@@ -2,17 +2,21 @@ import errno
 import fcntl
 import json
 import os
+import re
 import shutil
 import signal
+import threading
 from contextlib import nullcontext
-from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from adapter_files import weights
 
 import nibble as api
 from nibble.data import read_chats
 from nibble.errors import Refusal
+from nibble.train.run import saving, state
 from nibble.train.run.job import Job
 from nibble.train.settings import SftSettings
 from nibble.train.sft import loop as sft
@@ -29,7 +33,7 @@ def train(packed_glm, chats, tmp_path):
 
 @pytest.fixture
 def outcome(log_of):
-    return lambda folder: (log_of(folder), (folder / "adapter/adapter_model.safetensors").read_bytes())
+    return lambda folder: (log_of(folder), weights(folder / "adapter"))
 
 
 @pytest.fixture
@@ -39,11 +43,11 @@ def at_step(monkeypatch):
     def arrange(steps, action):
         real, left = sft.sft_step, set(steps)
 
-        def step_with_action(step, model, *others):
+        def step_with_action(step, budget, optimizer, *others):
             if step in left:
                 left.remove(step)
-                action(model)
-            return real(step, model, *others)
+                action(optimizer.model)
+            return real(step, budget, optimizer, *others)
 
         monkeypatch.setattr(sft, "sft_step", step_with_action)
 
@@ -54,7 +58,7 @@ def send(number):
     return lambda _: os.kill(os.getpid(), number)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_saves_and_the_rerun_ends_as_a_run_left_alone(train, outcome, at_step, tmp_path, number):
     at_step([3], send(number))
     with pytest.raises(SystemExit) as stop:
@@ -73,8 +77,8 @@ def test_rl_resumes_exactly_with_its_counters_reference_and_best_adapter(packed_
     for name, steps in (("out", 3), ("out", 7), ("alone", 7)):
         api.rl(packed_glm, reward, data, tmp_path / name, steps=steps, evaluation_samples=4, **settings)
     assert outcome(tmp_path / "out") == outcome(tmp_path / "alone")
-    for file in ("best/adapter_model.safetensors", "evaluation.json"):
-        assert (tmp_path / "out" / file).read_bytes() == (tmp_path / "alone" / file).read_bytes()
+    assert weights(tmp_path / "out/best") == weights(tmp_path / "alone/best")
+    assert len({(tmp_path / name / "evaluation.json").read_bytes() for name in ("out", "alone")}) == 1
 
 
 @pytest.mark.parametrize("file", ["layer-1.safetensors", "state.json", "metrics.jsonl"])
@@ -88,23 +92,171 @@ def test_a_damaged_state_falls_back_to_the_one_before(train, outcome, capsys, fi
     assert "Resuming after step 2" in printed
 
 
-def test_a_full_disk_during_a_save_loses_no_earlier_state(train, outcome, monkeypatch):
-    def write_half(path, content):
-        real(path, content[: len(content) // 2])
-        raise OSError(errno.ENOSPC, "No space left on device")
+def fill_the_disk(patch, times=10**6):
+    """So many writes of a state stop halfway."""
+    real, left = state.write_file, [times]
 
-    out, real = train(steps=2), Path.write_bytes
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(Path, "write_bytes", write_half)
+    def write_half(file, tensors):
+        real(file, tensors)
+        if left[0]:
+            left[0] -= 1
+            os.truncate(file, 100)
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    patch.setattr(state, "write_file", write_half)
+
+
+def test_a_full_disk_during_a_save_loses_no_earlier_state(train, outcome, monkeypatch):
+    out = train(steps=2)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"No space.*step-00000005"):
+        fill_the_disk(patch)
         train()
     assert sorted(state.name for state in (out / "state").iterdir()) == ["step-00000001", "step-00000002"]
     assert outcome(train()) == outcome(train("alone"))
 
 
+def test_a_failed_save_is_named_and_the_run_goes_on_to_try_again(train, outcome, monkeypatch, capsys):
+    out = train(steps=1)
+    fill_the_disk(monkeypatch, times=2)
+    assert outcome(train()) == outcome(train("alone"))
+    warnings = re.findall(
+        r"No space left on device: '(.*)'. The state of step 1 stands", capsys.readouterr().err
+    )
+    assert warnings == [str(out / f"state/step-0000000{step}") for step in (2, 3)]
+    assert sorted(state.name for state in (out / "state").iterdir()) == ["step-00000004", "step-00000005"]
+
+
+def test_training_goes_on_while_a_save_is_written(train, outcome, at_step, monkeypatch):
+    real, later_step_began = state.write_file, threading.Event()
+    at_step([4], lambda _: later_step_began.set())
+
+    def slow(file, tensors):
+        assert later_step_began.wait(60)
+        real(file, tensors)
+
+    monkeypatch.setattr(state, "write_file", slow)
+    out = train(save_seconds=1e-9)
+    assert not (out / "state/step-00000002").exists()
+    assert outcome(out) == outcome(train("alone"))
+
+
+def test_a_host_with_no_room_for_a_copy_saves_a_layer_at_a_time(train, outcome, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(saving, "psutil", SimpleNamespace(virtual_memory=lambda: SimpleNamespace(available=0)))
+        train(steps=3)
+    assert outcome(train()) == outcome(train("alone"))
+
+
+def test_too_little_disk_is_refused_before_a_weight_is_read(train, monkeypatch, tmp_path):
+    size = sum(file.stat().st_size for file in train("measured", held_out=0.2).rglob("*.safetensors"))
+    monkeypatch.setattr(sft, "load_model", None)
+    for free, more in ((size, {}), (1.2 * size, {"keep_every": 1, "steps": 50})):
+        monkeypatch.setattr(shutil, "disk_usage", lambda _, free=free: SimpleNamespace(free=0.9 * free))
+        with pytest.raises(Refusal, match=r"saves of this run take .* GB, and the disk of .* has room for"):
+            train(**more)
+    assert not (tmp_path / "out").exists()
+
+
+def test_every_nth_adapter_is_kept_and_loads(train, packed_glm):
+    out = train(keep_every=2)
+    assert sorted(kept.name for kept in (out / "adapters").iterdir()) == ["step-2", "step-4"]
+    assert weights(out / "adapters/step-4") == weights(train("four", steps=4) / "adapter")
+    assert api.generate(packed_glm, ["q1"], adapter=out / "adapters/step-2", max_tokens=1)
+
+
+def test_sft_keeps_the_adapter_with_the_least_held_out_loss_and_resumes_with_it(train, log_of, chats):
+    rows = [{"prompt": "q1", "completion": "no"}]  # Training teaches another answer.
+    settings = {"eval_data": rows, "evaluate_every": 1, "lr": 0.03}
+    train(steps=3, **settings)
+    out = train(steps=6, **settings)
+    losses = [line["held_out_loss"] for line in log_of(out)]
+    assert (best := losses.index(min(losses)) + 1) < 6
+    assert weights(out / "best") == weights(train("short", steps=best, **settings) / "adapter")
+
+
+def test_a_second_ctrl_c_abandons_the_step_and_saves_the_finished_ones(train, outcome, at_step, capsys):
+    at_step([3], lambda _: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+    with pytest.raises(KeyboardInterrupt):
+        train(save_seconds=1000)
+    assert "Saved step 2." in capsys.readouterr().err
+    assert outcome(train()) == outcome(train("alone"))
+
+
+def test_under_nohup_a_hang_up_does_not_stop_the_run(train, at_step, log_of):
+    at_step([2], send(signal.SIGHUP))
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert len(log_of(train())) == 5
+    finally:
+        signal.signal(signal.SIGHUP, before)
+
+
+def test_fresh_sets_the_earlier_run_aside_and_its_advice_is_safe(train, outcome, at_step, capsys):
+    earlier = outcome(out := train(steps=2, keep_every=2))
+    (out / "adapter/notes.txt").write_text("mine")
+    at_step([3], send(signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        train(fresh=True, seed=1)
+    assert "Saved step 3. The same command without --fresh resumes" in capsys.readouterr().err
+    assert outcome(out / "earlier-1") == earlier and (out / "earlier-1/adapters/step-2").is_dir()
+    assert (out / "adapter/notes.txt").read_text() == "mine" and not (out / "adapters/step-2").exists()
+    train(fresh=True, seed=1)
+    assert outcome(train("out/earlier-2", seed=1)) == outcome(out)
+    assert outcome(train("out/earlier-1")) == outcome(train("alone"))
+
+
+def test_a_failing_reward_leaves_both_adapters_and_a_new_reward_a_new_best(packed_glm, chats, tmp_path):
+    (file := tmp_path / "reward.py").write_text(
+        "def score(completion_ids, trainer_state, **_):\n"
+        "    assert trainer_state.global_step < 3 or trainer_state.max_steps == 3\n"
+        "    return [1000 / (1 + trainer_state.global_step) + ids[0] / 100 for ids in completion_ids]\n"
+    )
+    settings = {"max_tokens": 1, "groups": 1, "group_size": 4, "held_out": 0, "evaluation_samples": 0}
+
+    def train(name, **more):
+        return api.rl(packed_glm, f"{file}:score", chats, tmp_path / name, lr=0.01, **settings, **more).parent
+
+    three = train("three", steps=3)
+    with pytest.raises(Refusal, match="AssertionError"):
+        train("out", steps=50)
+    out = tmp_path / "out"
+    assert [weights(out / name) for name in ("adapter", "best")] == [
+        weights(three / n) for n in ("adapter", "best")
+    ]
+    file.write_text("def score(completion_ids, **_):\n    return [ids[0] / 100 for ids in completion_ids]\n")
+    train("out", steps=20, accept_new_reward=True)
+    best = json.loads((out / "evaluation.json").read_text())["best"]
+    assert best["step"] > 3 and best["reward_mean"] < 10 and weights(out / "best") != weights(three / "best")
+
+
+def test_what_leaves_the_state_valid_may_change_and_is_recorded(train, log_of):
+    train(steps=2)
+    train(steps=3, lr=0.02, evaluate_every=7)
+    out = train(steps=4, lr=0.02)
+    assert [line["lr"] for line in log_of(out)] == [0.01, 0.01, 0.02, 0.02]
+    assert [line["epoch"] for line in log_of(out)] == [0.2, 0.4, 0.6, 0.8]
+    assert json.loads((out / "run.json").read_text())["changes"] == [
+        {"after_step": 2, "name": "lr", "from": 0.01, "to": 0.02},
+        {"after_step": 2, "name": "evaluate_every", "from": 20, "to": 7},
+    ]
+
+
+def test_a_run_resumes_with_the_settings_that_the_command_leaves_unset(
+    train, outcome, at_step, packed_glm, chats, tmp_path
+):
+    at_step([2], send(signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        train(micro_batch_tokens=16)
+    out = api.sft(packed_glm, chats, tmp_path / "out").parent
+    assert outcome(out) == outcome(train("alone", micro_batch_tokens=16))
+    assert len(outcome(api.sft(packed_glm, chats, out, epochs=2).parent)[0]) == 10
+    assert len(outcome(api.sft(packed_glm, chats, out, fresh=True).parent)[0]) == 2  # One pass over 19 chats.
+
+
 def test_resuming_with_other_settings_data_or_base_is_refused_with_the_difference(train, outcome, chats, glm):
     before = outcome(out := train(steps=2))
-    with pytest.raises(Refusal, match=r"lr was 0\.01 and is 0\.02"):
-        train(lr=0.02)
+    with pytest.raises(Refusal, match=r"batch_size was 4 and is 2\. .* --adapter \S+adapter and a new --out"):
+        train(batch_size=2)
     with pytest.raises(Refusal, match="already at step 2"):
         train(steps=1)
     with pytest.raises(Refusal, match="the base's content was"):
@@ -213,8 +365,8 @@ def test_fresh_keeps_the_earlier_run_until_it_has_taken_a_step(train, packed_glm
 
     out = train(steps=2)
     before = contents()
-    with pytest.raises(Refusal, match="max_tokens=5000"):
-        api.rl(packed_glm, lambda completions: [], chats, out, fresh=True, max_tokens=5000)
+    with pytest.raises(Refusal, match="max_tokens=500000"):
+        api.rl(packed_glm, lambda completions: [], chats, out, fresh=True, max_tokens=500000)
     with pytest.raises(Refusal, match="returned 0 rewards"):
         api.rl(packed_glm, lambda completions: [], chats, out, fresh=True, max_tokens=1)
     with pytest.raises(Refusal, match="too large"):
