@@ -180,7 +180,7 @@ def solved_rates(*models):
         ([[1, 1], [0, 1]], [1, -1], 0.5),
         ([[1, 0], [-0.3, 7]], [1, 0], 0.5),
         ([[1, 0], [-0.3, -0.2]], None, None),
-        ([[1, 0], [None, None]], None, None),
+        ([[1, 0], [None, None]], None, 0.5),
         ([[1, 0]], [-1], None),
     ],
 )
@@ -205,7 +205,9 @@ def test_an_environment_has_pass_at_k_for_every_model_or_for_none(base, adapter,
         game = type("Game", (), {"reset": print, "step": print})
         task = open_task(game, None, EvalSettings(**settings))
         feedback = [Feedback(reward=reward, solved=solved) for reward, solved in turns]
-        [(score, _)] = task.judge(task.prompts[0], [Played(Opening(()), (), (), feedback, Ending())])
+        [(score, _)] = task.start_judging(
+            task.prompts[0], [Played(Opening(()), (), (), feedback, Ending())]
+        )()
         return [score]
 
     assert solved_rates(scores(base), scores(adapter)) == rates

@@ -91,6 +91,7 @@ WORK = """
 import sys, time
 from nibble.system import progress as p
 from nibble.system.terminal import unbreakable_output
+p.SECONDS_UNSHOWN = 0
 p.SECONDS_BETWEEN_LINES = p.SECONDS_BETWEEN_FRAMES = 0.01
 with unbreakable_output(), p.timed("job"), p.progress("steps", 3) as advance, p.activity("waiting"):
     sys.stdin.read()

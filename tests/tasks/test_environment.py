@@ -4,45 +4,20 @@ import asyncio
 import functools
 import inspect
 import threading
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import real_templates as real
+from recited import ALONE, Reciter, call
 
 from nibble.api.tasks import open_task
-from nibble.data.template import Template
 from nibble.errors import Refusal
 from nibble.experiment.settings import RlCommandSettings
-from nibble.sampling import Rollout
 from nibble.tasks.user import process
 from nibble.train.rl.diagnosis import Detector, limits_that_cut_all
 from nibble.train.rl.groups import Player
 from nibble.train.rl.trajectory import Group
 
-ALONE = SimpleNamespace(
-    ranks=SimpleNamespace(from_first=lambda work: work()), architecture=SimpleNamespace(max_positions=9999)
-)
-
-
-class Reciter:
-    def __init__(self, template, turns):
-        self.template, self.turns, self.read = template, turns, []
-
-    def converse(self, asker, episodes, longest):
-        answers, turns = [], [iter(self.turns) for _ in range(episodes)]
-        while (questions := asker.exchange(answers)) is not None:
-            self.read += [self.template.tokenizer.decode(question.tokens) for question in questions]
-            answers = [(each.episode, self._say(next(turns[each.episode]), each)) for each in questions]
-
-    def _say(self, text, question):
-        tokens = [*self.template.encode(text), self.template.end_of_turn][: question.sampling.max_tokens]
-        return Rollout(tokens, [0.0] * len(tokens))
-
-
-@pytest.fixture(scope="module")
-def template(tmp_path_factory):
-    return Template(real.write_model(tmp_path_factory.mktemp("qwen"), "qwen2_5"), {})
+STRICT = {"reward_retries": 0, "max_failure_share": 0}
 
 
 @pytest.fixture
@@ -50,17 +25,13 @@ def play(template, tmp_path):
     def play(reward, turns, row='{"prompt": "Sum?", "answer": 5}', settings=(), count=1, **others):
         """The first episode, and the text that the model last read."""
         (tmp_path / "rows.jsonl").write_text(row or "")
-        settings, sampler = RlCommandSettings.parse(dict(settings)), Reciter(template, turns)
+        settings, sampler = RlCommandSettings.parse(STRICT | dict(settings)), Reciter(template, turns)
         task = open_task(reward, tmp_path / "rows.jsonl" if row else None, settings, **others)
         [group] = Player(sampler, template, task, settings, ALONE).play(task.prompts, count, seed=0)
         task.close()
         return group.trajectories[0], sampler.read[-1]
 
     return play
-
-
-def call(name, arguments):
-    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
 def add(a: int, b: int) -> int:
@@ -240,7 +211,7 @@ def game(step=None, reset=("Go.", {}), **others):
         (game((None, 1, False, False, {})), "returned None from step as the observation"),
         (game(("a", 1, True, False, "won")), "from step as info"),
         (
-            game(reset=("Go. " * 2000, {})),
+            game(reset=("Go. " * 6000, {})),
             r"seed \d+, turn 0: the first observation's \d+ tokens leave no room",
         ),
         (type("Game", (), {"step": print}), "has a step method, but no reset"),

@@ -1,10 +1,13 @@
 import asyncio
 import math
+import os
 import re
 import signal
 import subprocess
 import sys
+import threading
 import time
+from fractions import Fraction
 
 import numpy as np
 import psutil
@@ -13,6 +16,7 @@ import pytest
 from nibble.errors import Refusal
 from nibble.tasks import Prompt
 from nibble.tasks.user import UserTask, process
+from nibble.tasks.user.source import UserCode
 
 ASKED = [{"role": "user", "content": "2+2?"}]
 TEXT = Prompt("sums.jsonl, line 7", ASKED, {"prompt": "2+2?", "answer": "4"})
@@ -151,6 +155,11 @@ LATE = "did not return within 0.3 seconds"
     [
         ("int('x')", 8, "raised ValueError"),
         ("sys.exit()", 8, "raised SystemExit"),
+        ("await asyncio.sleep(0); sys.exit(4)", 8, "raised SystemExit, by calling sys.exit(4)"),
+        ("await asyncio.gather(asyncio.to_thread(sys.exit, 4))", 8, "raised SystemExit"),
+        ("next(iter(()))", 8, "raised StopIteration"),
+        ("raise ValueError('\\x1b[2J')", 8, "raised ValueError: \\x1b[2J"),
+        ("return [1e39 * (c == 'bad') for c in completions]", 6, "returned 1e+39, which overflows fp32"),
         ("os._exit(3)", 6, "ended its process (status 3)"),
         ("return [float('nan' if c == 'bad' else 0) for c in completions]", 6, "returned nan"),
         ("return [0] * (len(completions) - 1)", 6, "returned 2 rewards for 3 completions"),
@@ -163,7 +172,7 @@ LATE = "did not return within 0.3 seconds"
 def test_a_failure_names_the_sample_and_the_line(saved, monkeypatch, fault, line, cause):
     monkeypatch.setattr(process, "GRACE_SECONDS", 1.0)
     source = FAULTY.format(kind="async def" if "await" in fault else "def", fault=fault)
-    task = UserTask(saved(source), [TEXT], timeout_seconds=0.3 if cause == LATE else 60)
+    task = UserTask(saved(source), [TEXT], timeout_seconds=0.3 if cause == LATE else 60, reward_retries=0)
     with pytest.raises(Refusal, match=re.escape(f"ma récompense.py, line {line}) {cause}")) as refusal:
         rewards(task)
     advice = "; the setting reward_seconds is that limit" if cause == LATE else ""
@@ -175,13 +184,13 @@ def test_a_failure_names_the_sample_and_the_line(saved, monkeypatch, fault, line
     "result", [[0, float("inf"), 0], [0, "1", 0], [0, [1], 0], [0, 10**400, 0], 1.0, None]
 )
 def test_what_is_not_a_list_of_finite_numbers_is_refused(result):
-    with pytest.raises(Refusal, match=r"not a finite number.*'bad'|not a list"):
-        rewards(UserTask(lambda: result, [TEXT]))
+    with pytest.raises(Refusal, match=r"(not a finite number|overflows fp32).*'bad'|not a list"):
+        rewards(UserTask(lambda: result, [TEXT], reward_retries=0))
 
 
 def test_no_sample_is_blamed_for_a_fault_of_the_group():
     with pytest.raises(Refusal, match=r"returned 1 rewards for 3 .* none fails so alone"):
-        rewards(UserTask(lambda: [0], [TEXT]))
+        rewards(UserTask(lambda: [0], [TEXT], reward_retries=0))
 
 
 def test_a_function_in_this_process_is_stopped_even_if_it_hides_that():
@@ -214,7 +223,8 @@ def test_a_file_that_does_not_load_is_refused(saved, source, cause):
 def test_signals_that_stop_a_job_leave_the_reward_to_finish_the_step(saved):
     task = UserTask(saved("import os\ndef reward(): return [os.getpid()]"), [TEXT])
     [worker] = rewards(task, ["a"])
-    psutil.Process(int(worker)).terminate()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        os.killpg(int(worker), number)
     assert rewards(task, ["a"]) == [worker]
     task.close()
     assert not psutil.pid_exists(int(worker))
@@ -227,7 +237,9 @@ def test_python_exits_after_a_reward_left_a_thread_hanging(saved):
     )
     script = (
         "import sys; from nibble.tasks import Prompt; from nibble.tasks.user import UserTask\n"
-        f"prompt = Prompt('p', {ASKED}); UserTask(sys.argv[1], [prompt], 0.3).score(prompt, ['a'])"
+        f"prompt = Prompt('p', {ASKED})\n"
+        "task = UserTask(sys.argv[1], [prompt], 0.3, reward_retries=0)\n"
+        "task.score(prompt, ['a'])"
     )
     # The worker shares these pipes, so they close only when it has gone too.
     ended = subprocess.run([sys.executable, "-c", script, reward], capture_output=True, text=True, timeout=60)
@@ -258,3 +270,57 @@ def test_a_figure_that_is_not_finite_is_left_out_with_a_warning(capsys):
 def test_a_sum_that_passes_one_is_solved_only_by_a_given_threshold(rewards, threshold, solved):
     task = UserTask(lambda completions: rewards, [TEXT], solved_reward=threshold)
     assert [score.solved for score in task.score(TEXT, ["a", "b"])] == solved
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="calls libc by its name")
+def test_a_worker_that_hangs_in_native_code_does_not_outlive_a_trainer_that_is_killed(saved):
+    reward = saved("import ctypes\ndef reward(): print('hanging'); ctypes.PyDLL('libc.so.6').sleep(600)")
+    script = (
+        "import sys; from nibble.tasks import Prompt; from nibble.tasks.user import UserTask\n"
+        f"prompt = Prompt('p', {ASKED}); UserTask(sys.argv[1], [prompt]).score(prompt, ['a'])"
+    )
+    with subprocess.Popen([sys.executable, "-c", script, reward], stdout=subprocess.PIPE) as trainer:
+        assert trainer.stdout.readline() == b"hanging\n"
+        trainer.kill()
+        assert trainer.communicate(timeout=60)[0] == b""  # The worker has this pipe too.
+
+
+def test_a_row_reaches_a_file_with_the_values_that_it_has(saved):
+    values = {"board": ((1, 2), (3, 4)), "seen": {Fraction(1, 3)}, "keys": {1: b"one"}}
+    prompt = Prompt("row 1", ASKED, {"prompt": "2+2?", "row": values})
+    task = UserTask(
+        saved(f"from fractions import *\ndef reward(row): return [row[0] == {values!r}]"), [prompt]
+    )
+    assert task.score(prompt, ["a"])[0].reward == 1
+    locked = Prompt("row 2", ASKED, {"prompt": "2+2?", "row": (lock := threading.Lock())})
+    with pytest.raises(Refusal, match=r"cannot be given the row, since .* cannot pickle .*\(row 2\)"):
+        task.score(locked, ["a"])
+    assert UserTask(lambda row: [row[0] is lock], [locked]).score(locked, ["a"])[0].reward == 1
+
+
+def test_a_reward_that_is_another_tasks_has_no_part_in_what_counts_as_solved(capsys):
+    def of_task(name):
+        return UserCode.open(
+            lambda completions, kind: [float(c == "4") if kind[0] == name else None for c in completions]
+        )
+
+    prompts = [Prompt(kind, ASKED, {"prompt": "2+2?", "kind": kind}) for kind in ("sums", "code")]
+    task = UserTask([of_task("sums"), of_task("code")], prompts, solved_reward=None)
+    for prompt in prompts:
+        assert [score.figures["solved_rate"] for score in task.score(prompt, GROUP)] == [1, 0, 0]
+    assert not capsys.readouterr().err
+
+
+def test_a_weighted_sum_that_overflows_fp32_is_named():
+    with pytest.raises(Refusal, match=r"line 7 add up to 1e\+40, which overflows fp32"):
+        rewards(UserTask([UserCode.open(lambda: [1e30] * 3, 1e10)], [TEXT]))
+
+
+def test_an_async_reward_works_inside_a_running_loop_as_in_a_notebook():
+    async def reward(completions):
+        return [await asyncio.sleep(0.001, len(text)) for text in completions]
+
+    async def cell():
+        return rewards(UserTask(reward, [TEXT]))
+
+    assert asyncio.run(cell()) == [1, 3, 1]

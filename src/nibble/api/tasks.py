@@ -11,6 +11,7 @@ from nibble.errors import Refusal
 from nibble.experiment.settings import RlCommandSettings
 from nibble.tasks import Task
 from nibble.tasks.environment import EpisodicTask
+from nibble.tasks.settings import TaskSettings
 from nibble.tasks.user import UserTask
 from nibble.tasks.user.episodic import EnvironmentTask
 from nibble.tasks.user.function import name_of
@@ -57,12 +58,9 @@ def open_task(
         if isinstance(given, str) and ":" not in given:
             raise Refusal(f"unknown task {given!r}; give sighted-mario, mario or FILE.py:NAME")
     sources = open_sources(rewards, reward_weights)
-    solved_reward = settings.solved_reward if "solved_reward" in settings.model_fields_set else None
     if tools or environment_factory is not None or any(source.is_environment for source in sources):
         rows = read_both(read_options, data, eval_data) if data else None
-        return EnvironmentTask(
-            sources, tools or (), environment_factory, rows, settings.reward_seconds, solved_reward
-        )
+        return EnvironmentTask(sources, tools or (), environment_factory, rows, settings)
     if not sources:
         raise Refusal(
             "reward must be a function, an environment's class, FILE.py:NAME or mario; none was given"
@@ -72,7 +70,9 @@ def open_task(
             "a reward function needs prompts: give --data FILE, or an environment's class as the task; "
             "a function that makes an environment is given as environment_factory"
         )
-    return UserTask(sources, read_both(read_prompts, data, eval_data), settings.reward_seconds, solved_reward)
+    limits: dict[str, Any] = {"solved_reward": None}
+    limits |= settings.model_dump(include=set(TaskSettings.model_fields), exclude_unset=True)
+    return UserTask(sources, read_both(read_prompts, data, eval_data), **limits)
 
 
 def describe(reward: Rewards, environment_factory: Factory = None) -> str:

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from statistics import fmean
 from typing import Any, Literal, Protocol
 
+from nibble.errors import Refusal
 from nibble.report.estimates import Estimate, mean_of, pass_at, share_of
 from nibble.tasks import Grounds, Score
 from nibble.tasks.environment import Limit, shares_cut_by
@@ -64,6 +66,7 @@ class Rewards:
     unit: Literal["prompts", "seeds"]
     grounds: Grounds = "guessed"
     """On which its episodes count as solved. A guess gives no pass@k."""
+    dropped_groups: int = 0
 
     def figures(self) -> Figures:
         outcomes = [outcome for unit in self.units for outcome in unit.outcomes]
@@ -74,6 +77,7 @@ class Rewards:
         return {
             **_reward(mean_of([unit.reward for unit in self.units])),
             "samples": len(outcomes),
+            "dropped_groups": self.dropped_groups,
             "interval_over": self.unit,
             "units": len(self.units),
             "solved_rate": passes[1].mean if passes else None,
@@ -151,10 +155,35 @@ class Losses:
 
 def judged_alike(models: Sequence[Measured]) -> Sequence[Measured]:
     """All models' episodes together tell what counts as solved, since a base may never show a success."""
-    played = [model for model in models if isinstance(model, Rewards)]
+    if not (played := [model for model in models if isinstance(model, Rewards)]):
+        return models
+    played = _without_dropped(played)
     found = {outcome.score.grounds for model in played for unit in model.units for outcome in unit.outcomes}
     grounds: Grounds = "said" if "said" in found else "guessed" if "guessed" in found else "implied"
-    return [replace(model, grounds=grounds) if isinstance(model, Rewards) else model for model in models]
+    return [replace(model, grounds=grounds) for model in played]
+
+
+def _without_dropped(models: Sequence[Rewards]) -> list[Rewards]:
+    """A group that lost an episode under one model is left out for all, so that they stay paired."""
+    size = max(len(group) for model in models for unit in model.units for group in unit.groups)
+    whole = [
+        [
+            size > 0 and all(len(group) == size for group in alike)
+            for alike in zip(*(u.groups for u in units), strict=True)
+        ]
+        for units in zip(*(model.units for model in models), strict=True)
+    ]
+    if not any(map(any, whole)):
+        raise Refusal("the task failed in every group, so there is nothing to compare")
+
+    def kept(units: Sequence[Unit]) -> list[Unit]:
+        pairs = zip(units, whole, strict=True)
+        return [
+            replace(unit, groups=list(compress(unit.groups, flags))) for unit, flags in pairs if any(flags)
+        ]
+
+    dropped = sum(flags.count(False) for flags in whole)
+    return [replace(model, units=kept(model.units), dropped_groups=dropped) for model in models]
 
 
 def beside_base(measured: Measured, base: Measured, first: Measured) -> Figures:

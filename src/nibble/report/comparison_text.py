@@ -29,6 +29,10 @@ def describe(results: Sequence[Figures]) -> str:
         if result.get(key)
     ]
     parts += [_table(pairs)] if pairs else []
+    if dropped := results[0].get("dropped_groups"):
+        parts.append(
+            f"The task failed in {dropped:,} more group{'s' * (dropped > 1)}, left out for every model."
+        )
     if any(figures.get("pass_at") == {} for _, figures in models):
         parts.append(NO_PASS_AT_K)
     return "\n\n".join(parts + [_changes(result) for result in results if result.get("changed")])

@@ -12,7 +12,7 @@ from nibble.report import style
 from nibble.report.logs import RunLog, is_number
 
 COLUMNS = 3
-MOST_PANELS = 24
+MOST_PANELS = 30
 MOST_STEPS_UNSMOOTHED = 50
 LOOKS = list(
     product(("-", "--", ":", "-."), (style.BLUE, style.RED, style.GREEN, style.ORANGE, style.PINK, style.SKY))
@@ -27,6 +27,11 @@ HEALTH = {
     "completion_tokens": "tokens written",
     "turns": "turns",
     "truncated": "share cut off",
+    "tool_error_rate": "share of tool calls that failed",
+    "dropped_episodes": "episodes dropped after failures",
+    "retries": "calls tried again",
+    "kl": "KL from the start (nats a token)",
+    "lr": "learning rate",
     "grad_norm": "gradient norm",
     "clipped": "share clipped",
     "step_kl": "movement of a step (nats)",
@@ -68,9 +73,10 @@ def _panels(runs: Mapping[str, RunLog]) -> dict[str, str]:
     lines = [line for run in runs.values() for line in run.lines]
     logged = dict.fromkeys(key for line in lines for key, value in line.items() if is_number(value))
     outcomes = OUTCOMES[next(iter(runs.values())).record.kind]
-    own = {key: key for key in logged if "/" in key or key.endswith("_rate")}
-    if not any(line.get("unscored_rate") for line in lines):
-        own.pop("unscored_rate", None)
+    for key in ("unscored_rate", "dropped_episodes", "retries"):
+        if not any(line.get(key) for line in lines):
+            logged.pop(key, None)
+    own = {key: key for key in logged if ("/" in key or key.endswith("_rate")) and key not in HEALTH}
     own = dict(list(own.items())[: MOST_PANELS - len(outcomes) - len(HEALTH)])
     first = next(iter(outcomes))
     return {key: title for key, title in (outcomes | own | HEALTH).items() if key in logged or key == first}

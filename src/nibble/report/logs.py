@@ -85,6 +85,6 @@ def _parse(text: bytes, step: int, needed: str) -> dict[str, Any]:
         raise ValueError("is torn") from None
     if not isinstance(line, dict) or line.get("step") != step:
         raise ValueError(f"is not step {step}")
-    if not is_number(line.get(needed)):
+    if not is_number(line.get(needed)) and not (line.get("groups") == 0 and line.get("dropped_groups")):
         raise ValueError(f"has no finite {needed}")
     return line

@@ -117,7 +117,19 @@ def _row(subject: Subject) -> dict[str, str]:
         row["samples in each"] = f"{after.samples:,}"
     if len(held_out := style.held_out(run)[1]):
         row["held-out loss, before to after"] = f"{number(held_out[0])} to {number(held_out[-1])}"
-    return row
+    return row | _failures(run)
+
+
+def _failures(run: RunLog) -> dict[str, str]:
+    found, episodes = {}, run.series("tokens") / run.series("completion_tokens")
+    if calls := np.nansum(run.series("tool_calls") * episodes):
+        found["tool errors"] = (
+            f"{np.nansum(run.series('tool_failures') * episodes) / calls:.1%} of {calls:,.0f} calls"
+        )
+    for what in ("groups", "episodes"):
+        if dropped := np.nansum(run.series(f"dropped_{what}")):
+            found[f"{what} dropped"] = f"{dropped:,.0f}"
+    return found
 
 
 def _made_of(run: RunLog) -> dict[str, str]:

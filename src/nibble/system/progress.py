@@ -20,6 +20,7 @@ from nibble.system.terminal import Unbreakable, inert
 
 SECONDS_BETWEEN_LINES = 5
 SECONDS_BETWEEN_FRAMES = 0.5
+SECONDS_UNSHOWN = 1  # Quicker work would only make a terminal flicker.
 BAR_WIDTH = 20
 
 
@@ -172,7 +173,8 @@ class _Display:
                 self.log()
 
     def _draw(self) -> None:
-        if not self._live and self._lines():
+        lines = self._lines(SECONDS_UNSHOWN)
+        if not self._live and lines:
             # What is printed meanwhile goes above the bar, unless it is a result on its way to a file.
             shares_terminal = Unbreakable(sys.stdout).isatty()
             self._live = Live(
@@ -180,13 +182,17 @@ class _Display:
             )
             self._live.start()
         if self._live:
-            self._live.update(Text(inert("\n".join(self._lines()))), refresh=True)
+            self._live.update(Text(inert("\n".join(lines))), refresh=True)
 
-    def _lines(self) -> list[str]:
+    def _lines(self, least_seconds: float = 0) -> list[str]:
         """The outermost first. A job speaks only for the stretches that nothing else names."""
         now, unfinished = time.monotonic(), [work for work in self._open if not work.has_ended]
-        named = [work.line(now) for work in unfinished if not work.is_job]
-        return named or [f"{job.title}: working, {_clock(now - job.began)} so far" for job in unfinished]
+        named = [
+            work.line(now) for work in unfinished if not work.is_job and now - work.began >= least_seconds
+        ]
+        return named or [
+            f"{job.title}: working, {_clock(now - job.began)} so far" for job in unfinished if job.is_job
+        ]
 
 
 def _is_first_rank() -> bool:

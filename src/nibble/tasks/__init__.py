@@ -1,8 +1,8 @@
 """What RL needs from a task: prompts, and a score for any text. Nothing here imports torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from nibble.data.prompts import Prompt
 
@@ -23,6 +23,20 @@ class Score:
     grounds: Grounds = field(default="said", compare=False)
 
 
+@dataclass(frozen=True)
+class Dropped:
+    """A group or an episode that is left out, since the user's code failed on it."""
+
+    why: str
+    kind: str
+    """Equal for two that failed in the same way."""
+    by_reward: bool = False
+
+
+type Later[T] = Callable[[], T | Dropped]
+"""Waits for work that is under way."""
+
+
 class Problems(Protocol):
     """What a task of one turn and one of many (`environment.EpisodicTask`) both have."""
 
@@ -39,6 +53,10 @@ class Problems(Protocol):
 
     def remember_in(self, memory: dict[str, Any]) -> None:
         """For a task that learns from its scores. `memory` is saved and restored with the run."""
+        return
+
+    def close(self) -> None:
+        """Drops the work under way, closes environments and ends processes. The task can be used again."""
         return
 
 
@@ -60,3 +78,28 @@ class Task(Problems, Protocol):
         Several threads may ask at once.
         """
         ...
+
+
+@runtime_checkable
+class Fallible(Protocol):
+    """A task of a user's code, which may be slow or fail. Its work goes on beside the sampler's."""
+
+    @property
+    def retries(self) -> int:
+        """So far."""
+        ...
+
+    def poll(self) -> None:
+        """Lets the work under way go on, and returns at once."""
+        ...
+
+    def explain(self, dropped: Dropped) -> str:
+        """In more words than its `why`, for which the user's code may be called again."""
+        ...
+
+
+@runtime_checkable
+class FallibleTask(Fallible, Protocol):
+    def start_scoring(
+        self, prompt: Prompt, completions: Sequence[str], tokens: Sequence[Sequence[int]] = ()
+    ) -> Later[list[Score]]: ...

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, get_args, runtime_checkable
 
 from nibble.data.prompts import Prompt
-from nibble.tasks import Problems, Score
+from nibble.tasks import Dropped, Fallible, Later, Problems, Score
 
 Messages = Sequence[Mapping[str, Any]]
 Limit = Literal["max_tokens", "max_turns", "max_length", "environment"]
@@ -31,6 +31,8 @@ class Env(Protocol):
 class Start:
     prompt: Prompt
     seed: int
+    luck: int = 0
+    """Seeds the episode's own state of the global random generators."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,20 @@ class Action:
     calls: Sequence[Mapping[str, Any]] = ()
     problem: str | None = None
     """Why a call in the text could not be read."""
+    earlier_calls: int = 0
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    name: str
+    is_valid: bool = True
+    """The model named a tool that exists, with arguments that fit it."""
+    error: str | None = None
+    """What the tool then raised, and where."""
+
+    @property
+    def failed(self) -> bool:
+        return not self.is_valid or self.error is not None
 
 
 @dataclass(frozen=True)
@@ -60,18 +76,21 @@ class Feedback:
     """The episode ends because the model called no tool."""
     is_cut: bool = False
     """The environment ends it at a limit of its own, and not because it is finished."""
+    tool_uses: Sequence[ToolUse] = ()
 
 
 @dataclass(frozen=True)
 class Stop:
     """The episode is over, by its own rules or because it was cut."""
 
+    is_dropped: bool = False
+    """Then the environment is only closed."""
+
 
 @dataclass(frozen=True)
 class Ending:
     reward: float | None = None
     """Of an environment that judges the whole episode."""
-    figures: Mapping[str, float] = field(default_factory=dict)
     instance: Any = None
 
 
@@ -93,17 +112,21 @@ Reply = Opening | Feedback | Ending
 
 
 @runtime_checkable
-class EpisodicTask(Problems, Protocol):
+class EpisodicTask(Problems, Fallible, Protocol):
     """Many episodes are under way at once. Each has a number, and one request open at a time."""
 
     has_tools: bool
+    takes_turns: bool
+    """It answers one request at a time, so that none can overtake a slow one."""
 
     def ask(self, episode: int, request: Request) -> None: ...
 
-    def hear(self, seconds: float) -> tuple[int, Reply] | None:
-        """Some episode's reply, if one comes in that time. Refuses if an episode fails or is overdue."""
+    def hear(self, seconds: float) -> tuple[int, Reply | Dropped] | None:
+        """Some episode's reply, if one comes in that time."""
         ...
 
-    def judge(self, prompt: Prompt, played: Sequence[Played]) -> list[tuple[Score, list[float]]]:
+    def start_judging(
+        self, prompt: Prompt, played: Sequence[Played]
+    ) -> Later[list[tuple[Score, list[float]]]]:
         """For a group's episodes: the score, and the part of its reward that each turn earned."""
         ...

@@ -6,7 +6,7 @@ import torch
 
 from nibble.report import measures
 from nibble.report.logs import read_run
-from nibble.train.rl.diagnosis import Detector, Fall, Stall
+from nibble.train.rl.diagnosis import Detector, Fall
 
 STUDY = Path(__file__).parents[3] / "results/reference/laptop/study"
 CLIMB = range(500, 3100, 100)
@@ -60,9 +60,3 @@ def test_every_recorded_run_that_fell_would_have_said_so_and_no_guarded_one():
     fell = {folder for folder, run in runs.items() if measures.fell(run)}
     assert fell and fell <= spoke
     assert spoke.isdisjoint(STUDY.glob("guarded*/seed*/rl"))
-
-
-def test_ten_updates_in_a_row_that_are_taken_back_are_named_once():
-    said = map(Stall().observe, [*[0.0] * 9, 0.5, None, *[0.0] * 30])
-    [(step, message)] = [(step, text) for step, text in enumerate(said, 1) if text]
-    assert step == 21 and "raise max_step_kl" in message

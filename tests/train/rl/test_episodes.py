@@ -5,6 +5,7 @@ import sys
 import threading
 from dataclasses import replace
 
+import adapter_files
 import pytest
 import torch
 from peft import PeftModel
@@ -61,8 +62,8 @@ def play(player, count=4, groups=1):
 
 @pytest.mark.parametrize(("environment", "discount"), [(Scripted, None), (Scripted, 0.5), (Forgetful, 0.5)])
 def test_logprobs_and_gradient_are_those_of_transformers(player, glm, tmp_path, environment, discount):
-    player = player(environment, max_turns=4, discount=discount, betas=(0, 0), clip_grad=1e9)
-    model, [group] = player.sampler.engine.model, play(player, 5)
+    player = player(environment, max_turns=4, max_tokens=6, discount=discount, betas=(0, 0), clip_grad=1e9)
+    model, [group] = player.sampler.engine.model, play(player, 6)
     assert len({len(trajectory.turns) for trajectory in group.trajectories}) > 1 and not group.uniform
     save_adapter(tmp_path / "adapter", extract_adapter(model, str(glm)))
     optimizer = Optimizer(model, player.settings)
@@ -131,7 +132,7 @@ def test_an_episode_that_outgrows_a_limit_is_cut(player, limit):
     assert not any(trajectory.cut for trajectory in play(player(Scripted))[0].trajectories)
 
 
-def test_a_slow_environment_does_not_stall_the_others(player):
+def test_on_threads_a_slow_environment_does_not_stall_the_others(player):
     """The first to step waits until the other three have played all their turns."""
     is_first, others = threading.Lock(), threading.Semaphore(0)
 
@@ -144,7 +145,7 @@ def test_a_slow_environment_does_not_stall_the_others(player):
                 others.release()
             return "more", 0.0, self.turn == 3, False, {}
 
-    [group] = play(player(Slow, patience_seconds=0.1))
+    [group] = play(player(Slow, patience_seconds=0.1, task_threads=4))
     assert [len(trajectory.turns) for trajectory in group.trajectories] == [3] * 4
 
 
@@ -210,12 +211,15 @@ def command(packed_glm, tmp_path):
     (tmp_path / "game.py").write_text(ENVIRONMENT)
     (tmp_path / "rows.csv").write_text("turns\n2\n")
     tasks = [f"--task={tmp_path}/game.py:{name}" for name in ("Doubling", "short=0.25")]
-    settings = [f"--set={key}={value}" for key, value in (QUICK | {"steps": 4, "save_seconds": 0}).items()]
+    settings = [
+        f"--set={key}={value}"
+        for key, value in (QUICK | {"steps": 4, "groups": 1, "save_seconds": 0}).items()
+    ]
     return ["rl", f"--model={packed_glm}", *tasks, f"--data={tmp_path}/rows.csv", *settings]
 
 
 def weights(folder):
-    return (folder / "adapter/adapter_model.safetensors").read_bytes()
+    return adapter_files.weights(folder / "adapter")
 
 
 def test_a_failure_in_mid_episode_names_the_place_and_loses_nothing(nibble, command, tmp_path, log_of):
@@ -227,10 +231,18 @@ def test_a_failure_in_mid_episode_names_the_place_and_loses_nothing(nibble, comm
         r"game.py, line 13\) raised ZeroDiv.* row .*rows.csv, line 2 and seed \d+, at turn 2, on the action"
     )
     with pytest.raises(Refusal, match=named):
-        nibble(*command, f"--out={tmp_path}/broken")
+        nibble(*command, f"--out={tmp_path}/broken", "--set=reward_retries=0", "--set=max_failure_share=0")
     assert "Resuming after step 2" in nibble(*command, f"--out={tmp_path}/broken")
     assert log_of(tmp_path / "broken") == log_of(tmp_path / "whole")
     assert weights(tmp_path / "broken") == weights(tmp_path / "whole")
+
+
+def test_a_failure_that_passes_leaves_no_trace_in_the_weights(nibble, command, tmp_path, log_of):
+    nibble(*command, f"--out={tmp_path}/whole")
+    (tmp_path / "order").write_text("0")
+    nibble(*command, f"--out={tmp_path}/tried")
+    assert [line["retries"] for line in log_of(tmp_path / "tried")] == [0, 0, 1, 0]
+    assert weights(tmp_path / "tried") == weights(tmp_path / "whole")
 
 
 @pytest.mark.slow

@@ -1,9 +1,12 @@
 """A time limit on a call that leaves it the main thread and SIGALRM, which many rewards need."""
 
+import os
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import FrameType
 
 _SIGNAL = signal.SIGVTALRM
@@ -14,41 +17,42 @@ class Overdue(BaseException):
     """Not an Exception, so that a reward's `except Exception` lets it through."""
 
 
-def call_within[T](seconds: float, function: Callable[[], T]) -> T:
-    """Raises Overdue inside `function` until it gives up. Off the main thread there is no limit."""
-    if threading.current_thread() is not threading.main_thread():
-        return function()
-    deadline, thread, done = time.monotonic() + seconds, threading.get_ident(), threading.Event()
-    raised: list[Overdue] = []
-    running = False
+def own_time(process: int | None = None) -> float:
+    """A clock that stands still while a process's main thread waits for a core, where Linux tells that."""
+    with suppress(OSError, IndexError, ValueError):
+        waited = int(Path(f"/proc/{process or os.getpid()}/schedstat").read_bytes().split()[1])
+        return time.monotonic() - waited / 1e9
+    return time.monotonic()
 
-    def interrupt(number: int, frame: FrameType | None) -> None:
-        if running and time.monotonic() >= deadline:
-            raised.append(Overdue())
-            raise raised[-1]
+
+@contextmanager
+def interrupting(is_overdue: Callable[[], bool], interrupt: Callable[[FrameType], None]) -> Iterator[None]:
+    """Calls `interrupt` inside the main thread's work while that is overdue. Other threads have no limit."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    thread, done = threading.get_ident(), threading.Event()
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        if frame and is_overdue():
+            interrupt(frame)
 
     def watch() -> None:
-        pause = min(seconds, threading.TIMEOUT_MAX)
-        while not done.wait(pause):
-            signal.pthread_kill(thread, _SIGNAL)
-            pause = _SECONDS_BETWEEN_TRIES
+        while not done.wait(_SECONDS_BETWEEN_TRIES):
+            if is_overdue():
+                signal.pthread_kill(thread, _SIGNAL)
 
     # The thread wakes a call that sleeps. The CPU timer reaches one that never lets a thread run, as a
     # regular expression or a huge power does.
     watcher = threading.Thread(target=watch, daemon=True)
-    handler = signal.signal(_SIGNAL, interrupt)
+    handler = signal.signal(_SIGNAL, handle)
     signal.setitimer(signal.ITIMER_VIRTUAL, _SECONDS_BETWEEN_TRIES, _SECONDS_BETWEEN_TRIES)
     watcher.start()
     try:
-        running = True
-        result = function()
+        yield
     finally:
-        running = False
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         done.set()
         watcher.join()
         # The default would end the process if a last signal were still on its way.
         signal.signal(_SIGNAL, handler or signal.SIG_IGN)
-    if raised:  # A bare `except` caught it, and the result is whatever that made up.
-        raise raised[0]
-    return result

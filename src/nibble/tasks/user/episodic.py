@@ -1,31 +1,29 @@
-"""A user's environment and tools as a task: where they run, how long they may take, and how they score."""
+"""A user's environment and tools as a task: where they run, and how their episodes score."""
 
-import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from nibble.errors import Refusal
-from nibble.tasks import Prompt, Score
-from nibble.tasks.environment import Action, Ending, EpisodicTask, Played, Reply, Request, Start, Stop
+from nibble.tasks import Dropped, Later, Prompt, Score
+from nibble.tasks.environment import EpisodicTask, Feedback, Played, Reply, Request
+from nibble.tasks.settings import TaskSettings
+from nibble.tasks.user.calls import Calls
+from nibble.tasks.user.courses import Courses
+from nibble.tasks.user.failure import Failure
 from nibble.tasks.user.fingerprint import fingerprint
-from nibble.tasks.user.function import LIMIT, Failure, name_of, overdue
-from nibble.tasks.user.host import Host
+from nibble.tasks.user.function import name_of
+from nibble.tasks.user.host import EpisodeHost, Traits
 from nibble.tasks.user.play import Cast
 from nibble.tasks.user.process import UserProcess
-from nibble.tasks.user.reward import Completion, quote
+from nibble.tasks.user.reward import Completion
+from nibble.tasks.user.runner import Runner
 from nibble.tasks.user.source import Given, UserCode, joint_digest
 from nibble.tasks.user.task import Judged, Part
+from nibble.tasks.user.tool_errors import ToolErrors
+from nibble.tasks.user.worker import Duty
 
-
-@dataclass
-class _Course:
-    """How far an episode has come, for the message if it fails."""
-
-    start: Start
-    turn: int = 0
-    action: str = ""
-    is_over: bool = False
+Judgement = tuple[Score, list[float]]
 
 
 class EnvironmentTask(Judged, EpisodicTask):
@@ -35,8 +33,7 @@ class EnvironmentTask(Judged, EpisodicTask):
         tools: Sequence[Given],
         factory: Any,
         prompts: Sequence[Prompt] | None,
-        timeout_seconds: float = 60,
-        solved_reward: float | None = None,
+        settings: TaskSettings | None = None,
     ) -> None:
         """`sources` are rewards, and at most one environment's class. `factory` is TRL's way to give one."""
         classes = [source for source in sources if source.is_environment]
@@ -49,97 +46,76 @@ class EnvironmentTask(Judged, EpisodicTask):
             )
         cast = [*classes, *(UserCode.open(tool, what="tool") for tool in tools)]
         self.name, self._weight = cast[0].name, classes[0].weight if classes else 0.0
-        self._title = f"the environment {self.name}" if classes else "the set of tools"
-        self._host, checked = _open_host(cast, bool(classes), factory is not None)
-        if isinstance(checked, Failure):
-            raise Refusal(f"{self._title} ({checked.place}) {checked.cause}")
-        self.has_tools, self._gives_reward = checked
+        title = f"the environment {self.name}" if classes else "the set of tools"
+        settings = settings or TaskSettings()
+        runner = Runner(settings.task_threads)
+        host, traits = _open_host(cast, bool(classes), factory is not None, settings, runner)
+        if isinstance(traits, Failure):
+            raise Refusal(f"{title} ({traits.place}) {traits.cause}")
+        self.has_tools, self._gives_reward = traits.has_tools, traits.gives_reward
+        self.takes_turns = settings.task_threads == 1 and not traits.is_async
         if not (rewards or self._gives_reward):
-            raise Refusal(
-                f"nothing gives a reward: add a reward function, or step or get_reward to {self._title}"
-            )
+            raise Refusal(f"nothing gives a reward: add a reward function, or step or get_reward to {title}")
         if not classes and not (prompts and all(prompt.messages for prompt in prompts)):
             raise Refusal("tools need prompts: give --data FILE, with a prompt in each row")
-        shown = isinstance(self._host, Host) and bool(classes)
-        super().__init__(rewards, prompts or [Prompt(self.name, ())], timeout_seconds, solved_reward, shown)
-        self.source_digest, self._has_rows = joint_digest([*cast, *rewards]), bool(prompts)
-        self._courses: dict[int, _Course] = {}
-        self._asked: dict[int, float] = {}
-        """When each open request was made, the oldest first."""
+        shown = isinstance(host, EpisodeHost) and bool(classes)
+        super().__init__(rewards, prompts or [Prompt(self.name, ())], settings, runner, shown)
+        self.source_digest, self._calls = (
+            joint_digest([*cast, *rewards]),
+            Calls(host, settings),
+        )
+        self._courses = Courses(self._calls, title, has_rows=bool(prompts), has_state=bool(classes))
+        self._tool_errors = ToolErrors(settings.max_tool_errors)
+
+    @property
+    def retries(self) -> int:
+        return super().retries + self._calls.retries
 
     def ask(self, episode: int, request: Request) -> None:
-        if isinstance(request, Start):
-            self._courses[episode] = _Course(request)
-        course = self._courses[episode]
-        if isinstance(request, Action):
-            course.turn, course.action = course.turn + 1, request.text
-        course.is_over = isinstance(request, Stop)
-        self._asked[episode] = time.monotonic()
-        self._host.send(episode, request)
+        self._courses.ask(episode, request)
 
-    def hear(self, seconds: float) -> tuple[int, Reply] | None:
-        if not self._asked:
-            return None
-        oldest, asked = next(iter(self._asked.items()))
-        left = max(asked + self.timeout_seconds - time.monotonic(), 0)
-        if (heard := self._host.receive(min(seconds, left, 1e6))) is None:
-            if left <= seconds:
-                raise self._explain(oldest, overdue(self.timeout_seconds, self._host.place_of(oldest)))
-            return None
-        episode, reply = oldest if heard[0] is None else heard[0], heard[1]
-        if isinstance(reply, Failure):
-            raise self._explain(episode, reply, is_certain=heard[0] is not None or len(self._asked) == 1)
-        del self._asked[episode]
-        if isinstance(reply, Ending):
-            del self._courses[episode]
-        return episode, reply
+    def hear(self, seconds: float) -> tuple[int, Reply | Dropped] | None:
+        heard = self._courses.hear(seconds, meanwhile=self.poll)
+        if heard and isinstance(heard[1], Feedback):
+            self._tool_errors.count(heard[1].tool_uses, self._courses.seed_of(heard[0]))
+        return heard
 
-    def judge(self, prompt: Prompt, played: Sequence[Played]) -> list[tuple[Score, list[float]]]:
+    def start_judging(self, prompt: Prompt, played: Sequence[Played]) -> Later[list[Judgement]]:
         completions = [
             Completion(_said(p), p.tokens, p.opening.messages, p.messages, p.ending.instance) for p in played
         ]
         own = [sum(f.reward for f in p.feedback) + (p.ending.reward or 0.0) for p in played]
         parts: list[Part] = [(self.name, self._weight, own)] if self._gives_reward else []
-        judged = []
-        for episode, score in zip(played, self._score(prompt, completions, parts), strict=True):
-            figures, solved, grounds = (
-                {**score.figures, **episode.ending.figures},
-                score.solved,
-                score.grounds,
-            )
-            if self.solved_reward is None and any(feedback.reward for feedback in episode.feedback[:-1]):
-                grounds = "guessed"  # A sum over turns, which could have been larger.
-            for feedback in episode.feedback:  # A later turn's info replaces an earlier one's.
-                figures |= feedback.figures
-                if feedback.solved is not None:
-                    solved, grounds, self._memory["says_solved"] = feedback.solved, "said", True
-            if self._memory.get("says_solved") and all(f.solved is None for f in episode.feedback):
-                solved = False
-            earlier = [self._weight * feedback.reward for feedback in episode.feedback[:-1]]
-            figures["solved_rate"] = float(solved)
-            score = replace(score, solved=solved, figures=figures, grounds=grounds)
-            judged.append((score, [*earlier, score.reward - sum(earlier)]))
-        return judged
+        scoring = self._start_scoring(prompt, completions, parts)
+
+        def wait() -> list[Judgement] | Dropped:
+            self._tool_errors.require_working(self._memory)
+            scores = scoring()
+            return scores if isinstance(scores, Dropped) else list(map(self._judge, played, scores))
+
+        return wait
 
     def close(self) -> None:
+        self._courses.close()
         super().close()
-        self._host.close()
 
-    def _explain(self, episode: int, failure: Failure, is_certain: bool = True) -> Refusal:
-        course = self._courses[episode]
-        row = f"the row {course.start.prompt.name} and " if self._has_rows else ""
-        when = f"turn {course.turn}, on the action {quote(course.action)}"
-        if course.is_over:
-            when = f"the end, after turn {course.turn}"
-        elif not course.turn:  # Code that hangs or dies does not say how far it came.
-            method = {"making": "__init__", "episode": "reset"}.get(failure.kind, "__init__ or reset")
-            when = f"turn 0, in {method}"
-        among = "" if is_certain else f"in one of {len(self._asked)} episodes, of which the first was "
-        self.close()
-        return Refusal(
-            f"{self._title} ({failure.place}) {failure.cause}, "
-            f"{among}with {row}seed {course.start.seed}, at {when}{LIMIT * (failure.kind == 'overdue')}"
-        )
+    def _judge(self, episode: Played, score: Score) -> Judgement:
+        figures, solved, grounds = dict(score.figures), score.solved, score.grounds
+        if episode.opening.tools:
+            uses = [use for feedback in episode.feedback for use in feedback.tool_uses]
+            figures |= {"tool_calls": len(uses), "tool_failures": sum(use.failed for use in uses)}
+        if self.solved_reward is None and any(feedback.reward for feedback in episode.feedback[:-1]):
+            grounds = "guessed"  # A sum over turns, which could have been larger.
+        for feedback in episode.feedback:  # A later turn's info replaces an earlier one's.
+            figures |= feedback.figures
+            if feedback.solved is not None:
+                solved, grounds, self._memory["says_solved"] = feedback.solved, "said", True
+        if self._memory.get("says_solved") and all(f.solved is None for f in episode.feedback):
+            solved = False
+        earlier = [self._weight * feedback.reward for feedback in episode.feedback[:-1]]
+        figures["solved_rate"] = float(solved)
+        score = replace(score, solved=solved, figures=figures, grounds=grounds)
+        return score, [*earlier, score.reward - sum(earlier)]
 
 
 def _open_factory(factory: Any) -> UserCode:
@@ -154,19 +130,19 @@ def _open_factory(factory: Any) -> UserCode:
 
 
 def _open_host(
-    cast: Sequence[UserCode], has_class: bool, is_factory: bool
-) -> tuple[Host | UserProcess, tuple[bool, bool] | Failure]:
+    cast: Sequence[UserCode], has_class: bool, is_factory: bool, settings: TaskSettings, runner: Runner
+) -> tuple[EpisodeHost | UserProcess, Traits | Failure]:
     """Files all run in the first one's process, where they can share state as they would in one script."""
     processes = [source.code for source in cast if isinstance(source.code, UserProcess)]
     if 0 < len(processes) < len(cast):
         raise Refusal("give the environment and its tools all as FILE.py:NAME, or all as Python objects")
-    code: list[Any] = [(each.file, each.name) for each in processes] or [source.code for source in cast]
+    code: list[Any] = [each.named for each in processes] or [source.code for source in cast]
     whole = Cast(code[0] if has_class else None, code[has_class:], is_factory)
     for process in processes[1:]:
         process.close()
     if processes:
-        return processes[0], processes[0].host(whole)
-    return (host := Host(whole)), host.check()
+        return processes[0], processes[0].take_on(Duty(settings.reward_seconds, settings.task_threads, whole))
+    return (host := EpisodeHost(whole, runner, settings.reward_seconds)), host.check()
 
 
 def _said(played: Played) -> str:

@@ -1,35 +1,21 @@
-"""One call of a reward function: its checked rewards, or what went wrong and on which line."""
+"""One call of a reward function with its checked rewards, and what a function's signature tells."""
 
-import asyncio
 import copy
 import functools
 import inspect
-import math
-import traceback
-import weakref
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nibble.tasks.user.deadline import Overdue, call_within
-
-LIMIT = "; the setting reward_seconds is that limit"
+from nibble.tasks.user.failure import Failure, Origin, fault_of_number
+from nibble.tasks.user.runner import Steps, finish
 
 
 @dataclass(frozen=True)
 class Values:
     values: list[float | None]
     metrics: dict[str, list[float]] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Failure:
-    kind: str
-    """Equal for two calls that failed in the same way."""
-    cause: str
-    place: str
-    sample: int | None = None
 
 
 @dataclass(frozen=True)
@@ -40,100 +26,50 @@ class Parameters:
 
 
 class RewardFunction:
-    """Runs in the process that made it."""
-
     def __init__(self, function: Callable[..., Any], file: Path | None = None) -> None:
-        self._function = function
-        code = code_of(function)
-        self.place = f"{code.co_filename}, line {code.co_firstlineno}" if code else str(file or "no file")
-        self.file = file or (Path(code.co_filename) if code else None)
+        self._function, self.origin = function, origin_of(function, file)
         self.parameters = parameters_of(function)
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._waiting_at: list[tuple[str, int]] = []
 
-    def call(self, arguments: Mapping[str, Any], count: int, seconds: float) -> Values | Failure:
+    def call(self, arguments: Mapping[str, Any], count: int) -> Steps[Values | Failure]:
         metrics: dict[str, list[float]] = {}
-        given = copy.deepcopy(dict(arguments))  # A reward may change what it is given.
+        memo: dict[int, Any] = {}  # A reward may change what it is given.
+        given = {name: copied(value, memo) for name, value in arguments.items()}
         if "log_metric" in given:
             given["log_metric"] = lambda name, value: metrics.setdefault(str(name), []).append(float(value))
         if "log_extra" in given:
             given["log_extra"] = lambda column, values: None
-        self._waiting_at = []
-        try:
-            result = call_within(seconds, lambda: self._check(self._run(given), count))
-        except KeyboardInterrupt:
-            raise
-        except BaseException as error:
-            place = user_line([*frames_of(error), *self._waiting_at], self.file) or self.place
-            if isinstance(error, Overdue):
-                return overdue(seconds, place)
-            return Failure(f"{type(error)} {place}", f"raised {describe(error)}", place)
+        result = self._check((yield from finish(self._function(**given))), count)
         return result if isinstance(result, Failure) else Values(result, metrics)
 
-    def close(self) -> None:
-        if self._loop:
-            self._loop.close()
-            self._loop = None
-
-    def _run(self, arguments: Mapping[str, Any]) -> Any:
-        result = self._function(**arguments)
-        return self._wait_for(result) if inspect.isawaitable(result) else result
-
-    def _wait_for(self, awaitable: Awaitable[Any]) -> Any:
-        if self._loop is None:  # One for all calls: a client's connections belong to their loop.
-            self._loop = asyncio.new_event_loop()
-            weakref.finalize(self, self._loop.close)
-        future = asyncio.ensure_future(awaitable, loop=self._loop)
-        try:
-            return self._loop.run_until_complete(future)
-        except Overdue:
-            waiting: Any = awaitable
-            while frame := getattr(waiting, "cr_frame", None):
-                self._waiting_at.append((frame.f_code.co_filename, frame.f_lineno))
-                waiting = waiting.cr_await
-            future.cancel()
-            self._loop.run_until_complete(asyncio.wait([future]))
-            raise
-
     def _check(self, result: Any, count: int) -> list[float | None] | Failure:
+        place = self.origin.place
         if hasattr(result, "tolist"):  # An array or a tensor.
             result = result.tolist()
         if not isinstance(result, Iterable) or isinstance(result, str | bytes | Mapping | set):
-            return Failure("no list", f"returned {result!r:.60}, not a list of rewards", self.place)
+            return Failure("no list", f"returned {result!r:.60}, not a list of rewards", place)
         values = list(result)
         if len(values) != count:
-            return Failure("count", f"returned {len(values)} rewards for {count} completions", self.place)
+            return Failure("count", f"returned {len(values)} rewards for {count} completions", place)
         for sample, value in enumerate(values):
-            if value is not None and not is_finite_number(value):
-                return Failure("value", f"returned {value!r:.60}, not a finite number", self.place, sample)
+            if value is not None and (fault := fault_of_number(value)):
+                return Failure("value", f"returned {value!r:.60}, {fault}", place, sample)
         return [None if value is None else float(value) for value in values]
 
 
-def overdue(seconds: float, place: str) -> Failure:
-    return Failure("overdue", f"did not return within {seconds:g} seconds", place)
-
-
-def describe(error: BaseException) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")[:300]
-
-
-def frames_of(error: BaseException) -> list[tuple[str, int]]:
-    return [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-
-
-def user_line(frames: Sequence[tuple[str, int]], file: Path | None) -> str | None:
-    """The innermost of `frames` that is in the reward's file or in one beside it."""
-    for name, line in reversed(frames):
-        if file and (Path(name) == file or (Path(name).parent == file.parent and Path(name).is_file())):
-            return f"{name}, line {line}"
-    return None
-
-
-def is_finite_number(value: Any) -> bool:
+def copied(value: Any, memo: dict[int, Any] | None = None) -> Any:
+    """What cannot be copied, such as a connection in a row from Python, is given as it is."""
     try:
-        return math.isfinite(value) and abs(value) < 3e38  # Advantages are float32 in the end.
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        return False
+        return copy.deepcopy(value, memo)
+    except (TypeError, copy.Error):
+        if memo:
+            memo.clear()  # It holds half a copy.
+        return value
+
+
+def origin_of(function: Any, file: Path | None = None) -> Origin:
+    if not (code := code_of(function)):
+        return Origin(file, str(file or "no file"))
+    return Origin(file or Path(code.co_filename), f"{code.co_filename}, line {code.co_firstlineno}")
 
 
 def name_of(code: Any) -> str:
@@ -142,6 +78,10 @@ def name_of(code: Any) -> str:
 
 def is_environment(code: Any) -> bool:
     return inspect.isclass(bare(code)) and (hasattr(bare(code), "reset") or hasattr(bare(code), "step"))
+
+
+def is_async(code: Any) -> bool:
+    return any(map(inspect.iscoroutinefunction, (code, type(bare(code)).__call__)))
 
 
 def bare(code: Any) -> Any:

@@ -1,98 +1,146 @@
-"""Plays each episode on a thread of its own, so that one that waits holds up no other."""
+"""A user's code in this process: requests go in under a key, and replies or failures come out."""
 
-import sys
-import threading
-import traceback
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
-from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple
 
-from nibble.tasks.environment import Ending, Reply, Request, Start
-from nibble.tasks.user.function import Failure, bare, code_of, describe, frames_of, user_line
+from nibble.tasks.environment import Ending, Request, Start
+from nibble.tasks.user.failure import Failure, Misfit, Origin
+from nibble.tasks.user.function import RewardFunction, bare, is_async, origin_of
+from nibble.tasks.user.lane import Lane
 from nibble.tasks.user.play import Cast, Play
-from nibble.tasks.user.tools import Misfit, finish
+from nibble.tasks.user.runner import LONGEST_WAIT, Call, Runner, Steps, finish
 
-Deliver = Callable[[int, Reply | Failure], None]
+LOADING_SECONDS = 300
+
+Replies = list[tuple[int, Any]]
+
+
+class Traits(NamedTuple):
+    has_tools: bool
+    gives_reward: bool
+    is_async: bool
 
 
 class Host:
-    def __init__(self, cast: Cast, file: Path | None = None, deliver: Deliver | None = None) -> None:
-        """Without `deliver`, replies wait for `receive`."""
-        self._cast = cast
-        makers = cast.environment.values() if isinstance(cast.environment, Mapping) else [cast.environment]
-        self._makers = list(filter(None, makers))
-        first = bare([*self._makers, *cast.tools][0])
-        code = code_of(getattr(first, "reset", first))
-        self._file = file or (Path(code.co_filename) if code else None)
-        self._place = str(self._file or "no file")
-        self._replies: SimpleQueue[tuple[int, Reply | Failure]] = SimpleQueue()
-        self._deliver = deliver or (lambda *reply: self._replies.put(reply))
-        self._playing: dict[int, tuple[threading.Thread, SimpleQueue[Request | None]]] = {}
+    """Hosts may share a runner, and then all of them work while one receives."""
 
-    def check(self) -> tuple[bool, bool] | Failure:
-        """Whether there are tools, and whether the environment gives a reward."""
+    def __init__(self, origin: Origin, runner: Runner, seconds: float) -> None:
+        self.origin, self._runner, self._seconds = origin, runner, seconds
+        self._calls: dict[int, Call] = {}
+        self._replies: Replies = []
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._calls or self._replies)
+
+    def check(self) -> Traits | Failure | None:
+        return None
+
+    def send(self, key: int, request: Any) -> None:
+        raise NotImplementedError
+
+    def receive(self, seconds: float, wake: int | None = None) -> Replies:
+        """It may return sooner, with none."""
+        if self._calls and not self._replies:
+            self._runner.work(seconds, wake)
+        replies, self._replies = self._replies, []
+        return replies
+
+    def close(self) -> None:
+        while self._calls:
+            self._runner.cancel(self._calls.popitem()[1])
+        self._replies = []
+
+    def _call(
+        self, key: int, steps: Steps[Any], lane: Lane, then: Callable[[Any], None], seconds: float = 0
+    ) -> None:
+        def done(result: Any) -> None:
+            self._calls.pop(key, None)
+            then(result)
+
+        self._calls[key] = Call(steps, done, self.origin, seconds or self._seconds, lane, key)
+        self._runner.submit(self._calls[key])
+
+    def _reply_last(self, key: int, lane: Lane, reply: Any) -> None:
+        lane.leave_thread()
+        self._replies.append((key, reply))
+
+
+class RewardHost(Host):
+    def __init__(self, function: RewardFunction, runner: Runner, seconds: float) -> None:
+        super().__init__(function.origin, runner, seconds)
+        self._function = function
+
+    def send(self, key: int, request: tuple[Mapping[str, Any], int]) -> None:
+        lane = Lane()
+        self._call(key, self._function.call(*request), lane, lambda reply: self._reply_last(key, lane, reply))
+
+
+class EpisodeHost(Host):
+    def __init__(self, cast: Cast, runner: Runner, seconds: float, file: Path | None = None) -> None:
+        makers = cast.environment.values() if isinstance(cast.environment, Mapping) else [cast.environment]
+        self._cast, self._makers = cast, list(filter(None, makers))
+        first = bare([*self._makers, *cast.tools][0])
+        file = origin_of(getattr(first, "reset", first), file).file
+        super().__init__(Origin(file, str(file or "no file")), runner, seconds)
+        self._playing: dict[int, tuple[Play, Lane]] = {}
+
+    def check(self) -> Traits | Failure:
+        lane = Lane()
+        self._call(-1, self._look(), lane, lambda reply: self._reply_last(-1, lane, reply), LOADING_SECONDS)
+        while not (replies := self.receive(LONGEST_WAIT)):
+            pass
+        return replies[0][1]
+
+    def send(self, key: int, request: Request) -> None:
+        if isinstance(request, Start):
+            self._playing[key] = Play(self._cast), Lane(request.luck)
+        if key not in self._playing:
+            self._replies.append((key, self.origin.lost()))
+            return
+        play, lane = self._playing[key]
+
+        def end(reply: Any) -> None:
+            del self._playing[key]
+            self._reply_last(key, lane, reply)
+
+        def then(reply: Any) -> None:
+            if isinstance(reply, Failure):
+                kind = "overdue" if reply.kind == "overdue" else "episode" if play.is_made else "making"
+                self._call(key, play.close(), lane, lambda _: end(replace(reply, kind=kind)))
+            elif isinstance(reply, Ending):
+                end(reply)
+            else:
+                self._replies.append((key, reply))
+
+        self._call(key, play.answer(request), lane, then)
+
+    def close(self) -> None:
+        """Closes the environments of the episodes under way."""
+        super().close()
+        playing, self._playing = self._playing, {}
+        for key, (play, lane) in playing.items():
+            self._call(key, play.close(), lane, lambda _: None)
+        while self._calls:
+            self._runner.work(LONGEST_WAIT)
+        for _, lane in playing.values():
+            lane.leave_thread()
+
+    def _look(self) -> Steps[Traits]:
         cast = self._cast
         # Gymnasium's class can be judged as it is. What a factory makes, or TRL's class, must be seen.
         is_plain = not cast.is_factory and hasattr(bare(cast.environment), "step")
-        try:
-            if is_plain and not hasattr(bare(cast.environment), "reset"):
-                raise Misfit("has a step method, but no reset")
-            made = [] if is_plain else [make() for make in self._makers]
-            if lacking := [instance for instance in made if not callable(getattr(instance, "reset", None))]:
-                raise Misfit(f"made a {type(lacking[0]).__name__}, which has no reset method")
-            boxes = list(map(cast.toolbox, made or [None]))
-            for instance in made:
-                if cast.steps(instance) and hasattr(instance, "close"):
-                    finish(instance.close())
-        except Exception as error:
-            return self._failure(error)
+        if is_plain and not hasattr(bare(cast.environment), "reset"):
+            raise Misfit("has a step method, but no reset")
+        made = [] if is_plain else [make() for make in self._makers]
+        if lacking := [instance for instance in made if not callable(getattr(instance, "reset", None))]:
+            raise Misfit(f"made a {type(lacking[0]).__name__}, which has no reset method")
+        tools = [tool for instance in made or [None] for tool in cast.toolbox(instance).functions.values()]
+        for instance in made:
+            if cast.steps(instance) and hasattr(instance, "close"):
+                yield from finish(instance.close())
         rewards = is_plain or any(cast.steps(each) or hasattr(each, "get_reward") for each in made)
-        return any(box.schemas for box in boxes), rewards
-
-    def send(self, episode: int, request: Request) -> None:
-        if isinstance(request, Start):
-            requests: SimpleQueue[Request | None] = SimpleQueue()
-            thread = threading.Thread(target=self._play, args=(episode, requests), daemon=True)
-            self._playing[episode] = thread, requests
-            thread.start()
-        self._playing[episode][1].put(request)
-
-    def receive(self, seconds: float) -> tuple[int | None, Reply | Failure] | None:
-        try:
-            return self._replies.get(timeout=seconds)
-        except Empty:
-            return None
-
-    def place_of(self, episode: int) -> str:
-        frame = (
-            sys._current_frames().get(self._playing[episode][0].ident or 0)
-            if episode in self._playing
-            else None
-        )
-        frames = (
-            [(entry.filename, entry.lineno or 0) for entry in traceback.extract_stack(frame)] if frame else []
-        )
-        return user_line(frames, self._file) or self._place
-
-    def close(self) -> None:
-        """A thread that hangs cannot be ended, but does not keep Python from exiting."""
-        for _, requests in list(self._playing.values()):
-            requests.put(None)
-
-    def _play(self, episode: int, requests: SimpleQueue[Request | None]) -> None:
-        play = Play(self._cast)
-        while request := requests.get():
-            reply: Reply | Failure
-            try:
-                reply = play.answer(request)
-            except BaseException as error:
-                reply = self._failure(error, "episode" if play.is_made else "making")
-            if is_last := isinstance(reply, Ending | Failure):
-                del self._playing[episode]
-            self._deliver(episode, reply)
-            if is_last:
-                return
-
-    def _failure(self, error: BaseException, kind: str = "making") -> Failure:
-        cause = str(error) if isinstance(error, Misfit) else f"raised {describe(error)}"
-        return Failure(kind, cause, user_line(frames_of(error), self._file) or self._place)
+        steps = [getattr(each, "step", None) for each in made or [bare(cast.environment)]]
+        return Traits(bool(tools), rewards, any(map(is_async, (*tools, *steps))))

@@ -10,8 +10,10 @@ import numpy as np
 
 from nibble.tasks.environment import Action, Ending, Feedback, Messages, Opening, Reply, Request, Start
 from nibble.tasks.user.columns import Columns, spelling
-from nibble.tasks.user.function import is_finite_number, parameters_of
-from nibble.tasks.user.tools import Misfit, Toolbox, finish, methods_of
+from nibble.tasks.user.failure import Misfit, fault_of_number, is_finite_number
+from nibble.tasks.user.function import copied, parameters_of
+from nibble.tasks.user.runner import Steps, finish
+from nibble.tasks.user.tools import Toolbox, methods_of
 
 SUCCESS = ("solved", "is_success")
 ROLES = ("system", "developer", "user", "tool")
@@ -49,27 +51,39 @@ class Play:
     def __init__(self, cast: Cast) -> None:
         self._cast, self._steps = cast, False
         self._instance: Any = None
-        self.is_made = False
+        self.is_made = self._is_open = False
 
-    def answer(self, request: Request) -> Reply:
+    def answer(self, request: Request) -> Steps[Reply]:
         if isinstance(request, Start):
             return self._start(request)
-        return self._act(request) if isinstance(request, Action) else self._end()
+        if isinstance(request, Action):
+            return self._act(request)
+        return self.close() if request.is_dropped else self._end()
 
-    def _start(self, start: Start) -> Opening:
-        make, row = self._cast.environment, Columns(copy.deepcopy(dict(start.prompt.columns)))
+    def close(self) -> Steps[Ending]:
+        """Once, however the episode ended. In TRL's kind, a `close` is a tool."""
+        was_open, self._is_open = self._is_open, False
+        if was_open and hasattr(self._instance, "close"):
+            yield from finish(self._instance.close())
+        return Ending()
+
+    def _start(self, start: Start) -> Steps[Opening]:
+        make = self._cast.environment
+        row = Columns({name: copied(value) for name, value in start.prompt.columns.items()})
         if isinstance(make, Mapping):
             if (name := row.pop("environment", None)) not in make:
                 raise Misfit(f"has {', '.join(map(repr, make))}, but the row's environment is {name!r:.40}")
             make = make[name]
         self._instance = instance = make and make()
         self.is_made, self._steps = True, self._cast.steps(instance)
+        self._is_open = self._steps
         self._tools, messages = self._cast.toolbox(instance), start.prompt.messages
         if self._steps:
-            result = finish(instance.reset(seed=start.seed, options=row or None))
+            result = yield from finish(instance.reset(seed=start.seed, options=row or None))
             messages = _messages("reset", _unpack("reset", result, "observation", "info")[0])
         elif make:
-            messages = _extended(messages, finish(instance.reset(**_keywords(instance, row, start.seed))))
+            text = yield from finish(instance.reset(**_keywords(instance, row, start.seed)))
+            messages = _extended(messages, text)
         keeps_history = getattr(
             instance, "keeps_history", getattr(_unwrapped(instance), "keeps_history", True)
         )
@@ -77,14 +91,14 @@ class Play:
             raise Misfit(f"has {keeps_history!r:.60} as keeps_history, not True or False")
         return Opening(messages, self._tools.schemas or None, bool(keeps_history))
 
-    def _act(self, action: Action) -> Feedback:
+    def _act(self, action: Action) -> Steps[Feedback]:
         if action.calls or action.problem:
-            results = list(map(self._tools.call, action.calls))
-            return Feedback([*results, self._tools.complain(action.problem)] if action.problem else results)
+            return (yield from self._tools.answer(action))
         if not self._steps:
             return Feedback(is_last=True, is_answer=True)
         names = ("observation", "reward", "terminated", "truncated", "info")
-        observation, reward, *ends, info = _unpack("step", finish(self._instance.step(action.text)), *names)
+        result = yield from finish(self._instance.step(action.text))
+        observation, reward, *ends, info = _unpack("step", result, *names)
         for name, flag in zip(names[2:], ends, strict=False):
             if not isinstance(flag, numbers.Integral | np.bool_) or flag not in (0, 1):
                 raise Misfit(f"returned {flag!r:.60} from step as {name}, not True or False")
@@ -103,14 +117,12 @@ class Play:
         is_cut = bool(truncated and not terminated)  # A time limit also flags an episode that ends just then.
         return Feedback(messages, _reward("step", reward), any(ends), solved, figures, is_cut=is_cut)
 
-    def _end(self) -> Ending:
-        instance, tools, reward = self._instance, self._tools, None
-        if self._steps and hasattr(instance, "close"):
-            finish(instance.close())
+    def _end(self) -> Steps[Ending]:
+        instance, reward = self._instance, None
+        yield from self.close()
         if not self._steps and hasattr(instance, "get_reward"):
-            reward = _reward("get_reward", finish(instance.get_reward()))
-        figures = {"tool_calls": tools.calls, "tool_failures": tools.failures} if tools.schemas else {}
-        return Ending(reward, figures, instance)
+            reward = _reward("get_reward", (yield from finish(instance.get_reward())))
+        return Ending(reward, instance)
 
 
 def _unwrapped(instance: Any) -> Any:
@@ -148,8 +160,8 @@ def _unpack(method: str, result: Any, *names: str) -> Sequence[Any]:
 
 
 def _reward(method: str, value: Any) -> float:
-    if not is_finite_number(value):
-        raise Misfit(f"returned {value!r:.60} from {method} as the reward, not a finite number")
+    if fault := fault_of_number(value):
+        raise Misfit(f"returned {value!r:.60} from {method} as the reward, {fault}")
     return float(value)
 
 

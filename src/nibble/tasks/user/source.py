@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from nibble.errors import Refusal
+from nibble.tasks.user.failure import is_finite_number
 from nibble.tasks.user.fingerprint import fingerprint
-from nibble.tasks.user.function import is_environment, is_finite_number, name_of
+from nibble.tasks.user.function import is_environment, name_of
 from nibble.tasks.user.process import UserProcess
+from nibble.tasks.user.worker import Named
 
 Given = str | Callable[..., Any]
 
@@ -34,9 +36,10 @@ class UserCode:
         file, name, written = split(given)
         if written is not None and weight is not None:
             raise Refusal(f"{given} has a weight of its own, and another in reward_weights")
-        digest = hashlib.sha256(f"{name}:".encode() + file.read_bytes()).hexdigest()
+        named = Named(file, name, file.read_bytes())
+        digest = hashlib.sha256(f"{name}:".encode() + named.source).hexdigest()
         weight = next(value for value in (written, weight, 1.0) if value is not None)
-        return cls(name, UserProcess(file, name), digest, weight)
+        return cls(name, UserProcess(named), digest, weight)
 
     @property
     def is_environment(self) -> bool:

@@ -1,53 +1,52 @@
 """Functions that a model may call, as TRL takes them: described by their type hints and docstrings."""
 
-import asyncio
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from nibble.data.messages import Message
+from nibble.tasks.environment import Action, Feedback, ToolUse
+from nibble.tasks.user.failure import Misfit
+from nibble.tasks.user.function import origin_of
+from nibble.tasks.user.runner import Steps, finish
 
 NOT_TOOLS = ("reset", "get_reward")
 
 
-class Misfit(Exception):
-    """The user's code ran, but is not what it has to be. The text follows that code's name."""
-
-
 class Toolbox:
     def __init__(self, functions: Iterable[Callable[..., Any]]) -> None:
-        self._functions: dict[str, Callable[..., Any]] = {}
+        self.functions: dict[str, Callable[..., Any]] = {}
         self.schemas = []
-        self.calls = self.failures = 0
         for function in functions:
             self.schemas.append(schema := _schema(getattr(function, "__func__", function)))
-            if self._functions.setdefault(name := schema["function"]["name"], function) is not function:
+            if self.functions.setdefault(name := schema["function"]["name"], function) is not function:
                 raise Misfit(f"has two tools named {name}")
 
-    def call(self, call: Mapping[str, Any]) -> Message:
+    def answer(self, action: Action) -> Steps[Feedback]:
         """Whatever goes wrong is the model's to read."""
-        name, arguments = call["function"]["name"], call["function"]["arguments"]
-        if name not in self._functions:
-            return self.complain(f"Tool {name} not found.", name, call.get("id"))
+        results = []
+        for call in action.calls:
+            use, text = yield from self._call(call["function"]["name"], call["function"]["arguments"])
+            results.append((use, text, call.get("id")))
+        if action.problem:
+            results.append((ToolUse("tool", is_valid=False), action.problem, None))
+        # Mistral's templates want an id of nine characters.
+        messages = [
+            _message(use, text, given or f"call{number:05d}")
+            for number, (use, text, given) in enumerate(results, action.earlier_calls + 1)
+        ]
+        return Feedback(messages, tool_uses=[use for use, _, _ in results])
+
+    def _call(self, name: str, arguments: Mapping[str, Any]) -> Steps[tuple[ToolUse, str]]:
+        if not (function := self.functions.get(name)):
+            return ToolUse(name, is_valid=False), f"Tool {name} not found."
         try:
-            result = str(finish(self._functions[name](**arguments)))
+            return ToolUse(name), str((yield from finish(function(**arguments))))
         except (Exception, SystemExit) as error:
-            return self.complain(str(error) or type(error).__name__, name, call.get("id"))
-        return self._message(result, name, call.get("id"))
-
-    def complain(self, problem: str, name: str = "tool", number: str | None = None) -> Message:
-        self.failures += 1
-        return self._message(str({"error": problem}), name, number)
-
-    def _message(self, text: str, name: str, number: str | None) -> Message:
-        self.calls += 1
-        number = number or f"call{self.calls:05d}"  # Mistral's templates want nine characters.
-        content = text.encode(
-            errors="replace"
-        ).decode()  # The model chose the arguments, so it must not stop.
-        return {"role": "tool", "name": name, "tool_call_id": number, "content": content}
+            failure = origin_of(function).raised(error)
+            use = ToolUse(name, _fits(function, arguments), f"{failure.cause} ({failure.place})")
+            return use, str(error) or type(error).__name__
 
 
 def methods_of(instance: Any) -> list[Callable[..., Any]]:
@@ -55,22 +54,18 @@ def methods_of(instance: Any) -> list[Callable[..., Any]]:
     return [getattr(instance, name) for name in names if name not in NOT_TOOLS and not name.startswith("_")]
 
 
-def finish(result: Any) -> Any:
-    """What an `async` function comes to. All share one loop, to which a client's connections belong."""
-    if not inspect.iscoroutine(result):
-        return result
-    with _making:
-        loop = _loop()
-    return asyncio.run_coroutine_threadsafe(result, loop).result()
+def _fits(function: Callable[..., Any], arguments: Mapping[str, Any]) -> bool:
+    try:
+        inspect.signature(function).bind(**arguments)
+    except TypeError:
+        return False
+    return True
 
 
-_making = threading.Lock()
-
-
-@functools.cache
-def _loop() -> asyncio.AbstractEventLoop:
-    threading.Thread(target=(loop := asyncio.new_event_loop()).run_forever, daemon=True).start()
-    return loop
+def _message(use: ToolUse, text: str, number: str) -> Message:
+    text = str({"error": text}) if use.failed else text
+    content = text.encode(errors="replace").decode()  # The model chose the arguments, so it must not stop.
+    return {"role": "tool", "name": use.name, "tool_call_id": number, "content": content}
 
 
 @functools.lru_cache(maxsize=1024)

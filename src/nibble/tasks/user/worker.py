@@ -5,74 +5,113 @@ import difflib
 import faulthandler
 import functools
 import importlib.util
+import itertools
 import os
+import pickle
 import signal
+import struct
+import subprocess
 import sys
-import threading
-import time
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
+from subprocess import DEVNULL
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from nibble.tasks.environment import Ending, Reply
-from nibble.tasks.user.function import Failure, RewardFunction, describe, frames_of, is_environment, user_line
-from nibble.tasks.user.host import Host
+from nibble.system.terminal import Unbreakable
+from nibble.tasks.environment import Ending
+from nibble.tasks.user.failure import Failure, Origin, describe, frames_of
+from nibble.tasks.user.function import RewardFunction, is_environment
+from nibble.tasks.user.host import EpisodeHost, Host, RewardHost
 from nibble.tasks.user.play import Cast
+from nibble.tasks.user.runner import LONGEST_WAIT, Runner
+
+STATUS = struct.Struct("qq")
+"""What the trainer can read of a process that hangs or has died: a count of its turns, and whose it is."""
+SECONDS_AS_AN_ORPHAN = 2
+UNSENT = "cannot be given the row, since a file runs in a process of its own"
+
+
+class Named(NamedTuple):
+    file: Path
+    name: str
+    source: bytes
+    """As the digest saw it. A process that is started anew must not pick up an edit."""
+
+
+class Duty(NamedTuple):
+    seconds: float
+    threads: int
+    cast: Cast | None = None
+    """Of `Named` code. Without one, the process's own is a reward."""
 
 
 def serve() -> None:
-    file, name, pipe, dump = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
-    sys.argv = [str(file)]
+    pipe, dump, status, lifeline = map(int, sys.argv[1:5])
     os.set_inheritable(pipe, False)
-    connection = Connection(pipe)
+    connection, turns = Connection(pipe), itertools.count()
+    sys.stdout, sys.stderr = Unbreakable(sys.stdout), Unbreakable(sys.stderr)
     faulthandler.enable(dump)
-    _live_as_long_as_the_trainer()
+    faulthandler.register(signal.SIGUSR1, dump)
+    _live_as_long_as_the_trainer(lifeline)
+
+    def note_turn(key: int) -> None:
+        with contextlib.suppress(OSError):
+            os.pwrite(status, STATUS.pack(next(turns), key), 0)
+
     with contextlib.suppress(EOFError, ConnectionError):
-        connection.recv()
-        if isinstance(code := _load(file, name), Failure):
+        named = connection.recv()
+        sys.argv = [str(named.file)]
+        if isinstance(code := _load(named), Failure):
             connection.send(code)
             return
-        function = RewardFunction(code, file)
-        connection.send((function.parameters, function.place, is_environment(code)))
-        while not isinstance(request := connection.recv(), Cast):
-            arguments, count, seconds = request
-            faulthandler.dump_traceback_later(min(seconds + 0.5, 1e6), file=dump)
-            reply = function.call(arguments, count, seconds)
-            faulthandler.cancel_dump_traceback_later()
-            connection.send(reply)
-        faulthandler.register(signal.SIGUSR1, dump)
-        _host(request, connection, file)
+        function = RewardFunction(code, named.file)
+        connection.send((function.parameters, function.origin, is_environment(code)))
+        duty = connection.recv()
+        runner = Runner(duty.threads, note_turn)
+        host = (
+            _open_host(duty, runner, named.file) if duty.cast else RewardHost(function, runner, duty.seconds)
+        )
+        connection.send(host if isinstance(host, Failure) else host.check())
+        if not isinstance(host, Failure):
+            with contextlib.closing(host):
+                _answer(host, connection)
 
 
-def _host(cast: Cast, connection: Connection, file: Path) -> None:
-    """The cast names its code as (file, name)."""
-    environment, tools = cast.environment and _load(*cast.environment), [_load(*tool) for tool in cast.tools]
+def _open_host(duty: Duty, runner: Runner, file: Path) -> Host | Failure:
+    cast = duty.cast or Cast()
+    environment, tools = cast.environment and _load(cast.environment), list(map(_load, cast.tools))
     if failure := next((code for code in (environment, *tools) if isinstance(code, Failure)), None):
-        connection.send(failure)
-        return
-    turn = threading.Lock()
+        return failure
+    return EpisodeHost(replace(cast, environment=environment, tools=tools), runner, duty.seconds, file)
 
-    def deliver(episode: int, reply: Reply | Failure) -> None:
-        with turn, contextlib.suppress(OSError):
-            connection.send((episode, replace(reply, instance=None) if isinstance(reply, Ending) else reply))
 
-    host = Host(replace(cast, environment=environment, tools=tools), file, deliver)
-    connection.send(host.check())
+def _answer(host: Host, connection: Connection) -> None:
     while True:
-        host.send(*connection.recv())
+        while connection.poll(0 if host.is_busy else None):
+            key, pickled = connection.recv()
+            try:
+                request = pickle.loads(pickled)  # The trainer's own.
+            except Exception as error:
+                cause = f"{UNSENT}: {describe(error)}"
+                connection.send((key, Failure("unsent", cause, host.origin.place, is_final=True)))
+            else:
+                host.send(key, request)
+        for key, reply in host.receive(LONGEST_WAIT, wake=connection.fileno()):
+            connection.send((key, replace(reply, instance=None) if isinstance(reply, Ending) else reply))
 
 
-def _load(file: Path, name: str) -> Any:
+def _load(named: Named) -> Any:
     """Or a Failure."""
+    file, name, source = named
     try:
-        module = _run_as_module(file)
+        module = _run_as_module(file, source)
     except BaseException as error:
         frames = frames_of(error)
         if isinstance(error, SyntaxError) and error.filename and error.lineno:
             frames.append((error.filename, error.lineno))
-        return Failure("load", f"raised {describe(error)}", user_line(frames, file) or str(file))
+        return Failure("load", f"raised {describe(error)}", Origin(file, str(file)).line_in(frames))
     if not hasattr(module, name):
         names = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         close = difflib.get_close_matches(name, names, n=1)
@@ -86,7 +125,7 @@ def _load(file: Path, name: str) -> Any:
 
 
 @functools.cache
-def _run_as_module(file: Path) -> ModuleType:
+def _run_as_module(file: Path, source: bytes) -> ModuleType:
     """Its neighbours can be imported by name and, inside a package, relatively."""
     parts, root = [file.stem], file.parent
     while (root / "__init__.py").is_file() and root != root.parent:
@@ -95,32 +134,30 @@ def _run_as_module(file: Path) -> ModuleType:
     name, package = ".".join(parts), ".".join(parts[:-1])
     if name not in sys.modules:
         try:
-            return _run(file, name, package)
+            return _run(file, source, name, package)
         except ImportError as error:
             if not package or error.name != name:
                 raise
             del sys.modules[name]  # Its package's __init__.py imports it, and found it half run.
-    return _run(file, f"{name}_reward", package)
+    return _run(file, source, f"{name}_reward", package)
 
 
-def _run(file: Path, name: str, package: str) -> ModuleType:
+def _run(file: Path, source: bytes, name: str, package: str) -> ModuleType:
     module = sys.modules[name] = ModuleType(name)
     module.__file__, module.__package__ = str(file), package
     module.__spec__ = importlib.util.spec_from_file_location(name, file)
-    # From the source, since cached bytecode can miss an edit that the digest has seen.
-    exec(compile(file.read_bytes(), str(file), "exec"), vars(module))
+    exec(compile(source, str(file), "exec"), vars(module))
     return module
 
 
-def _live_as_long_as_the_trainer() -> None:
-    # A scheduler sends SIGTERM to every process of a job, and the trainer needs rewards to finish its step.
-    signal.signal(signal.SIGTERM, lambda number, frame: None)
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    trainer = os.getppid()
-
-    def watch() -> None:
-        while os.getppid() == trainer:
-            time.sleep(1)
-        os.killpg(os.getpid(), signal.SIGKILL)
-
-    threading.Thread(target=watch, daemon=True).start()
+def _live_as_long_as_the_trainer(lifeline: int) -> None:
+    # A scheduler signals every process of a job, and the trainer needs rewards to finish its step.
+    stops = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    usual = [signal.signal(number, lambda number, frame: None) for number in stops]
+    os.register_at_fork(after_in_child=lambda: list(map(signal.signal, stops, usual)))
+    # The guard is a process, since native code that hangs would let no thread run. Its input closes when
+    # the trainer ends, however that ends.
+    script = f"trap '' INT TERM HUP; read _; sleep {SECONDS_AS_AN_ORPHAN}; kill -s KILL 0"
+    guard = subprocess.Popen(script, shell=True, stdin=lifeline, stdout=DEVNULL, stderr=DEVNULL)
+    guard.returncode = 0  # Nobody waits for it.
+    os.close(lifeline)

@@ -1,4 +1,4 @@
-"""Says when groups go uniform or never end, reward falls or updates stall, and what to change."""
+"""Says when groups go uniform or never end, or reward falls, and what to change."""
 
 import math
 from collections import Counter, deque
@@ -126,20 +126,3 @@ class Fall:
             error = math.sqrt(variance / length + variance / STEPS_IN_A_STRETCH)
             if mean < best / 2 > 0 and best - mean > 5 * error:
                 yield best
-
-
-class Stall:
-    """Speaks once, when the bound has taken back a whole stretch of updates."""
-
-    def __init__(self) -> None:
-        self._in_a_row, self._has_spoken = 0, False
-
-    def observe(self, step_scale: float | None) -> str | None:
-        self._in_a_row = self._in_a_row + 1 if step_scale == 0 else 0
-        if self._has_spoken or self._in_a_row < STEPS_IN_A_STRETCH:
-            return None
-        self._has_spoken = True
-        return (
-            f"max_step_kl has taken back {self._in_a_row} updates in a row, so the policy stands still. "
-            "If step_scale in metrics.jsonl stays at 0, raise max_step_kl."
-        )

@@ -8,7 +8,7 @@ from nibble.data.template import Template
 from nibble.errors import Refusal
 from nibble.sampling import Question, Rollout, Sampling
 from nibble.system.seeds import derive_seed
-from nibble.tasks import Score
+from nibble.tasks import Dropped, Score
 from nibble.tasks.environment import (
     Action,
     Ending,
@@ -22,6 +22,10 @@ from nibble.tasks.environment import (
     Stop,
 )
 from nibble.train.rl.trajectory import Trajectory, Turn
+
+CHARACTERS_A_PIECE = 2**15
+TOKENS_A_SEAM = 64
+"""Far more than a cut through a text can add to its count."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +42,8 @@ class Episode:
     _opening: Opening
     _ending: Ending
 
-    def __init__(self, number: int, start: Start, luck: int, rules: Rules) -> None:
-        self.number, self.start, self._luck, self._rules = number, start, luck, rules
+    def __init__(self, number: int, start: Start, rules: Rules) -> None:
+        self.number, self.start, self._rules = number, start, rules
         self._turns: list[Turn] = []
         self._feedback: list[Feedback] = []
         self._messages: list[Mapping[str, Any]] = []
@@ -49,9 +53,14 @@ class Episode:
         self._known = 0
         """How many of the tokens it saw or drew in its earlier turns."""
         self._cut_by: Limit | None = None
+        self._cut_a_call: Limit | None = None
+        self.dropped: Dropped | None = None
 
-    def hear(self, reply: Reply) -> Question | Stop | None:
+    def hear(self, reply: Reply | Dropped) -> Question | Stop | None:
         """What to ask next, of the model or of the environment."""
+        if isinstance(reply, Dropped):
+            self.dropped = reply
+            return None
         if isinstance(reply, Ending):
             self._ending = reply
             return None
@@ -59,7 +68,8 @@ class Episode:
             return self._open(reply) if isinstance(reply, Opening) else self._go_on(reply)
         except Refusal as refusal:
             where = f"{self.start.prompt.name}, seed {self.start.seed}, turn {len(self._turns)}"
-            raise Refusal(f"{where}: {refusal}") from None
+            self.dropped = Dropped(f"{where}: {refusal}", f"observation {type(reply)}")
+            return Stop(is_dropped=True)
 
     def act(self, rollout: Rollout) -> Action:
         rules, tokens = self._rules, rollout.tokens
@@ -69,6 +79,8 @@ class Episode:
         if self._opening.tools:
             reply = rules.template.read(tokens, self._opening.tools)
             message, problem = reply.message, reply.problem
+            if problem or message.get("tool_calls"):
+                self._cut_a_call = self._cut_a_call or self._limit_reached(tokens)
         if rollout.routes is not None:  # The last token of the turn before was computed only now.
             rollout.routes = rollout.routes[max(self._known - 1, 0) :].copy()
         self._turns.append(Turn(self._seen, self._tokens[self._known :], rollout, text, 0.0, self._known > 0))
@@ -83,49 +95,80 @@ class Episode:
 
     def trajectory(self, score: Score, rewards: list[float]) -> Trajectory:
         turns = [replace(turn, reward=reward) for turn, reward in zip(self._turns, rewards, strict=True)]
-        return Trajectory(turns, score, self._cut_by)
+        return Trajectory(turns, score, self._cut_a_call or self._cut_by)
 
     def _open(self, opening: Opening) -> Question:
         self._opening, self._seen = opening, opening.messages
-        self._tokens = self._rules.template.prompt(opening.messages, opening.tools)
-        if len(self._tokens) >= self._rules.longest:
+        rules = self._rules
+        is_huge = self._surely_fill(opening.messages, rules.longest)
+        self._tokens = [] if is_huge else rules.template.prompt(opening.messages, opening.tools)
+        if is_huge or len(self._tokens) >= rules.longest:
+            size = (
+                f"{_characters(opening.messages):,} characters" if is_huge else f"{len(self._tokens)} tokens"
+            )
             raise Refusal(
-                f"the first observation's {len(self._tokens)} tokens leave no room within "
-                f"{self._rules.longest}, the lesser of max_length and the model's own limit"
+                f"the first observation's {size} leave no room within "
+                f"{rules.longest}, the lesser of max_length and the model's own limit"
             )
         return self._question()
 
     def _go_on(self, feedback: Feedback) -> Question | Stop:
-        rules, opening, last = self._rules, self._opening, self._turns[-1].tokens
-        self._feedback.append(feedback)
+        self._feedback.append(replace(feedback, messages=()))
         if feedback.is_last:
             self._cut_by = self._limit_of_last_turn(feedback)
-            return Stop()
-        self._seen = feedback.messages
-        if opening.keeps_history or self._seen[0]["role"] == "tool":
-            self._known = len(self._tokens)
-            self._tokens += rules.template.between(last[-1], self._seen, opening.tools)
-        else:
-            standing = [m for m in opening.messages if m["role"] == "system" != self._seen[0]["role"]]
-            self._known, self._tokens = 0, rules.template.prompt([*standing, *self._seen], opening.tools)
-        if len(self._turns) >= rules.max_turns:
+        elif len(self._turns) >= self._rules.max_turns:
             self._cut_by = "max_turns"
-        elif len(self._tokens) >= rules.longest:
+        elif not self._read(feedback.messages):
             self._cut_by = "max_length"
-        return Stop() if self._cut_by else self._question()
+        return Stop() if feedback.is_last or self._cut_by else self._question()
+
+    def _read(self, messages: Messages) -> bool:
+        """Whether they leave room for a turn."""
+        rules, opening, last = self._rules, self._opening, self._turns[-1].tokens
+        continues = opening.keeps_history or messages[0]["role"] == "tool"
+        if self._surely_fill(messages, rules.longest - continues * len(self._tokens)):
+            return False
+        self._seen = messages
+        if continues:
+            self._known = len(self._tokens)
+            self._tokens += rules.template.between(last[-1], messages, opening.tools)
+        else:
+            standing = [m for m in opening.messages if m["role"] == "system" != messages[0]["role"]]
+            self._known, self._tokens = 0, rules.template.prompt([*standing, *messages], opening.tools)
+        return len(self._tokens) < rules.longest
+
+    def _surely_fill(self, messages: Messages, room: int) -> bool:
+        """Tokenizes long texts piece by piece, and no further than it takes to tell."""
+        if _characters(messages) <= max(room, CHARACTERS_A_PIECE):
+            return False
+        for text in (message["content"] for message in messages):
+            for start in range(0, len(text), CHARACTERS_A_PIECE):
+                piece = text[start : start + CHARACTERS_A_PIECE].encode(errors="replace").decode()
+                if (room := room - max(len(self._rules.template.encode(piece)) - TOKENS_A_SEAM, 0)) <= 0:
+                    return True
+        return False
 
     def _limit_of_last_turn(self, feedback: Feedback) -> Limit | None:
-        sampling, last = self._rules.sampling, self._turns[-1].tokens
-        if not sampling.has_stopped(last):
-            if len(last) < sampling.max_tokens:
-                return "max_length"
-            # An environment that steps takes a turn as it comes, so its moves need no stop token.
-            if feedback.is_answer:
-                return "max_tokens"
+        limit = self._limit_reached(self._turns[-1].tokens)
+        # An environment that steps takes a turn as it comes, so its moves need no stop token.
+        if limit == "max_length" or (limit and feedback.is_answer):
+            return limit
         return "environment" if feedback.is_cut else None
+
+    def _limit_reached(self, tokens: list[int]) -> Limit | None:
+        sampling = self._rules.sampling
+        if sampling.has_stopped(tokens):
+            return None
+        return "max_length" if len(tokens) < sampling.max_tokens else "max_tokens"
 
     def _question(self) -> Question:
         sampling, room = self._rules.sampling, self._rules.longest - len(self._tokens)
         if room < sampling.max_tokens:
             sampling = replace(sampling, max_tokens=room)
-        return Question(self.number, self._tokens.copy(), sampling, derive_seed(self._luck, len(self._turns)))
+        return Question(
+            self.number, self._tokens.copy(), sampling, derive_seed(self.start.luck, len(self._turns))
+        )
+
+
+def _characters(messages: Messages) -> int:
+    return sum(len(message["content"]) for message in messages)

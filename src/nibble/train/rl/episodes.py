@@ -7,9 +7,10 @@ environment holds up no other, a draw waits only `patience` seconds in all for r
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from nibble.sampling import Answer, Question
+from nibble.tasks import Dropped
 from nibble.tasks.environment import EpisodicTask, Reply, Stop
 from nibble.train.rl.episode import Episode
 
@@ -20,28 +21,34 @@ GRACE_SECONDS = 0.05
 class Episodes:
     """A sampler's `Asker`. It lives on the first rank, since an environment need not answer twice alike."""
 
-    def __init__(self, task: EpisodicTask, episodes: Sequence[Episode], patience: float) -> None:
-        self._task, self._episodes, self._patience = task, episodes, patience
+    def __init__(
+        self, task: EpisodicTask, episodes: Sequence[Episode], patience: float, on_end: Callable[[int], None]
+    ) -> None:
+        """`on_end` gets the number of each episode that is over."""
+        self._task, self._episodes, self._on_end = task, episodes, on_end
+        self._patience = math.inf if patience and task.takes_turns else patience
         self._open: set[int] = set()
         """The episodes that have a request with their environment, or a reply not yet acted on."""
-        self._replies: dict[int, Reply] = {}
+        self._replies: dict[int, Reply | Dropped] = {}
         self._drawing, self._has_begun = 0, False
         self.was_late = False
 
     def exchange(self, answers: Sequence[Answer]) -> list[Question] | None:
-        if not self._has_begun:
-            return self._begin()
+        questions = self._go_on(answers) if self._has_begun else self._begin()
+        while self._open and not self._drawing:
+            if not self._replies:  # Nobody could go on, so this wait costs no patience.
+                self._hear(math.inf)
+            questions = self._act_on(self._gather(self._open))
+        self._task.poll()
+        return questions if self._drawing else None
+
+    def _go_on(self, answers: Sequence[Answer]) -> list[Question]:
         due = set(self._open)
         self._drawing -= len(answers)
         for number, rollout in answers:
             self._task.ask(number, self._episodes[number].act(rollout))
             self._open.add(number)
-        questions = self._act_on(self._gather(due)) if self._drawing else []
-        while self._open and not self._drawing:
-            if not self._replies:  # Nobody could go on, so this wait costs no patience.
-                self._hear(math.inf)
-            questions = self._act_on(self._gather(self._open))
-        return questions if self._drawing else None
+        return self._act_on(self._gather(due)) if self._drawing else []
 
     def _begin(self) -> list[Question]:
         """Waits for every reset, since a process's first are slow and a resumed run would differ."""
@@ -77,6 +84,9 @@ class Episodes:
                 self._task.ask(number, following)
                 continue
             self._open.remove(number)
-            questions += [following] if following else []
+            if following:
+                questions.append(following)
+            else:
+                self._on_end(number)
         self._drawing += len(questions)
         return questions

@@ -2,19 +2,26 @@
 
 from typing import Any
 
+from nibble.system.progress import activity
 from nibble.system.seeds import derive_seed
 from nibble.train.order import take
-from nibble.train.rl.figures import outcome_figures
+from nibble.train.rl.figures import failure_figures, outcome_figures
 from nibble.train.rl.groups import Player
 
 
 def evaluate(player: Player) -> dict[str, Any] | None:
-    """One greedy answer to each held-out prompt, or with none held out, fresh groups from the others."""
+    """One greedy answer to each held-out prompt, or with none held out, fresh groups from the others.
+
+    It is None if there are no samples, or all were dropped.
+    """
     settings, greedy = player.settings, bool(player.held_out)
     size = 1 if greedy or player.is_episodic else settings.group_size  # A group's episodes share a seed.
     prompts = player.held_out or take(player.prompts, 0, -(-settings.evaluation_samples // size), seed=0)
     if not prompts:
         return None
-    groups = player.play(prompts, size, derive_seed("evaluation", settings.seed, 0), greedy)
-    samples = sum(len(group.scores) for group in groups)
-    return {"samples": samples, "held_out": bool(player.held_out), **outcome_figures(groups)}
+    with activity(f"evaluating {len(prompts):,} {'held-out ' * greedy}prompts"):
+        groups = player.play(prompts, size, derive_seed("evaluation", settings.seed, 0), greedy)
+    if not (samples := sum(len(group.scores) for group in groups)):
+        return None
+    dropped = failure_figures(groups) if any(group.dropped for group in groups) else {}
+    return {"samples": samples, "held_out": bool(player.held_out), **outcome_figures(groups), **dropped}

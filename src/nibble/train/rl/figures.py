@@ -37,10 +37,26 @@ def variety_figures(groups: Sequence[Group]) -> dict[str, Any]:
 
 def episode_figures(groups: Sequence[Group]) -> dict[str, Any]:
     trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+    logged = [trajectory.score.figures for trajectory in trajectories]
+    calls, failures = (sum(one.get(name, 0) for one in logged) for name in ("tool_calls", "tool_failures"))
     return {
+        **({"tool_error_rate": failures / calls} if calls else {}),
         "turns": fmean(len(trajectory.turns) for trajectory in trajectories),
         "cut_by": shares_cut_by([trajectory.cut_by for trajectory in trajectories]),
     }
+
+
+def failure_figures(groups: Sequence[Group]) -> dict[str, int]:
+    """The episodes of a group that was dropped count too."""
+    return {
+        "dropped_groups": sum(not group.trajectories for group in groups),
+        "dropped_episodes": sum(len(group.dropped) for group in groups),
+    }
+
+
+def scored(groups: Sequence[Group]) -> list[Group]:
+    """The only ones that have the other figures."""
+    return [group for group in groups if group.trajectories]
 
 
 def prompt_figures(groups: Sequence[Group], rollouts: dict[str, int]) -> dict[str, Any]:

@@ -9,14 +9,17 @@ from nibble.model.language_model import LanguageModel
 from nibble.sampling import Rollout, Sampler, Sampling
 from nibble.sampling.background import BackgroundSampler, Pending
 from nibble.sampling.stops import StopStrings
-from nibble.system.progress import notice
+from nibble.system.progress import activity, notice
 from nibble.system.seeds import derive_seed
 from nibble.system.stopwatch import Stopwatch
-from nibble.tasks import Prompt, Task
+from nibble.tasks import Dropped, Fallible, Prompt, Task
 from nibble.tasks.environment import EpisodicTask, Start
 from nibble.train.order import take
 from nibble.train.rl.episode import Episode, Rules
 from nibble.train.rl.episodes import Episodes
+from nibble.train.rl.failures import Failures
+from nibble.train.rl.figures import scored
+from nibble.train.rl.scoring import AnswerScoring, EpisodeScoring
 from nibble.train.rl.trajectory import Group
 from nibble.train.settings import RlSettings
 
@@ -25,6 +28,9 @@ LATE = (
     "Some episodes were slow, and the others went on without them. Such a run repeats only up to rounding; "
     "a larger patience_seconds makes it exact."
 )
+USUAL_GROUP_SIZE = 8
+
+Drawn = list[list[Rollout]]
 
 
 class Player:
@@ -51,49 +57,64 @@ class Player:
             settings.top_k,
             settings.top_p,
             stop,
+            None if task.sees_special_tokens else template.known_tokens,  # Mario's study drew every id.
         )
         self.stopwatch = Stopwatch()
         self.prompts, self.held_out = prompts or task.prompts, held_out
         self._longest = settings.longest(model.architecture.max_positions)
         self._said_late = False
         self.is_episodic = isinstance(task, EpisodicTask)
+        self._failures = Failures(task, settings.max_failure_share) if isinstance(task, Fallible) else None
+        # A reward may need a whole group, as one that takes a deviation does. If it fails on a lone sample,
+        # it gets that again among so many others, which are drawn as in training and then forgotten.
+        self._others = (settings.group_size if settings.group_size > 1 else USUAL_GROUP_SIZE) - 1
+        self._others_sampling = replace(self.sampling, temperature=settings.temperature or 1.0)
+
+    @property
+    def can_fail(self) -> bool:
+        return self._failures is not None
+
+    @property
+    def retries(self) -> int:
+        return self.task.retries if isinstance(self.task, Fallible) else 0
 
     def play(
-        self,
-        prompts: Sequence[Prompt],
-        count: int,
-        seed: int,
-        greedy: bool = False,
-        drawn: list[list[Rollout]] | None = None,
+        self, prompts: Sequence[Prompt], count: int, seed: int, greedy: bool = False, may_stop: bool = True
     ) -> list[Group]:
-        """`drawn` are the answers, if they were drawn ahead."""
-        sampling = replace(self.sampling, temperature=0.0) if greedy else self.sampling
-        if isinstance(self.task, EpisodicTask):
-            return self._play_episodes(self.task, prompts, count, sampling, seed)
-        return self._answer(self.task, prompts, count, sampling, seed, drawn)
+        """A group for each prompt, though failures may have emptied it. If those persist, it `may_stop`."""
+        groups = self._play(
+            prompts, count, replace(self.sampling, temperature=0.0) if greedy else self.sampling, seed
+        )
+        if may_stop:
+            self._observe(groups)
+        return groups
 
-    def draw(
-        self, groups_so_far: int, ahead: list[list[Rollout]] | None = None
-    ) -> tuple[list[Group], list[Group]]:
+    def draw(self, groups_so_far: int, ahead: Drawn | None = None) -> tuple[list[Group], list[Group]]:
         """A step's groups: all that were drawn, and those to train on. `ahead` is from `start_draw`.
 
         Dynamic sampling replaces uniform groups, in at most `max_draws` draws. Then the step makes do with
-        what it has: the informative groups, or failing any, the first draw.
+        what it has: the informative groups, or failing any, the first draw. Dropped groups are among the
+        drawn. A draw of nothing else is made up for in the same way, and may leave none to train on.
         """
         settings = self.settings
         drawn: list[Group] = []
         informative: list[Group] = []
-        for _ in range(settings.max_draws if settings.dynamic_sampling else 1):
+        for _ in range(settings.max_draws):
             prompts, seed = self._next(groups_so_far + len(drawn), settings.groups - len(informative))
-            drawn += self.play(prompts, settings.group_size, seed, drawn=None if drawn else ahead)
+            drawn += self._play(prompts, settings.group_size, self.sampling, seed, None if drawn else ahead)
             informative = [group for group in drawn if not group.uniform]
-            tried_all = (
-                len(drawn) >= len(self.prompts) and not self.is_episodic
-            )  # There, seeds never run out.
+            # An environment's seeds never run out.
+            tried_all = len(drawn) >= len(self.prompts) and not self.is_episodic
             nothing_left_to_try = tried_all and all(group.solved for group in drawn)
-            if len(informative) == settings.groups or nothing_left_to_try:
+            is_enough = (
+                len(informative) == settings.groups if settings.dynamic_sampling else bool(scored(drawn))
+            )
+            if is_enough or nothing_left_to_try:
                 break
-        return drawn, (informative if settings.dynamic_sampling and informative else drawn[: settings.groups])
+        self._observe(drawn)
+        return drawn, informative if settings.dynamic_sampling and informative else scored(drawn)[
+            : settings.groups
+        ]
 
     def start_draw(self, groups_so_far: int) -> Pending:
         """The rollouts that `draw` would begin with, from the weights as they are now."""
@@ -107,6 +128,22 @@ class Player:
             drawn = self.sampler.sample(*request)
         return lambda: drawn
 
+    def _play(
+        self, prompts: Sequence[Prompt], count: int, sampling: Sampling, seed: int, drawn: Drawn | None = None
+    ) -> list[Group]:
+        """`drawn` are the answers, if they were drawn ahead."""
+        try:
+            if isinstance(self.task, EpisodicTask):
+                return self._play_episodes(self.task, prompts, count, sampling, seed)
+            return self._answer(self.task, prompts, count, sampling, seed, drawn)
+        except BaseException:
+            self.task.close()
+            raise
+
+    def _observe(self, groups: Sequence[Group]) -> None:
+        if self._failures:
+            self.ranks.from_first(partial(self._failures.observe, groups))
+
     def _answer(
         self,
         task: Task,
@@ -114,53 +151,76 @@ class Player:
         count: int,
         sampling: Sampling,
         seed: int,
-        drawn: list[list[Rollout]] | None,
+        drawn: Drawn | None,
     ) -> list[Group]:
         encoded, is_over = self._encode(prompts), partial(self._is_over, task, prompts)
-        with self.stopwatch.timing("sampling"):
+        scoring = AnswerScoring(
+            task, prompts, lambda tokens: sampling.cut(self.template.decode(tokens, task.sees_special_tokens))
+        )
+        watch = [scoring.watch] if self.can_fail else []
+        with self.stopwatch.timing("sampling"), activity("sampling"):
             drawn = drawn or self.sampler.sample(
-                encoded, count, sampling, seed, is_over if task.ends_early else None
+                encoded, count, sampling, seed, is_over if task.ends_early else None, *watch
             )
+        # One rank scores, because a user's reward may not give the same answer twice.
+        with self.stopwatch.timing("reward"), activity("scoring"):
+            results = self.ranks.from_first(partial(scoring.finish, drawn))
         groups = []
-        for number, (prompt, rollouts) in enumerate(zip(prompts, drawn, strict=True)):
-            samples = [rollout.tokens for rollout in rollouts]
-            texts = [
-                sampling.cut(self.template.decode(tokens, task.sees_special_tokens)) for tokens in samples
-            ]
-            # One rank scores, because a user's reward may not give the same answer twice.
-            with self.stopwatch.timing("reward"):
-                scores = self.ranks.from_first(partial(task.score, prompt, texts, samples))
-            cut = [not (sampling.has_stopped(t) or is_over(number, t)) for t in samples]
+        for number, (prompt, rollouts, (texts, scores)) in enumerate(
+            zip(prompts, drawn, results, strict=True)
+        ):
+            if isinstance(scores, Dropped):
+                groups.append(Group(prompt, [], [scores] * count))
+                continue
+            cut = [not (sampling.has_stopped(r.tokens) or is_over(number, r.tokens)) for r in rollouts]
             groups.append(Group.of_answers(prompt, encoded[number], rollouts, texts, scores, cut))
+        if failed := _lone_and_unscored(groups):
+            seed = derive_seed("others", seed)
+            others = self.sampler.sample(
+                [encoded[n] for n in failed], self._others, self._others_sampling, seed
+            )
+            joined = [drawn[number] + more for number, more in zip(failed, others, strict=True)]
+            again = self._answer(task, [prompts[n] for n in failed], 1 + self._others, sampling, seed, joined)
+            return _with_firsts(groups, failed, again)
         return groups
 
     def _play_episodes(
         self, task: EpisodicTask, prompts: Sequence[Prompt], count: int, sampling: Sampling, seed: int
     ) -> list[Group]:
-        rules = Rules(
-            self.template, sampling, self.settings.max_turns, self._longest, task.sees_special_tokens
-        )
         starts = [Start(prompt, derive_seed("start", seed, n) % SEEDS) for n, prompt in enumerate(prompts)]
-        episodes = [
-            Episode(n, starts[n // count], derive_seed("luck", seed, n), rules)
-            for n in range(len(starts) * count)
-        ]
-        asker = Episodes(task, episodes, self.settings.patience_seconds)
-        with self.stopwatch.timing("sampling"):
+        episodes = self._episodes(starts, count, sampling, seed)
+        groups = self._converse(
+            task, episodes, [episodes[n : n + count] for n in range(0, len(episodes), count)]
+        )
+        if failed := _lone_and_unscored(groups):
+            size, seed = self._others, derive_seed("others", seed)
+            others = self._episodes([starts[n] for n in failed], size, self._others_sampling, seed)
+            joined = [
+                [episodes[n], *others[place * size : (place + 1) * size]] for place, n in enumerate(failed)
+            ]
+            return _with_firsts(groups, failed, self._converse(task, others, joined))
+        return groups
+
+    def _episodes(self, starts: Sequence[Start], count: int, sampling: Sampling, seed: int) -> list[Episode]:
+        rules = Rules(
+            self.template, sampling, self.settings.max_turns, self._longest, self.task.sees_special_tokens
+        )
+        lucks = [derive_seed("luck", seed, n) for n in range(len(starts) * count)]
+        return [Episode(n, replace(starts[n // count], luck=luck), rules) for n, luck in enumerate(lucks)]
+
+    def _converse(
+        self, task: EpisodicTask, episodes: Sequence[Episode], groups: Sequence[Sequence[Episode]]
+    ) -> list[Group]:
+        """Plays `episodes`. Any other member of `groups` is over already."""
+        scoring = EpisodeScoring(task, episodes, groups)
+        asker = Episodes(task, episodes, self.settings.patience_seconds, scoring.note_end)
+        with self.stopwatch.timing("sampling"), activity("playing episodes"):
             self.sampler.converse(asker, len(episodes), self._longest)
         if asker.was_late and self.settings.patience_seconds and not self._said_late:
             self._said_late = True
             notice(LATE)
-
-        def judge(number: int) -> Group:
-            members = episodes[number * count : (number + 1) * count]
-            judged = task.judge(prompts[number], [episode.played for episode in members])
-            return Group(
-                prompts[number], [e.trajectory(*each) for e, each in zip(members, judged, strict=True)]
-            )
-
-        with self.stopwatch.timing("reward"):
-            return self.ranks.from_first(lambda: list(map(judge, range(len(prompts)))))
+        with self.stopwatch.timing("reward"), activity("scoring"):
+            return self.ranks.from_first(scoring.finish)
 
     def _next(self, place: int, groups: int) -> tuple[list[Prompt], int]:
         seed = self.settings.seed
@@ -171,3 +231,14 @@ class Player:
 
     def _is_over(self, task: Task, prompts: Sequence[Prompt], number: int, tokens: Sequence[int]) -> bool:
         return task.is_over(prompts[number], self.template.decode(tokens, task.sees_special_tokens))
+
+
+def _lone_and_unscored(groups: Sequence[Group]) -> list[int]:
+    return [n for n, group in enumerate(groups) if len(group.dropped) == 1 and group.dropped[0].by_reward]
+
+
+def _with_firsts(groups: Sequence[Group], places: Sequence[int], whole: Sequence[Group]) -> list[Group]:
+    """Each of `whole` stands in at its place, by its first member alone."""
+    firsts = [Group(g.prompt, g.trajectories[:1], () if g.trajectories else g.dropped[:1]) for g in whole]
+    standing_in = dict(zip(places, firsts, strict=True))
+    return [standing_in.get(place, group) for place, group in enumerate(groups)]

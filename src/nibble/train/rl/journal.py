@@ -5,10 +5,10 @@ from typing import Any
 
 from nibble.sampling import Rollout
 from nibble.system import files
-from nibble.system.progress import notice
+from nibble.system.progress import activity, notice
 from nibble.train.rl import figures, lag
 from nibble.train.rl.best import Best
-from nibble.train.rl.diagnosis import Detector, Fall, Stall, diagnose, limits_that_cut_all
+from nibble.train.rl.diagnosis import Detector, Fall, diagnose, limits_that_cut_all
 from nibble.train.rl.evaluation import evaluate
 from nibble.train.rl.groups import Player
 from nibble.train.rl.showing import shown_episodes
@@ -25,8 +25,9 @@ class Journal:
     def __init__(self, run: Run, player: Player, best: Best) -> None:
         self._run, self._player, self._best, self._counters = run, player, best, run.counters
         self._settings, self._task, bound = player.settings, player.task, player.settings.max_step_kl
-        self._detector, self._fall, self._stall = Detector(bound), Fall(bound, run.job.out / "best"), Stall()
+        self._detector, self._fall = Detector(bound), Fall(bound, run.job.out / "best")
         self._held_out: dict[str, Any] | None = None
+        self._retries = 0
         self._task.remember_in(self._counters.setdefault("task", {}))
         if run.step == 0:
             self._task.begin_step(0, self._settings.steps, 0.0)
@@ -47,31 +48,40 @@ class Journal:
         if self._player.held_out and (step - 1) % self._settings.evaluate_every == 0:
             self._held_out = self._counters["before"] if step == 1 else evaluate(self._player)
         self._player.stopwatch.lap()  # Evaluation is not counted.
+        self._retries = self._player.retries
 
     def score(self, step: int, drawn: Sequence[Group]) -> dict[str, Any]:
         """Before the update, while the weights are those that earned it."""
         self._counters["groups"] += len(drawn)
-        outcome, held_out = figures.outcome_figures(drawn), self._held_out
-        if held_out or not self._player.held_out:
-            self._best.consider(step, (held_out or outcome)["reward_mean"], is_held_out=bool(held_out))
-        self._advise(step, self._fall.observe(outcome["reward_mean"]))
+        outcome = figures.outcome_figures(drawn) if figures.scored(drawn) else {}
+        if deciding := (self._held_out if self._player.held_out else outcome):
+            self._best.consider(step, deciding["reward_mean"], is_held_out=bool(self._held_out))
+        if outcome:
+            self._advise(step, self._fall.observe(outcome["reward_mean"]))
         return outcome
 
     def keep_ahead(self, stored: lag.Stored | None, mean_lag: float) -> dict[str, float]:
         self._counters["ahead"] = stored
         return {"lag": mean_lag}
 
-    def describe(self, step: int, drawn: Sequence[Group], step_scale: float | None) -> dict[str, Any]:
-        self._advise(step, self._stall.observe(step_scale))
+    def describe(self, step: int, drawn: Sequence[Group], _: float | None = None) -> dict[str, Any]:
+        player, scored = self._player, figures.scored(drawn)
+        found = self._describe_groups(step, scored) if scored else {"groups": 0, "tokens": 0}
+        found |= player.stopwatch.lap() | {"rollouts": self.groups * self._settings.group_size}
+        if self._run.job.data:
+            found["epoch"] = self.groups / len(player.prompts)
+        if player.can_fail:
+            found |= figures.failure_figures(drawn) | {"retries": player.retries - self._retries}
+        if self._held_out:
+            found["held_out_reward"] = self._held_out["reward_mean"]
+        return found
+
+    def _describe_groups(self, step: int, drawn: Sequence[Group]) -> dict[str, Any]:
         found, state, first = figures.variety_figures(drawn), diagnose(drawn), drawn[0]
         if self._player.is_episodic:
             found |= figures.episode_figures(drawn)
-        found |= self._player.stopwatch.lap()
         self._advise(step, self._detector.observe(state, limits_that_cut_all(drawn)))
-        found |= {"rollouts": self.groups * self._settings.group_size, "state": state}
-        found["rewards"] = [score.reward for score in first.scores]
-        if self._held_out:
-            found["held_out_reward"] = self._held_out["reward_mean"]
+        found |= {"state": state, "rewards": [score.reward for score in first.scores]}
         if len(self._task.prompts) <= MOST_PROMPTS_LOGGED_APART:
             found |= figures.prompt_figures(drawn, self._counters["rollouts_by_prompt"])
         self._run.samples.add(step, shown_episodes(first))
@@ -85,12 +95,16 @@ class Journal:
         self._tell_the_task(steps)
         if (after := evaluate(player)) and after["held_out"]:
             self._best.consider(steps + 1, after["reward_mean"], is_held_out=True)
-        [greedy] = player.play(self._task.prompts[:1], 1, seed=0, greedy=True)[0].trajectories
+        with activity("answering the first prompt"):
+            [group] = player.play([self._task.prompts[0]], 1, seed=0, greedy=True, may_stop=False)
+        answers = (
+            {"text": t.text, "reward": t.score.reward, "solved": t.score.solved} for t in group.trajectories
+        )
         evaluation = {
             "format_version": FORMAT_VERSION,
             "before": self._counters["before"],
             "after": after,
-            "greedy": {"text": greedy.text, "reward": greedy.score.reward, "solved": greedy.score.solved},
+            "greedy": next(answers, None),
             "best": self._best.write(),
         }
         if self._run.ranks.is_first:

@@ -10,7 +10,7 @@ import torch
 
 from nibble.data.template import Example
 from nibble.sampling import Rollout
-from nibble.tasks import Prompt, Score
+from nibble.tasks import Dropped, Prompt, Score
 from nibble.tasks.environment import Limit, Messages
 from nibble.train.rl.objective import is_uniform
 
@@ -64,6 +64,8 @@ class Trajectory:
 class Group:
     prompt: Prompt
     trajectories: Sequence[Trajectory]
+    dropped: Sequence[Dropped] = ()
+    """One for each episode that was left out. That may be all."""
 
     @classmethod
     def of_answers(
@@ -101,11 +103,11 @@ class Group:
 
     @property
     def uniform(self) -> bool:
-        return is_uniform(self.rewards)
+        return not self.trajectories or is_uniform(self.rewards)
 
     @property
     def solved(self) -> bool:
-        return all(score.solved for score in self.scores)
+        return bool(self.scores) and all(score.solved for score in self.scores)
 
     @property
     def distinct_samples(self) -> int:

@@ -26,12 +26,22 @@ def costs(tokens: int, seconds: float, device: torch.device) -> dict[str, float]
 
 def summary(metrics: Mapping[str, Any]) -> str:
     """For the progress bar."""
-    name = "reward_mean" if "reward_mean" in metrics else "loss"
+    parts = [f"step {metrics['step']}"]
+    parts += [f"{name} {metrics[name]:.4g}" for name in ("reward_mean", "loss") if name in metrics][:1]
+    if metrics.get("tool_error_rate"):
+        parts.append(f"tool errors {metrics['tool_error_rate']:.0%}")
+    if episodes := metrics.get("dropped_episodes"):
+        groups = f" ({_count(metrics['dropped_groups'], 'group')})" if metrics["dropped_groups"] else ""
+        parts.append(f"dropped {_count(episodes, 'episode')}{groups}")
     speed = f"{metrics['tokens_per_second']:,.0f} tokens/s"
     # RL's first held-out reward is found before its first step.
     if "held_out_loss" in metrics or ("held_out_reward" in metrics and metrics["step"] > 1):
         speed += " with evaluation"
-    return f"step {metrics['step']}  {name} {metrics[name]:.4g}  {speed}"
+    return "  ".join([*parts, speed])
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _loggable(value: Any) -> Any:

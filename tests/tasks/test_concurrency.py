@@ -1,0 +1,185 @@
+"""Plain code runs as in a script, `async` code side by side, and no limit counts the wait for others."""
+
+import asyncio
+import random
+import time
+
+import numpy as np
+import pytest
+import torch
+
+
+def play(player, count=2):
+    return player.play(list(player.task.prompts), count, seed=0)
+
+
+def rewards(groups):
+    return [[score.reward for score in group.scores] for group in groups]
+
+
+JUDGE = """
+import asyncio, time
+busy = 0
+async def judge(completions, number, log_metric):
+    global busy
+    log_metric("busy", busy := busy + 1)
+    await asyncio.sleep(SECONDS)
+    busy -= 1
+    return [number[0] + len(text) for text in completions]
+def plain(completions):
+    time.sleep(SECONDS)
+    return [0] * len(completions)
+"""
+
+
+def test_64_groups_under_a_judge_of_two_seconds_are_scored_in_under_six(player, code):
+    player = player(code(JUDGE.replace("SECONDS", "2"), "judge"), rows=64)
+    began = time.monotonic()
+    assert rewards(play(player)) == [[n + 1, n + 2] for n in range(64)]
+    assert time.monotonic() - began < 6
+
+
+def test_no_more_groups_are_scored_at_once_than_the_limit(player, code):
+    groups = play(player(code(JUDGE.replace("SECONDS", "0.2"), "judge"), rows=7, concurrent_groups=3))
+    assert max(group.scores[0].figures["reward/busy"] for group in groups) == 3
+
+
+def test_a_plain_judge_runs_side_by_side_on_threads(player, code):
+    player, began = (
+        player(code(JUDGE.replace("SECONDS", "0.5"), "plain"), rows=32, task_threads=32),
+        time.monotonic(),
+    )
+    assert len(play(player)) == 32 and time.monotonic() - began < 8
+
+
+def test_a_group_is_scored_while_the_others_are_drawn(player, code, tmp_path):
+    source = (
+        "async def judge(completions, number):\n    (FOLDER / f'seen {number[0]}').touch(exist_ok=False)\n"
+    )
+    player = player(code(source + "    return [1, 2]", "judge"), rows=2, reward_retries=0)
+    sample = player.sampler.sample
+
+    def slowly(prompts, count, sampling, seed, is_over, watch):
+        drawn, deadline = sample(prompts, count, sampling, seed), time.monotonic() + 30
+        watch({1: drawn[1]})
+        while not (tmp_path / "seen 1").exists():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+            watch({})
+        return drawn
+
+    player.sampler.sample = slowly
+    assert rewards(play(player)) == [[1, 2]] * 2
+
+
+ORDINARY = """
+import asyncio, random, signal, sqlite3, numpy
+DB = sqlite3.connect(":memory:")
+DB.execute("create table moves (seed)")
+class Game:
+    def reset(self, *, seed, options):
+        self.seed = seed
+        random.seed(seed), numpy.random.seed(seed)
+        return "Go.", {}
+    KIND step(self, action):
+        WAIT
+        DB.execute("insert into moves values (?)", [self.seed])
+        signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
+        return "On.", random.random() + numpy.random.rand(), action == "bb", False, {"seed": self.seed}
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "wait"), [("def", "asyncio.run(asyncio.sleep(0))"), ("async def", "await asyncio.sleep(0.01)")]
+)
+def test_code_for_one_thread_works_as_written(player, code, kind, wait):
+    player = player(code(ORDINARY.replace("KIND", kind).replace("WAIT", wait), "Game"), rows=2)
+    before = random.getstate()
+    for group in play(player, 8):
+        seed = int(group.scores[0].figures["info/seed"])
+        plain, numpys = random.Random(seed), np.random.RandomState(seed)
+        expected = [plain.random() + numpys.rand() for _ in range(2)]
+        assert [[turn.reward for turn in each.turns] for each in group.trajectories] == [
+            pytest.approx(expected)
+        ] * 8
+    assert random.getstate() == before
+
+
+def test_episodes_that_do_not_seed_differ_and_repeat(player):
+    class Game:
+        def reset(self, **_):
+            return "Go.", {}
+
+        def step(self, action):
+            return "", random.random() + np.random.rand() + torch.rand(1).item(), True, False, {}
+
+    [first], [second] = (rewards(play(player(Game), 4)) for _ in range(2))
+    assert first == second and len(set(first)) == 4
+
+
+QUEUEING = """
+import asyncio, threading, time
+LOCK, TURN = threading.Lock(), asyncio.Lock()
+def compute(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end: pass
+class Game:
+    def reset(self, **_): return "Go.", {}
+    KIND step(self, action):
+        WORK
+        return "", 1, True, False, {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "work", "threads"),
+    [
+        ("def", "with LOCK: time.sleep(0.02)", 1),
+        ("def", "with LOCK: time.sleep(0.02)", 64),
+        ("def", "compute(0.02)", 64),
+        ("async def", "async with TURN: await asyncio.sleep(0.02)", 1),
+        ("async def", "time.sleep(0.02); await asyncio.sleep(0.01)", 1),
+    ],
+)
+def test_the_wait_for_a_lock_or_a_core_is_not_counted(player, kind, work, threads):
+    exec(QUEUEING.replace("KIND", kind).replace("WORK", work), names := {})
+    strict = {"reward_retries": 0, "max_failure_share": 0}
+    assert rewards(play(player(names["Game"], reward_seconds=0.6, task_threads=threads, **strict), 64)) == [
+        [1] * 64
+    ]
+
+
+def test_an_async_environment_that_is_slow_does_not_stall_the_others(player):
+    finished, waiting = [], []
+
+    class Game:
+        def reset(self, **_):
+            return "Go.", {}
+
+        async def step(self, action):
+            if not waiting:
+                waiting.append(self)
+                while len(finished) < 3:
+                    await asyncio.sleep(0.01)
+            finished.extend([self] * (action == "bb"))
+            return "On.", 1, action == "bb", False, {}
+
+    assert rewards(play(player(Game, patience_seconds=0.05, reward_seconds=20), 4)) == [[2] * 4]
+    assert finished[-1] is waiting[0]
+
+
+def test_the_groups_of_an_environment_are_judged_side_by_side(player):
+    class Game:
+        def reset(self, **_):
+            return "Go.", {}
+
+        def step(self, action):
+            return "", 1, True, False, {}
+
+    everyone = asyncio.Barrier(6)
+
+    async def judge(completions):
+        await everyone.wait()
+        return [2, 3]
+
+    assert rewards(play(player([Game, judge], rows=6, reward_seconds=5))) == [[3, 4]] * 6
