@@ -165,6 +165,14 @@ def _judge_turn(name, messages, end, tools, thinks, prompt, trained):
             follows = prompt[-12:] + trained in text and prompt.endswith(begun.strip("\n"))
             if marked == trained or (follows and begun != marked and begun.strip() in ("", "<think>")):
                 return "twin"
+    # DeepSeek-V3.1's cannot write a turn that thinks, which goes on from the prompt that opens the block.
+    reason = next((word + "." for word in words if word.startswith("Walk")), "")
+    if name in ("deepseekv3_v5", "deepseekv3_v6") and thinks:
+        is_right = (
+            prompt in served
+            and trained == f"{reason}</think>{words[0 if 'reasoning' in turn else -1]}.{stop}"
+        )
+        return "template" if is_right else "DIFFERENT"
     # Some templates write the history anew once the turn is added, so only its end is compared.
     opening = re.sub(r"(<think>\n?|<\|channel>thought\n<channel\|>)\Z", "", prompt)
     for form in forms:
@@ -203,6 +211,7 @@ def _render(name, messages, tools, thinks, opens=False):
             bos_token="<s>",
             eos_token="</s>",
             enable_thinking=thinks,
+            **({"thinking": thinks} if name.startswith("deepseekv3_") else {}),
         )
     except Exception:
         return []

@@ -20,13 +20,15 @@ def test_each_answer_is_what_transformers_gives_for_the_conversation_so_far(glm)
 
     model = AutoModelForCausalLM.from_pretrained(glm, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(glm)
+    padding = list(range(len(tokenizer), model.config.vocab_size))
     messages, expected = [{"role": "system", "content": "no"}], ""
     for text in ("yes", "no\nyes"):
         messages.append({"role": "user", "content": text})
         prompt = tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, enable_thinking=False, return_tensors="pt"
         )
-        drawn = model.generate(**prompt, max_new_tokens=6, do_sample=False)[0, prompt.input_ids.shape[1] :]
+        drawn = model.generate(**prompt, max_new_tokens=6, do_sample=False, suppress_tokens=padding)
+        drawn = drawn[0, prompt.input_ids.shape[1] :]
         messages.append({"role": "assistant", "content": tokenizer.decode(drawn, skip_special_tokens=True)})
         expected += messages[-1]["content"] + "\n"
     result = chat(glm, "\ufeffyes\r\n\r\nno\\\r\nyes".encode(), "--system", "no")

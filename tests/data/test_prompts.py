@@ -3,7 +3,7 @@ import json
 import pytest
 
 from nibble.data import read_prompts
-from nibble.data.prompts import read_options
+from nibble.data.prompts import open_prompts
 from nibble.errors import Refusal
 from nibble.tasks import Prompt
 
@@ -82,5 +82,5 @@ def test_a_tools_column_of_mere_names_is_for_the_reward_alone(read):
 
 def test_an_environments_rows_need_no_prompt(tmp_path):
     (tmp_path / "rows.csv").write_text("\ufefflevel;size\r\n1-1;3\r\n1-2;4\r\n")
-    rows = read_options(tmp_path / "rows.csv")
+    rows = open_prompts(tmp_path / "rows.csv", None, {}, for_environment=True)
     assert [row.columns for row in rows] == [{"level": "1-1", "size": 3}, {"level": "1-2", "size": 4}]

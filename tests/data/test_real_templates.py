@@ -167,7 +167,6 @@ def test_reasoning_is_trained_in_the_one_block_of_the_template(open_template, na
         ("llama3", CALLED, "cannot write tools"),
         ("llama3_1", [ASKED, CALLED[1] | {"content": "Wait."}], r"leave out the text of message 2"),
         ("llama3_1", [ASKED, CALLED[1] | {"tool_calls": [call("a"), call("b")]}], "single tool-calls"),
-        ("glm5_2", [say("developer", "Be brief."), ASKED, CALLED[3]], r"text of message 1 \(developer\)"),
         ("glm5_2", [ASKED, say("assistant", "<think>A</think>B")], "template_options.enable_thinking=true"),
         ("qwen2_5", [ASKED, say("assistant", "B", reasoning_content="A")], "leave out the reasoning"),
         ("qwen3", [ASKED, say("assistant", "<think>A</think>B", reasoning="C")], "keep one"),

@@ -140,9 +140,7 @@ def forward_calls(monkeypatch):
 
     def watched(layer, *arguments, **options):
         if torch.is_grad_enabled():
-            calls.seen.append(
-                call := (len(arguments[0]), layer.layer_number, layer.is_recomputed)
-            )
+            calls.seen.append(call := (len(arguments[0]), layer.layer_number, layer.is_recomputed))
             if calls.limit(*call):
                 torch.empty(2**60, dtype=torch.uint8)
         return forward(layer, *arguments, **options)

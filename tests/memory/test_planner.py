@@ -28,7 +28,9 @@ def test_glm52s_weights_are_those_worked_out_on_paper(pack, layouts, gb):
 
 @pytest.mark.parametrize(("experts", "billions"), [("each", 30.33), ("shared-outer", 7.77), ("none", 0.13)])
 def test_glm52s_lora_costs_16_bytes_a_parameter(experts, billions):
-    planned = plan(read_setup("glm52", TrainSettings.load(None, ["lora.rank=64", f"lora.experts={experts}"]), 4096))
+    planned = plan(
+        read_setup("glm52", TrainSettings.load(None, ["lora.rank=64", f"lora.experts={experts}"]), 4096)
+    )
     state = planned.adapter + planned.gradients + planned.optimizer
     assert state / 16e9 == pytest.approx(billions, abs=0.005)
 

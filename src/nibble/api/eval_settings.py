@@ -1,7 +1,6 @@
 """The settings of `nibble eval`."""
 
-from collections.abc import Sequence
-
+import numpy as np
 from pydantic import NonNegativeFloat, PositiveInt
 
 from nibble.errors import Refusal
@@ -16,7 +15,14 @@ _READ = {
     *("seed", "held_out", "max_length", "micro_batch_tokens", "model", "lora", "engine", "scratch_gb"),
     *("template_options", "chat_template", "allow_control_tokens", "group_size", "evaluation_samples"),
     *("temperature", "top_k", "top_p", "stop", "max_tokens", "max_turns", "patience_seconds"),
-    *("reward_seconds", "solved_reward", "too_long", "keep_copies_together"),
+    *(
+        "reward_seconds",
+        "solved_reward",
+        "too_long",
+        "columns",
+        "replace_untrained_stop",
+        "keep_copies_together",
+    ),
     *TaskSettings.model_fields,
 }
 
@@ -39,7 +45,7 @@ class EvalSettings(RlCommandSettings):
     def unread(self) -> list[str]:
         return sorted(self.model_fields_set & {*RlSettings.model_fields, "batch_size"} - _READ)
 
-    def chosen(self, keys: Sequence[int]) -> list[int]:
+    def chosen(self, keys: np.ndarray) -> list[int]:
         """The places of the rows to evaluate, the same under every seed. `keys` tell their copies."""
         places = list(range(count := len(keys)))
         if self.held_out and not (places := hold_out(keys, [False] * count, self)[1].tolist()):

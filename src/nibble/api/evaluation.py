@@ -7,6 +7,7 @@ from pathlib import Path
 from nibble.api.eval_settings import EvalSettings
 from nibble.api.generation import open_template
 from nibble.api.launch import is_first_rank
+from nibble.api.trained_rows import say_if_trained_on
 from nibble.api.trials import Trial
 from nibble.checkpoint import locate
 from nibble.checkpoint.folder import CONFIG, read_json
@@ -39,6 +40,8 @@ def compare(
         raise Refusal(f"no row to evaluate is within {limit.name}")
     for trial in trials.values():
         trial.places = [place for place in trial.places if place in common]
+    for adapter in adapters if is_first_rank() else ():
+        say_if_trained_on(adapter, trials[forms[adapter]].rows, trials[forms[adapter]].places)
     slot = AdapterSlot(base, adapters, settings.model, settings.lora)
 
     def measure(adapter: Path | None, form: str) -> Measured:

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from nibble.api.eval_settings import EvalSettings
 from nibble.data import Chat
-from nibble.data.lengths import Limit, LongRow
+from nibble.data.chats import shelve_chats
+from nibble.data.lengths import Limit
+from nibble.data.prompts import shelve_prompts
+from nibble.data.shelf import Shelf
 from nibble.data.template import Template
-from nibble.data.tokenizing import cut, length_of, tokenize
 from nibble.errors import Refusal
 from nibble.model.language_model import LanguageModel
 from nibble.report.comparison import Losses, Measured, Outcome, Rewards, Unit
@@ -18,9 +20,9 @@ from nibble.system.seeds import derive_seed
 from nibble.tasks import Task
 from nibble.tasks.environment import EpisodicTask, Messages
 from nibble.train.rl.groups import Player
-from nibble.train.rl.prompts import fit_prompts, prompt_key
+from nibble.train.rl.prompts import FittedPrompts
 from nibble.train.rl.trajectory import Group, Trajectory
-from nibble.train.sft.data import chat_key
+from nibble.train.sft.data import FittedChats
 from nibble.train.sft.losses import chat_losses
 
 EPISODES_A_DRAW = 256
@@ -32,6 +34,9 @@ class Trial(Protocol):
     places: list[int]
     """Of the rows that it measures. Those that are too long under another template may be taken out."""
 
+    @property
+    def rows(self) -> Shelf[Any]: ...
+
     def measure(self, model: LanguageModel, title: str) -> Measured: ...
 
 
@@ -42,10 +47,11 @@ class TaskTrial:
         if isinstance(task, EpisodicTask) and task.has_tools:
             template.require_calls()
         self._task, self._settings, self._template = task, settings, template
-        chosen = settings.chosen([prompt_key(task, prompt) for prompt in task.prompts])
-        rows = [task.prompts[place] for place in chosen]
-        fitted, _ = fit_prompts(task, rows, template, settings.max_tokens, limit)
-        self._prompts = {place: prompt for place, prompt in zip(chosen, fitted, strict=True) if prompt}
+        self.rows = shelve_prompts(task.prompts, isinstance(task, EpisodicTask))
+        chosen = settings.chosen(self.rows.keys)
+        self._prompts = FittedPrompts(task, self.rows, chosen, template, limit, settings.max_tokens).kept(
+            chosen
+        )
         self.places = list(self._prompts)
 
     def measure(self, model: LanguageModel, title: str) -> Rewards:
@@ -77,22 +83,15 @@ class ChatTrial:
     def __init__(
         self, chats: Sequence[Chat], settings: EvalSettings, template: Template, limit: Limit
     ) -> None:
-        tokenized = list(tokenize(template, chats))
-        if not (usable := [place for place, examples in enumerate(tokenized) if examples]):
+        self._settings, self.rows = settings, shelve_chats(chats)
+        if not len(usable_N := self.rows.usable):
             raise Refusal("the data has no assistant token to take a loss on")
-        chosen = [usable[number] for number in settings.chosen([chat_key(chats[place]) for place in usable])]
-        self._settings, self._chats, self._examples, long = settings, chats, {}, []
-        for place in chosen:
-            if (length := length_of(examples := tokenized[place])) > limit.tokens:
-                long.append(LongRow(chats[place].origin, length))
-                examples = cut(examples, limit.tokens) if limit.cuts else []
-            if examples:
-                self._examples[place] = examples
-        limit.settle(long, len(chosen))
+        chosen = usable_N[settings.chosen(self.rows.keys[usable_N])]
+        self._examples = FittedChats(self.rows, chosen, template, limit).kept(chosen)
         self.places = list(self._examples)
 
     def measure(self, model: LanguageModel, title: str) -> Losses:
-        chats, examples = [self._chats[p] for p in self.places], [self._examples[p] for p in self.places]
+        chats, examples = [self.rows[p] for p in self.places], [self._examples[p] for p in self.places]
         tokens = [sum(example.trained for example in chat) for chat in examples]
         with progress(title, sum(tokens)) as advance:
             losses = chat_losses(model, examples, self._settings.micro_batch_tokens, advance)

@@ -1,7 +1,5 @@
 """Tool calls, read from what a model wrote. `call_forms.py` finds the form that its template gives them."""
 
-import ast
-import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -10,7 +8,7 @@ from typing import Any
 
 from nibble.data.messages import Message
 from nibble.errors import Refusal
-from nibble.system.text import parse_json, scan_json
+from nibble.system.text import parse_json, parse_loosely, scan_json
 
 Schemas = Mapping[str, Mapping[str, Any]]
 """By a tool's name, the schema of each of its parameters."""
@@ -96,7 +94,7 @@ class NameThenTags:
             if key in arguments:
                 raise Refusal(f"{key!r:.40} is given twice")
             if self.before_string.text == self.before_other.text:
-                arguments[key] = _typed(value, _kinds(schemas.get(name, {}).get(key)))
+                arguments[key] = _typed(value, kinds_of(schemas.get(name, {}).get(key)))
             else:
                 arguments[key] = value if is_string else parse_json(value, key)
         return name, arguments, end
@@ -172,30 +170,22 @@ def _object_at(text: str, start: int, what: str) -> tuple[Message, int]:
     return value, len(text) - len(rest) + length
 
 
-def _kinds(schema: Any) -> set[str]:
+def kinds_of(schema: Any) -> set[str]:
     """The JSON types that a schema allows. Empty if it does not say."""
     if not isinstance(schema, Mapping):
         return set()
     declared = schema.get("type") or [_TYPES.get(type(value), "string") for value in schema.get("enum", ())]
     kinds = {declared} if isinstance(declared, str) else set(declared)
-    kinds = kinds.union(*map(_kinds, [*schema.get("anyOf", ()), *schema.get("oneOf", ())]))
+    kinds = kinds.union(*map(kinds_of, [*schema.get("anyOf", ()), *schema.get("oneOf", ())]))
     kinds |= {"integer"} if "number" in kinds else set()
     return kinds | {"null"} if kinds and schema.get("nullable") else kinds
 
 
 def _typed(text: str, kinds: set[str]) -> Any:
-    """Text that fits no type stays text, as it would in a JSON call, for the tool to complain of."""
-    for parse in (parse_json, _parse_python) if kinds != {"string"} else ():
+    """Text that fits no type stays text, as it would in a JSON call. `typed_arguments` then judges it."""
+    if kinds != {"string"}:
         with suppress(Refusal):
-            value = parse(text, "")
+            value = parse_loosely(text, "")
             if not isinstance(value, str) and ("string" not in kinds or _TYPES[type(value)] in kinds):
                 return value
     return text
-
-
-def _parse_python(text: str, origin: str) -> Any:
-    """Jinja prints `True`, `None` and `{'a': 1}`, so some models were taught to."""
-    try:
-        return parse_json(json.dumps(ast.literal_eval(text.strip())), origin)
-    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-        raise Refusal(origin) from None

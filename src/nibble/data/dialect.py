@@ -7,12 +7,14 @@ from functools import cached_property
 from typing import Any, Literal
 
 from nibble.data.messages import REASONING_KEYS, Message
+from nibble.data.pairing import IdForm
 from nibble.data.vocabulary import AS_TEXT, AS_TOKEN, Vocabulary, any_of, marked
 from nibble.errors import Refusal
 from nibble.system.text import parse_json
 
 OPEN, CLOSE = "<think>", "</think>"
 OPENED = re.compile(rf"{OPEN}\s*\Z")
+SWITCHES = ("enable_thinking", "thinking")  # DeepSeek-V3.1's and Granite's is the second.
 
 QUESTION: Message = {"role": "user", "content": "THE-QUESTION"}
 ANSWER: Message = {"role": "assistant", "content": "THE-ANSWER"}
@@ -33,7 +35,17 @@ class Dialect:
         self, vocabulary: Vocabulary, source: str | None, options: Mapping[str, Any], allow_controls: bool
     ) -> None:
         self._tokenizer = vocabulary.tokenizer
-        self._options = {**options, "chat_template": source} if source else dict(options)
+        self._source = {"chat_template": source} if source else {}
+        self.options = {key: value for key, value in options.items() if key not in SWITCHES}
+        """As they reach the template."""
+        self.switch: str | None = None
+        """The option by which this template turns thinking on."""
+        self.switch = next(
+            (name for name in SWITCHES if len({self._asked(**{name: on}) for on in (False, True)}) > 1), None
+        )
+        self.options = dict(options)
+        if self.switch and (given := [options[name] for name in SWITCHES if name in options]):
+            self.options.setdefault(self.switch, given[0])
         self._mark = AS_TOKEN if allow_controls else AS_TEXT
         self._controls = vocabulary.control
         # Templates cut an answer at any think tag, so a stray one is marked too.
@@ -59,15 +71,58 @@ class Dialect:
             raise Refusal(f"a turn has reasoning both in a field and in {OPEN} tags; keep one")
         return field or inline, answer
 
-    @cached_property
+    @property
     def writes_calls(self) -> bool:
-        calls = _FUNCTION, _FUNCTION | {"id": "functions.the_tool:0"}  # Kimi's writes the id, not the name.
-        turns = (self._spell(CALL | {"tool_calls": [call]}, is_trained=True) for call in calls)
-        return any("the_tool" in self._try([QUESTION, turn], None, open_a_turn=False) for turn in turns)
+        return self.id_form is not None
 
     @cached_property
     def lists_tools(self) -> bool:
         return "the_tool" in self._try([QUESTION], TOOLS, open_a_turn=True)
+
+    @cached_property
+    def takes_wrapped_tools(self) -> bool:
+        return "the_tool" in self._try([QUESTION], [{"type": "function", "function": _TOOL}], True)
+
+    @cached_property
+    def joins_calls(self) -> bool:
+        """Whether one turn can have text and several calls."""
+        turn = self._spell(ANSWER | {"tool_calls": CALL["tool_calls"] * 2}, is_trained=True)
+        written = self._try([QUESTION, turn], None, open_a_turn=False)
+        return written.count("THE-VALUE") == 2 and ANSWER["content"] in written
+
+    @cached_property
+    def id_form(self) -> IdForm | None:
+        ids: dict[IdForm, Message] = {"any": {}, "nine": {"id": "call00001"}}
+        ids["named"] = {"id": "functions.the_tool:0"}
+        for form, named in ids.items():
+            turn = self._spell(CALL | {"tool_calls": [{"function": _FUNCTION, **named}]}, is_trained=True)
+            if "the_tool" in self._try([QUESTION, turn], None, open_a_turn=False):
+                return form
+        return None
+
+    @cached_property
+    def knows_developer(self) -> bool:
+        """Many templates write whatever role they are given, so the source must name it too."""
+        source = (self.options | self._source).get("chat_template") or self._tokenizer.chat_template
+        written = self._try([{"role": "developer", "content": "THE-RULE"}, QUESTION], None, True)
+        return bool(re.search(r"""["']developer["']""", str(source))) and "THE-RULE" in written
+
+    @cached_property
+    def setting_to_think(self) -> str | None:
+        """If these options tell a model that can reason not to."""
+        if not self.knows_reasoning:
+            return None
+        if self.switch and self._asked() == self._asked(**{self.switch: False}):
+            return f"template_options.{self.switch}=true"
+        return (
+            "template_options.reasoning_effort=high" if re.search(r"effort\W+none", self._asked()) else None
+        )
+
+    @cached_property
+    def closes_unopened(self) -> bool:
+        """As DeepSeek-V3.1's, which writes the closing tag alone before every answer."""
+        written = self._try([QUESTION, ANSWER], None, open_a_turn=False, enable_thinking=True)
+        return self._reasoning_form == "cut" and CLOSE in written and OPEN not in written
 
     @property
     def knows_reasoning(self) -> bool:
@@ -92,7 +147,11 @@ class Dialect:
             reasoning, answer = reasoning.strip("\n"), answer.lstrip("\n")
         if form == "field" or (not was_inline and form in ("either", "none")):
             return dict.fromkeys(REASONING_KEYS, reasoning) | {"content": answer}
-        if not was_inline:
+        if self.closes_unopened:
+            if not (is_trained and reasoning.strip()):
+                return {"content": answer.lstrip("\n")}
+            reasoning, answer = reasoning.strip("\n"), answer.lstrip("\n")
+        elif not was_inline:
             reasoning, answer = f"\n{reasoning.strip()}\n", f"\n\n{answer}"
         # DeepSeek's templates cut the reasoning from every answer, since they expect to write only history.
         close = f"<{AS_TOKEN}{CLOSE[1:]}" if form == "cut" and is_trained else CLOSE
@@ -131,6 +190,9 @@ class Dialect:
         written = self._try([QUESTION, CALL], TOOLS, open_a_turn=False)
         return "THE-VALUE" not in written or str(_FUNCTION["arguments"]) in written
 
+    def _asked(self, **options: Any) -> str:
+        return self._try([QUESTION], None, open_a_turn=True, **options)
+
     def _try(self, messages: list[Message], tools: Any, open_a_turn: bool, **options: Any) -> str:
         try:
             return self._render(messages, tools, open_a_turn, **options)
@@ -138,16 +200,24 @@ class Dialect:
             return ""
 
     def _render(self, messages: list[Message], tools: Any, open_a_turn: bool, **options: Any) -> str:
+        if self.switch and "enable_thinking" in options:
+            options[self.switch] = options["enable_thinking"]
         try:
             return self._tokenizer.apply_chat_template(
                 messages,
                 tokenize=False,
                 tools=tools,
                 add_generation_prompt=open_a_turn,
-                **self._options | options,
+                **self.options | self._source | options,
             )
         except Exception as error:  # A template is a program, and can raise anything.
             raise Refusal(f"the chat template refuses it: {' '.join(str(error).split()):.300}") from None
+
+
+def arguments_of(function: Message) -> Any:
+    """The other words are Llama's, LangChain's and Anthropic's."""
+    given = map(function.get, ("arguments", "parameters", "args", "input"))
+    return next((arguments for arguments in given if arguments is not None), None)
 
 
 def _whole_call(call: Any) -> Message:
@@ -155,10 +225,8 @@ def _whole_call(call: Any) -> Message:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise Refusal(f'a tool call must look like {{"function": {{"name": ...}}}}, not {call!r:.60}')
-    arguments, what = function.get("arguments"), f"the arguments of {function['name']:.40}"
-    if arguments is None and function.get("parameters") is not None:  # Llama's word.
-        arguments = function["parameters"]
-    if isinstance(arguments, str):
+    arguments, what = arguments_of(function), f"the arguments of {function['name']:.40}"
+    while isinstance(arguments, str):  # Logs often encode them twice.
         arguments = parse_json(arguments, what) if arguments.strip() else None
     if not isinstance(arguments, dict | None):
         raise Refusal(f"{what} must be an object, not {arguments!r:.40}")

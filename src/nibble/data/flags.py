@@ -25,6 +25,11 @@ def is_left_out(values: Mapping[str, Any]) -> bool:
     return any(word is (name in SKIPS) for name, word in words.items() if name != "loss")
 
 
+def is_read(name: str, given: Any) -> bool:
+    """Whether `is_left_out` gives a row's flag a meaning."""
+    return name != "loss" and fold(str(given)) in ("", *_WORDS)
+
+
 def read_flags(row: Row, message: Mapping[str, Any], what: str) -> dict[str, bool]:
     """`train` and `partial`, where the message says anything of them. One flag that leaves it out decides."""
     flags: dict[str, bool] = {}
@@ -40,8 +45,4 @@ def read_flags(row: Row, message: Mapping[str, Any], what: str) -> dict[str, boo
             flags["partial"] = value
         elif value == (name in SKIPS):
             flags["train"] = False
-    row.mended |= flags.get("train") is False and not (
-        message.get("weight") == 0 or message.get("train") == 0
-    )
-    row.mended |= "partial" in flags and message.get("partial") is not flags["partial"]
     return flags

@@ -3,17 +3,18 @@
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from nibble.data.parquet import read_parquet
 from nibble.data.row import LONGEST_ROW, Row, row_of
 from nibble.data.sources import Rows, Source
 from nibble.data.table import read_table
 from nibble.errors import Refusal
-from nibble.system.text import parse_json, read_lines, read_text, scan_json
+from nibble.system.text import parse_json, read_lines, read_pieces, scan_json
 
-LONGEST_JSON = 2_000_000_000  # Characters. Unlike the other formats, it is decoded whole.
+WINDOW = 2**20  # Characters.
 
-_SPACE = re.compile(r"\s*")
+_FILLED = re.compile(r"\S")
 _OTHER_FORMATS = {b"PK\x03\x04": "a workbook or a zip archive", b"\x1f\x8b": "compressed"}
 
 
@@ -38,7 +39,7 @@ def read_rows(file: Source, headers: Sequence[set[str]]) -> Iterator[Row]:
         return _read_json(file)
     if suffix in (".csv", ".tsv"):
         return read_table(file, headers)
-    first = next(filter(None, map(str.strip, read_lines(file, LONGEST_ROW))), "")
+    first = next(filter(None, (piece.strip() for _, piece in read_pieces(file, WINDOW))), "")
     if first.startswith("[") or first == "{":
         return _read_json(file)
     if first.startswith("{") or suffix in (".jsonl", ".ndjson"):
@@ -55,26 +56,72 @@ def _read_json_lines(file: Path) -> Iterator[Row]:
 
 def _read_json(file: Path) -> Iterator[Row]:
     """A list of rows, or rows one after another. Each is decoded alone, so that it knows its line."""
-    text = read_text(file, LONGEST_JSON)
+    window, number = _Window(file), 0
+    listed = window.skip("[")
+    while (first := window.peek()) and not (listed and first == "]"):
+        number += 1
+        origin = f"{file}, line {window.line}" + (f" (row {number})" if listed else "")
+        yield row_of(window.take_value(origin), origin)
+        if listed:
+            window.skip(",")
+    if listed and not (window.skip("]") and not window.peek()):
+        cause = "more follows the list of rows" if first else "the list never ends; is the file cut?"
+        raise Refusal(f"{file}, line {window.line}: not valid JSON: {cause}")
 
-    def after_space(place: int) -> int:
-        return match.end() if (match := _SPACE.match(text, place)) else place
 
-    place = after_space(0)
-    if listed := text.startswith("[", place):
-        place = after_space(place + 1)
-    line, counted, number = 1, 0, 0
-    while place < len(text) and not (listed and text[place] == "]"):
-        line, counted, number = line + text.count("\n", counted, place), place, number + 1
-        origin = f"{file}, line {line}" + (f" (row {number})" if listed else "")
-        value, end = scan_json(text, place, origin)
-        if end - place > LONGEST_ROW:
-            raise Refusal(f"{origin}: longer than the limit of {LONGEST_ROW:,} characters")
-        yield row_of(value, origin)
-        place = after_space(end)
-        if listed and text.startswith(",", place):
-            place = after_space(place + 1)
-    if listed and text[place:].rstrip() != "]":
-        line += text.count("\n", counted, place)
-        cause = "more follows the list of rows" if text[place:] else "the list never ends; is the file cut?"
-        raise Refusal(f"{file}, line {line}: not valid JSON: {cause}")
+class _Window:
+    """The part of a file that is being decoded."""
+
+    def __init__(self, file: Path) -> None:
+        self._pieces = read_pieces(file, WINDOW)
+        self._text, self._place, self._corner = "", 0, (1, 0)
+        self.line = 1
+
+    def peek(self) -> str:
+        """Passes any space, and gives the next character, or nothing at the end."""
+        while True:
+            if found := _FILLED.search(self._text, self._place):
+                self._move(found.start())
+                return found[0]
+            self._move(len(self._text))
+            if not self._widen():
+                return ""
+
+    def skip(self, character: str) -> bool:
+        if is_next := self.peek() == character:
+            self._place += 1
+        return is_next
+
+    def take_value(self, origin: str) -> Any:
+        """A fault that is the same in a wider window is the file's own."""
+        earlier = ""
+        while True:
+            try:
+                value, end = scan_json(self._text, self._place, origin, self._corner)
+            except Refusal as refusal:
+                is_own = str(refusal) == earlier and "Unterminated string" not in earlier
+                earlier, end = str(refusal), len(self._text)
+                if not is_own and end - self._place <= LONGEST_ROW and self._widen():
+                    continue
+                if is_own or end - self._place <= LONGEST_ROW:
+                    raise
+            if end - self._place > LONGEST_ROW:
+                raise Refusal(f"{origin}: longer than the limit of {LONGEST_ROW:,} characters")
+            self._move(end)
+            return value
+
+    def _move(self, place: int) -> None:
+        self.line, self._place = self.line + self._text.count("\n", self._place, place), place
+
+    def _widen(self) -> bool:
+        """Drops what was passed, and reads at least as much again as is left."""
+        pieces, wanted = [], max(WINDOW, len(self._text) - self._place)
+        for _, piece in self._pieces:
+            pieces.append(piece)
+            if (wanted := wanted - len(piece)) <= 0:
+                break
+        if pieces:
+            last_break = self._text.rfind("\n", 0, self._place)
+            self._corner = self.line, self._place - last_break - 1 + self._corner[1] * (last_break < 0)
+            self._text, self._place = "".join([self._text[self._place :], *pieces]), 0
+        return bool(pieces)

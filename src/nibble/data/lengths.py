@@ -22,7 +22,11 @@ class Limit:
 
     def __init__(self, settings: RowSettings, positions: int, memory_limit: int | None = None) -> None:
         self.tokens, self.cuts = settings.longest(positions), settings.too_long == "cut"
-        self._choice, self._may_rise = settings.too_long, False
+        self._choice, self.refuses_any, self._may_rise = (
+            settings.too_long,
+            settings.too_long == "refuse",
+            False,
+        )
         if memory_limit is not None and memory_limit < self.tokens:
             self.tokens, self.name = memory_limit, f"the {memory_limit:,} tokens that fit in memory"
             self._passed = f"over {self.name}"
@@ -33,13 +37,19 @@ class Limit:
             self.name = f"the model's {positions:,} positions"
             self._passed = f"and the model has {positions:,} positions"
 
-    def settle(self, long: Sequence[LongRow], rows: int, max_tokens: int = 0) -> None:
-        """Says what becomes of these of all `rows`, or refuses them. A prompt comes with `max_tokens`."""
+    def settle(
+        self, long: Sequence[LongRow], rows: int, max_tokens: int = 0, about: int | None = None
+    ) -> None:
+        """Says what becomes of these of all `rows`, or refuses them. A prompt comes with `max_tokens`.
+
+        In a large file they are only those that were seen, and `about` is how many there are in all.
+        """
         if not long:
             return
-        count = f"{len(long):,} of {rows:,} rows {'is' if len(long) == 1 else 'are'} too long"
-        found = f"{count}. {self._explain(long[0], max_tokens)}{_others(long)}"
-        if self._choice == "refuse" or (self._choice is None and len(long) > MOST_LEFT_OUT * rows):
+        count = f"About {about:,}" if about else f"{len(long):,}"
+        found = f"{count} of {rows:,} rows {'is' if count == '1' else 'are'} too long. "
+        found += self.explain(long[0], max_tokens) + _others(long)
+        if self.refuses_any or (self._choice is None and (about or len(long)) > MOST_LEFT_OUT * rows):
             enough = max(row.tokens for row in long) + max_tokens
             remedies = [f"raise max_length to {enough}"] * self._may_rise + ["lower max_tokens"] * bool(
                 max_tokens
@@ -48,7 +58,7 @@ class Limit:
             raise Refusal(f"{found}. To go on, {', or '.join(remedies)}")
         notice(f"Warning: {found}. Such rows are {'cut' if self.cuts else 'left out'}.")
 
-    def _explain(self, row: LongRow, max_tokens: int) -> str:
+    def explain(self, row: LongRow, max_tokens: int) -> str:
         if not max_tokens:
             return f"{row.origin} has {row.tokens:,} tokens, {self._passed}"
         lengths = f"{row.tokens:,} prompt tokens and max_tokens={max_tokens}"

@@ -1,36 +1,44 @@
 """A column's text or conversation, as the messages that chat templates take."""
 
-import ast
 import json
 import re
-import warnings
+from contextlib import suppress
 from typing import Any
 
 from nibble.data.flags import is_left_out, read_flags
+from nibble.data.parts import as_messages, is_text_part
 from nibble.data.row import Row
 from nibble.errors import Refusal
-from nibble.system.text import fold, look_up, parse_json
+from nibble.system.text import fold, look_up, parse_json, parse_loosely
 
 Message = dict[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_CALLERS = ("function_call", "function-call", "tool_call")
 _ROLES_BY_NAME = {
     **{role: role for role in ROLES},
-    **{"human": "user", "gpt": "assistant", "function_call": "assistant"},
-    **{"observation": "tool", "function": "tool", "function_response": "tool", "ipython": "tool"},
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "ai", *_CALLERS), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "function-response"), "tool"),
+    **dict.fromkeys(("ipython", "tool_response", "tool_result"), "tool"),
 }
 _SPOKEN_KEYS = {"role", "content", "from", "value"}
 _KNOWN_KEYS = {"tool_calls", "function_call", "tool_call_id", "name", *REASONING_KEYS}
 _CAMEL_KEYS = {key.replace("_", ""): key for key in _KNOWN_KEYS if "_" in key}
-_TEXT_PARTS = (None, "text", "input_text", "output_text")
-_LONGEST_LITERAL = 1_000_000  # Python's parser needs some hundred bytes for each character.
 _STORED_CONVERSATION = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", re.IGNORECASE)
 
 
 def holds_conversation(row: Row, column: str) -> bool:
+    """Outside a table, text is one only as a prompt, and only if it is all JSON and ends with a question."""
     value = row.get(column)
-    return isinstance(value, list) or (row.from_table and bool(_STORED_CONVERSATION.match(value or "")))
+    if not isinstance(value, str) or not _STORED_CONVERSATION.match(value):
+        return isinstance(value, list)
+    if row.from_table or column not in ("prompt", "completion"):
+        return True
+    with suppress(Refusal):
+        return column == "prompt" and read_conversation(row, column)[-1]["role"] == "user"
+    return False
 
 
 def read_turns(row: Row, column: str, role: str) -> list[Message]:
@@ -42,36 +50,28 @@ def read_turns(row: Row, column: str, role: str) -> list[Message]:
 
 def read_conversation(row: Row, column: str) -> list[Message]:
     messages: list[Message] = []
-    for number, given in enumerate(read_list(row, column), 1):
-        message = _message(row, given, f"message {number} of {column}")
-        if messages and _role(row, given) == "function_call" and _is_one_turn(messages[-1], message):
-            messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", []), *message["tool_calls"]]
-        else:
-            messages.append(message)
+    for number, turn in enumerate(read_list(row, column), 1):
+        if _is_simple(turn):
+            messages.append({"role": turn["role"], "content": turn["content"]})
+            continue
+        for given in as_messages(row, turn, what := f"message {number} of {column}"):
+            message = _message(row, given, what)
+            if messages and _role(row, given) in _CALLERS and _is_one_turn(messages[-1], message):
+                messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", []), *message["tool_calls"]]
+            else:
+                messages.append(message)
     if not messages:
         raise row.refuse(f"{column} holds no message")
     return messages
 
 
-def read_tools(row: Row) -> list[Any] | None:
-    """The schemas in the `tools` column. ShareGPT leaves out the wrapping that templates expect."""
-    tools = []
-    for given in read_list(row, "tools"):
-        tool = parse_json(given, f"{row.origin}, in tools") if isinstance(given, str) else given
-        if not isinstance(tool, dict):
-            raise row.refuse(f"tools must hold the schema of each tool, not {tool!r:.40}")
-        if "function" not in tool and row.get("conversations") is not None:
-            tool = {"type": "function", "function": tool}
-        row.mended |= tool is not given
-        tools.append(tool)
-    return tools or None
-
-
-def read_list(row: Row, column: str) -> list[Any]:
+def read_list(row: Row, column: str, one_will_do: bool = False) -> list[Any]:
     """A list, which a table or a Parquet column may hold as text. Empty if the column is."""
     value = row.get(column)
     if isinstance(value, str):
-        value = _parse_cell(value, f"{row.origin}, in {column}") if value.strip() else None
+        value = parse_loosely(value, f"{row.origin}, in {column}") if value.strip() else None
+    if one_will_do and isinstance(value, dict):
+        return [value] if value else []
     if value is not None and not isinstance(value, list):
         raise row.refuse(f"{column} must be a list, not {value!r:.40}")
     return value or []
@@ -83,12 +83,31 @@ def as_text(row: Row, value: Any, what: str) -> str:
     return str(value)
 
 
-def with_system(row: Row, messages: list[Message]) -> list[Message]:
-    """Puts the row's `system` column first, unless the conversation has a system message of its own."""
-    system = row.get("system")
-    if system in (None, "") or messages[0]["role"] == "system":
-        return messages
-    return [{"role": "system", "content": as_text(row, system, "system")}, *messages]
+def read_calls(row: Row, given: Any, what: str) -> list[Message]:
+    """One call or several, as objects or as JSON text."""
+
+    def parsed(value: Any) -> Any:
+        return parse_json(value, f"{row.origin}, in {what}") if isinstance(value, str) else value
+
+    calls = list(map(parsed, value if isinstance(value := parsed(given), list) else [value]))
+    if not all(isinstance(call, dict) and call.keys() & {"name", "function"} for call in calls):
+        raise row.refuse(f'{what} must hold a call such as {{"name": ..., "arguments": ...}}')
+    return [call if "function" in call else _wrapped(call) for call in calls]
+
+
+def _wrapped(call: Message) -> Message:
+    function = {key: value for key, value in call.items() if key not in ("id", "type")}
+    return {**({"id": call["id"]} if "id" in call else {}), "type": "function", "function": function}
+
+
+def _is_simple(turn: Any) -> bool:
+    """Most turns are, and a large file is read twice as fast for knowing it."""
+    return (
+        type(turn) is dict
+        and len(turn) == 2
+        and type(turn.get("content")) is str
+        and turn.get("role") in ROLES
+    )
 
 
 def _role(row: Row, given: dict[str, Any]) -> Any:
@@ -109,7 +128,6 @@ def _message(row: Row, given: Any, what: str) -> Message:
     for key, value in given.items():
         if value is not None and fold(key) in _KNOWN_KEYS:
             rest[fold(key)] = look_up(given, fold(key), row.origin)
-            row.mended |= key != fold(key)
         elif value and (known := _CAMEL_KEYS.get(fold(key))):
             raise row.refuse(f"{what} has {key}, which no chat template reads; name it {known}")
         elif value is not None and fold(key) not in _SPOKEN_KEYS:
@@ -122,19 +140,26 @@ def _message(row: Row, given: Any, what: str) -> Message:
         rest |= read_flags(row, rest, what)
     elif rest.get("weight") == 0 or rest.get("train") == 0:
         rest["train"] = False
-    if role == "function_call":
-        content, rest["tool_calls"] = "", _calls(row, content, what)
+    if role in _CALLERS:  # ms-swift may have the call's own keys in the message.
+        own = {key: rest.pop(key) for key in ("id", "name", "arguments") if content is None and key in rest}
+        content, rest["tool_calls"] = "", read_calls(row, own or content, what)
     elif rest.get("function_call") and not rest.get("tool_calls"):  # OpenAI's older key.
-        rest["tool_calls"], row.mended = _calls(row, rest.pop("function_call"), what), True
-    elif isinstance(calls := rest.get("tool_calls"), str | dict):
-        rest["tool_calls"], row.mended = _calls(row, calls, what) if calls else [], True
+        rest["tool_calls"] = read_calls(row, rest.pop("function_call"), what)
+    elif isinstance(calls := rest.get("tool_calls"), str | dict) or _holds_text(calls):
+        rest["tool_calls"] = read_calls(row, calls, what) if calls else []
+    if content is None and isinstance(rest.get("refusal"), str):
+        content = rest.pop("refusal")
     if content is None and rest.get("tool_calls"):
         content = ""
     return {"role": _ROLES_BY_NAME[role], "content": _content(row, content, role, what), **rest}
 
 
+def _holds_text(calls: Any) -> bool:
+    return isinstance(calls, list) and any(isinstance(call, str) for call in calls)
+
+
 def _content(row: Row, content: Any, role: str, what: str) -> str:
-    if isinstance(content, list) and all(map(_is_text_part, content)):
+    if isinstance(content, list) and all(map(is_text_part, content)):
         if _ROLES_BY_NAME[role] == "assistant" and any(map(is_left_out, content)):
             raise row.refuse(f"{what} has a part that is flagged to be left out; only a whole turn can be")
         return "".join(part["text"] for part in content)
@@ -146,34 +171,7 @@ def _content(row: Row, content: Any, role: str, what: str) -> str:
     return as_text(row, content, f"the content of {what}")
 
 
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str) and part.get("type") in _TEXT_PARTS
-
-
-def _calls(row: Row, given: Any, what: str) -> list[Message]:
-    """One call or several, as objects or as JSON text."""
-    value = parse_json(given, f"{row.origin}, in {what}") if isinstance(given, str) else given
-    calls = value if isinstance(value, list) else [value]
-    if not all(isinstance(call, dict) and call.keys() & {"name", "function"} for call in calls):
-        raise row.refuse(f'{what} must hold a call such as {{"name": ..., "arguments": ...}}')
-    return [call if "function" in call else {"type": "function", "function": call} for call in calls]
-
-
 def _is_one_turn(earlier: Message, call: Message) -> bool:
     """ShareGPT has no way to put text and calls, or two calls, into one message."""
     can_call = earlier["role"] == "assistant" and isinstance(earlier.get("tool_calls", []), list)
     return can_call and earlier.get("train", True) == call.get("train", True)
-
-
-def _parse_cell(text: str, origin: str) -> Any:
-    """JSON, or the Python notation in which pandas writes a list."""
-    try:
-        return parse_json(text, origin)
-    except Refusal as refusal:
-        if len(text) > _LONGEST_LITERAL or not re.match(r"[\s\[{(]*'", text):
-            raise
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return parse_json(json.dumps(ast.literal_eval(text.strip())), origin)
-        except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
-            raise refusal from None

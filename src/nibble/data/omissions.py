@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from nibble.data.dialect import Dialect
+from nibble.data.dialect import Dialect, arguments_of
 from nibble.data.messages import REASONING_KEYS, Message
 from nibble.data.turns import Messages, Turns
 from nibble.errors import Refusal
@@ -87,7 +87,7 @@ def _named(call: Any, name: str) -> Message:
 
 def _has_arguments(call: Any) -> bool:
     function = call.get("function", call) if isinstance(call, dict) else None
-    return isinstance(function, dict) and function.get("arguments") not in (None, "", "{}", {})
+    return isinstance(function, dict) and arguments_of(function) not in (None, "", "{}", {})
 
 
 def _require(labels: Mapping[str, str], written: str) -> None:

@@ -9,7 +9,15 @@ from nibble.errors import Refusal
 from nibble.system.text import fold, parse_json
 
 # A reward's columns keep their padding, as they do through `datasets`.
-_SEEN_BY_THE_MODEL = ("messages", "conversations", "prompt", "completion", "tools")
+_SEEN_BY_THE_MODEL: tuple[str, ...] = (
+    "messages",
+    "conversations",
+    "prompt",
+    "completion",
+    "tools",
+    "functions",
+)
+_SEEN_BY_THE_MODEL += ("conversation", "contents", "dialog", "dialogue", "chat", "chosen")
 
 
 def read_parquet(file: Path) -> Iterator[Row]:
@@ -36,7 +44,7 @@ def read_arrow(batches: Iterable[Any], name: str) -> Iterator[Row]:
             )
             for field in schema
         }
-        yield Row(values, origin, mended=values != stored)
+        yield Row(values, origin)
 
 
 def _restore(value: Any, kind: Any, unpad: bool, origin: str) -> Any:

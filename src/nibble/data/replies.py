@@ -1,5 +1,6 @@
 """What a model wrote, as the message that its template would have written so: reasoning, text and calls."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,7 @@ from nibble.data.calls import Form, Reply, schemas_of
 from nibble.data.dialect import ANSWER, CALL, CLOSE, OPEN, QUESTION, RESULT, TOOLS, Dialect
 from nibble.data.messages import REASONING_KEYS, Message
 from nibble.data.turns import Messages, Turns
-from nibble.data.vocabulary import AS_TOKEN, Vocabulary
+from nibble.data.vocabulary import AS_TOKEN
 from nibble.errors import Refusal
 
 # A form is believed only if these come back as they went in.
@@ -18,8 +19,9 @@ _TRIAL_SCHEMAS = {NAME: {"text": {"type": "string"}, "digits": {"type": "string"
 
 
 class Replies:
-    def __init__(self, vocabulary: Vocabulary, dialect: Dialect, turns: Turns) -> None:
-        self._control, self._dialect, self._turns = vocabulary.control, dialect, turns
+    def __init__(self, control: re.Pattern[str], dialect: Dialect, turns: Turns) -> None:
+        """`control` finds the tokens that are no part of a text."""
+        self._control, self._dialect, self._turns = control, dialect, turns
 
     def read(self, text: str, tools: Sequence[Mapping[str, Any]] | None) -> Reply:
         """`text` has its control tokens, but no stop. With no tools, nothing is taken for a call."""

@@ -1,12 +1,14 @@
 """One record of a data file, in whichever format it was stored."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from nibble.errors import Refusal
-from nibble.system.text import TOO_DEEP, look_up, parse_json
+from nibble.system.text import TOO_DEEP, fold, look_up, parse_json
 
 LONGEST_ROW = 16_000_000  # Characters. A context of a million tokens is about a quarter of this.
 
@@ -19,12 +21,27 @@ class Row:
     """CSV stores every value as text, numbers and lists too."""
     from_python: bool = False
     """Its values are the caller's own, of any type."""
-    mended: bool = False
-    """Read otherwise than release 0.1 did, whose saved runs then hold another digest of the same file."""
+    _keys: Mapping[str, Sequence[str]] = field(init=False, repr=False)
+    names: frozenset[str] = field(init=False, repr=False)
+    """Of the columns that have a value, in lower case. pandas writes NaN for none."""
+
+    def __post_init__(self) -> None:
+        filled = (
+            name
+            for name, value in self.values.items()
+            if value is not None and not (type(value) is float and math.isnan(value))
+        )
+        self._keys, self.names = _index(tuple(filled))
+
+    def given(self, name: str) -> Any:
+        """The value under `name` in any letter case, or None."""
+        if not (keys := self._keys.get(name)):
+            return None
+        return self.values[keys[0]] if len(keys) == 1 else look_up(self.values, name, self.origin)
 
     def get(self, name: str) -> Any:
         """What the model is to see, and so what the row would hold in a file."""
-        value = look_up(self.values, name, self.origin)
+        value = self.given(name)
         return self._through_json(name, value) if self.from_python and value is not None else value
 
     def refuse(self, cause: str) -> Refusal:
@@ -46,6 +63,14 @@ class Row:
         return parse_json(text, self.origin)
 
 
+@lru_cache(maxsize=1024)
+def _index(names: tuple[str, ...]) -> tuple[dict[str, list[str]], frozenset[str]]:
+    keys: dict[str, list[str]] = {}
+    for name in names:
+        keys.setdefault(fold(name), []).append(name)
+    return keys, frozenset(keys)
+
+
 def _listed(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
@@ -54,7 +79,7 @@ def _listed(value: Any) -> Any:
     raise TypeError(f"this one has a {type(value).__name__}")
 
 
-def row_of(value: Any, origin: str) -> Row:
+def row_of(value: Any, origin: str, from_python: bool = False) -> Row:
     if not isinstance(value, dict):
         raise Refusal(f'{origin}: a row must be an object, such as {{"prompt": ...}}, not {value!r:.40}')
-    return Row(value, origin)
+    return Row(value, origin, from_python=from_python)

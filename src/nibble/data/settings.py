@@ -30,18 +30,30 @@ class TemplateSettings(Settings):
     @field_validator("template_options")
     @classmethod
     def _are_for_the_template(cls, options: dict[str, Any]) -> dict[str, Any]:
-        if reserved := sorted(_RESERVED & options.keys()):
-            raise ValueError(f"{reserved[0]} is set by nibble, and is no option of a chat template")
-        if isinstance(options.get("enable_thinking"), str):
-            raise ValueError("enable_thinking needs true or false; a template takes any text for true")
-        try:
-            json.dumps(options, allow_nan=False)
-        except (TypeError, ValueError):
-            raise ValueError("takes only what JSON can hold, since it is stored with the adapter") from None
-        return options
+        return check_options(options)
+
+
+def check_options(options: dict[str, Any]) -> dict[str, Any]:
+    if reserved := sorted(_RESERVED & options.keys()):
+        raise ValueError(f"{reserved[0]} is set by nibble, and is no option of a chat template")
+    for switch in ("enable_thinking", "thinking"):
+        if isinstance(given := options.get(switch), str) and (
+            switch != "thinking" or given.lower() == "false"
+        ):
+            raise ValueError(f"{switch} needs true or false; a template takes any text for true")
+    try:
+        json.dumps(options, allow_nan=False)
+    except (TypeError, ValueError):
+        raise ValueError("takes only what JSON can hold, since it is stored with the adapter") from None
+    return options
 
 
 class RowSettings(TemplateSettings):
+    columns: dict[str, str] = Field(default_factory=dict)
+    """The data's own name for a column that nibble knows, as in `columns.prompt=question`. See
+    docs/reference/data.md#other-names."""
+    replace_untrained_stop: bool = True
+    """If the base never learned the token that ends the template's turns, end them with one that it did."""
     held_out: Annotated[float, Field(ge=0, lt=1)] = 0.05
     """The share of chats or prompts that is kept back, rounded down, and at most 256. They are the same under
     every seed. With `--eval-data`, all of that is evaluated instead."""

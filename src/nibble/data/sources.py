@@ -25,6 +25,8 @@ class Rows:
     name: str
     """For messages, and for a run's record."""
     read: Callable[[], Iterator[Row]]
+    is_from_python: bool = False
+    """Its values may be the caller's own objects."""
 
     def __str__(self) -> str:
         return self.name
@@ -40,10 +42,10 @@ def open_source(data: Any, what: str = "data", split: str = "train") -> Source:
     if isinstance(data, str | os.PathLike) and "\0" not in (name := os.fsdecode(data)):
         return _named(os.path.expanduser(name), split, may_download=isinstance(data, str))  # noqa: PTH111
     if isinstance(data, list | tuple):
-        return Rows(what, lambda: _listed(data, what))
+        return Rows(what, lambda: _listed(data, what), is_from_python=True)
     if datasets := sys.modules.get("datasets"):  # Whoever holds a data set has imported it.
         if isinstance(data, datasets.Dataset):
-            return Rows(what, lambda: _of_dataset(data, what))
+            return Rows(what, lambda: _of_dataset(data, what), data.format["type"] == "custom")
         if isinstance(data, datasets.DatasetDict):
             raise Refusal(f"{what} holds the splits {', '.join(data)}; give one, as in dataset[{split!r}]")
         if isinstance(data, datasets.IterableDataset):
@@ -104,6 +106,4 @@ def _of_dataset(dataset: Any, name: str) -> Iterator[Row]:
 def _listed(rows: Sequence[Any], name: str) -> Iterator[Row]:
     for number, given in enumerate(rows, 1):
         values = {str(key): value for key, value in given.items()} if isinstance(given, Mapping) else given
-        row = row_of(values, f"{name}, row {number}")
-        row.from_python = True
-        yield row
+        yield row_of(values, f"{name}, row {number}", from_python=True)

@@ -27,7 +27,7 @@ def read_table(file: Path, headers: Sequence[set[str]]) -> Iterator[Row]:
         if count > 1:
             raise Refusal(f"{file}, line {header_line}: the column {name!r:.40} is given twice")
     spellings = {fold(name): name for name in names if name}
-    first_names, mended, warned = names, False, False
+    known, warned = set[str]().union(*headers), False
     record: list[str] = []  # The lines of the present row.
 
     def recorded() -> Iterator[str]:
@@ -53,9 +53,10 @@ def read_table(file: Path, headers: Sequence[set[str]]) -> Iterator[Row]:
         folded = [fold(cell) for cell in stripped if cell]
         if sorted(folded) == sorted(spellings):
             names = [spellings.get(fold(cell), "") for cell in stripped]
-            mended |= stripped != first_names
             continue
-        if any(header <= set(folded) and len(header | spellings.keys() & folded) > 1 for header in headers):
+        if not known.isdisjoint(folded) and any(
+            header <= set(folded) and len(header | spellings.keys() & folded) > 1 for header in headers
+        ):
             raise Refusal(f"{origin}: this looks like a header, with other columns than line {header_line}")
         if _could_be_rows(record, dialect["delimiter"], len(names)):
             cause = f'{origin}: a " opens a cell of {len(record)} lines, each of which looks like a row'
@@ -70,7 +71,7 @@ def read_table(file: Path, headers: Sequence[set[str]]) -> Iterator[Row]:
                 f"quotes around one that holds {dialect['delimiter']!r} or a line break"
             )
         values = {name: cell for name, cell in zip(names, cells, strict=False) if name}
-        yield Row(values, origin, from_table=True, mended=mended)
+        yield Row(values, origin, from_table=True)
 
 
 def _could_be_rows(record: Sequence[str], delimiter: str, columns: int) -> bool:
@@ -96,8 +97,11 @@ def _find_header(
             return number, *header
     if not headers:
         raise Refusal(f"{file} is empty")
-    wanted = "; or ".join(" and ".join(sorted(header)) for header in headers)
-    raise Refusal(f"{file} has no header in its first {LAST_HEADER_LINE} lines with the columns {wanted}")
+    wanted = "; or ".join(" and ".join(sorted(header)) for header in headers[:4])
+    raise Refusal(
+        f"{file} has no header in its first {LAST_HEADER_LINE} lines with the columns {wanted}. "
+        "Name others as in columns.prompt=NAME"
+    )
 
 
 def _as_header(line: str, headers: Sequence[set[str]]) -> tuple[list[str], dict[str, Any]] | None:

@@ -4,43 +4,42 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
-
-import numpy as np
 
 from nibble.data import Chat
 from nibble.data.between import Between
 from nibble.data.calls import Reply
-from nibble.data.dialect import Dialect
+from nibble.data.dialect import CLOSE, OPEN, SWITCHES, Dialect
+from nibble.data.documents import as_tokens
+from nibble.data.example import Example, example_of
+from nibble.data.flags import SKIPS, TRAINS
+from nibble.data.framing import framing_tokens
+from nibble.data.messages import REASONING_KEYS
 from nibble.data.omissions import Omissions
 from nibble.data.replies import Replies
 from nibble.data.settings import TemplateSettings
+from nibble.data.tidying import tidy
 from nibble.data.turns import Messages, Turns, WrittenTurn
-from nibble.data.vocabulary import Vocabulary
+from nibble.data.vocabulary import Vocabulary, any_of
 from nibble.errors import Refusal
 from nibble.system.progress import notice
-from nibble.system.text import read_text
+from nibble.system.text import fold, read_text
+
+__all__ = ["Example", "NoTemplate", "Template", "read_template", "trained_turns"]
 
 LONGEST_TEMPLATE = 1_000_000  # Characters.
+MOST_VARIANTS = 64
+MOST_SPARE_STOPS = 32
+
+_READ_KEYS = {"role", "content", "tool_calls", "tool_call_id", "name", "id", "type", "partial"}
+_READ_KEYS |= {*REASONING_KEYS, *TRAINS, *SKIPS}
 
 
-@dataclass(frozen=True)
-class Example:
-    prompt: Sequence[int]
-    completion: Sequence[int]
-    """The loss covers these alone."""
-    routes: np.ndarray | None = None
-    """Experts to replay, as in `Rollout`."""
-    mask: Sequence[bool] | None = None
-    """For a completion of many turns: which of its tokens the loss covers. The last is one of them."""
-    shared: int = 0
-    """For a turn that branches off the example before it: how many tokens they have in common."""
-
-    @property
-    def trained(self) -> int:
-        return len(self.completion) if self.mask is None else sum(self.mask)
+class NoTemplate(Refusal):
+    pass
 
 
 class Template:
@@ -50,27 +49,68 @@ class Template:
         options: Mapping[str, Any],
         source: str | None = None,
         allow_control_tokens: bool = False,
+        end_of_turn: int | None = None,
     ) -> None:
-        """`source` is a template's text, to use in place of the model's own."""
+        """`source` is a template's text, to use in place of the model's own. So is `end_of_turn` a stop."""
         self._vocabulary = Vocabulary(folder)
         self.tokenizer, self._backend = self._vocabulary.tokenizer, self._vocabulary.backend
         if not (source or self.tokenizer.chat_template):
-            raise Refusal(
+            raise NoTemplate(
                 f"{folder} has no chat template; put one in chat_template.jinja, or set chat_template=FILE"
             )
-        self.options, self.source, self.allow_control_tokens = options, source, allow_control_tokens
-        self._dialect = Dialect(self._vocabulary, source, options, allow_control_tokens)
-        self._turns = Turns(self._vocabulary, self._dialect)
-        self._omissions = Omissions(self._dialect, self._turns)
-        self._between = Between(self._vocabulary, self._dialect, self._turns, self._omissions)
-        self._replies = Replies(self._vocabulary, self._dialect, self._turns)
-        self.stop_tokens, self.end_of_turn = frozenset(self._turns.stops), self._turns.end_of_turn
-        self.known_tokens = max(self._backend.get_vocab().values()) + 1
-        """A head may have more rows, which no text can hold."""
+        self.source, self.allow_control_tokens, self._ending = source, allow_control_tokens, end_of_turn
+        self.known_tokens = self._vocabulary.size
         self._said: set[str] = set()
-        for name in options.keys() - {"enable_thinking", "chat_template"}:
-            if name not in self.text:
+        self._take(options)
+
+    def _take(self, options: Mapping[str, Any]) -> None:
+        vocabulary, self._given = self._vocabulary, dict(options)
+        self._dialect = Dialect(vocabulary, self.source, options, self.allow_control_tokens)
+        self.options = self._dialect.options
+        self._turns = Turns(vocabulary, self._dialect, self._ending)
+        self._omissions = Omissions(self._dialect, self._turns)
+        self._between = Between(vocabulary, self._dialect, self._turns, self._omissions)
+        self.stop_tokens, self.end_of_turn = frozenset(self._turns.stops), self._turns.end_of_turn
+        self.trained_stops = self._turns.trained_stops
+        self._framing = framing_tokens(vocabulary, self._dialect, self.text) | self.stop_tokens
+        self._hidden = self._framing & set(vocabulary.specials.values())
+        shown = vocabulary.specials.keys() - {
+            text for text, n in vocabulary.specials.items() if n in self._hidden
+        }
+        self._replies = Replies(any_of(vocabulary.controls.keys() - shown), self._dialect, self._turns)
+        self._variants: dict[str, Self] = {}
+        read = {"chat_template", *(SWITCHES if self._dialect.switch else SWITCHES[:1])}
+        for name, value in options.items():
+            if name not in read and name not in self.text and value not in ("", []):
                 self._warn(f"the chat template never reads template_options.{name}")
+
+    def with_options(self, options: Mapping[str, Any] | None) -> Self:
+        """The template for a row with these `chat_template_kwargs`."""
+        if not options:
+            return self
+        if (key := json.dumps(options, sort_keys=True)) not in self._variants:
+            if len(self._variants) == MOST_VARIANTS:
+                del self._variants[next(iter(self._variants))]
+            replaced = () if options.keys().isdisjoint(SWITCHES) else SWITCHES
+            variant = copy(self)
+            variant._take(
+                {name: value for name, value in self._given.items() if name not in replaced} | dict(options)
+            )
+            self._variants[key] = variant
+        return self._variants[key]
+
+    def ending_turns_with(self, token: int) -> Self:
+        other = copy(self)
+        other._ending = token
+        other._take(self._given)
+        return other
+
+    def spare_stops(self) -> list[int]:
+        """The tokens that could end a turn in place of the template's own, the most fitting first."""
+        named = (self.tokenizer.pad_token_id, self.tokenizer.bos_token_id)
+        unused = [token for token in self._vocabulary.specials.values() if token not in self._framing]
+        tokens = [self.end_of_turn, *self._vocabulary.stops, *named, *unused[:MOST_SPARE_STOPS]]
+        return list(dict.fromkeys(token for token in tokens if token is not None))
 
     @classmethod
     def from_settings(cls, folder: Path, settings: TemplateSettings) -> Self:
@@ -84,8 +124,12 @@ class Template:
     @property
     def arguments(self) -> dict[str, Any]:
         """Those that make this template again, given the model's folder. An adapter stores them."""
-        allowed = self.allow_control_tokens
-        return {"options": dict(self.options), "source": self.source, "allow_control_tokens": allowed}
+        own = {
+            "options": dict(self._given),
+            "source": self.source,
+            "allow_control_tokens": self.allow_control_tokens,
+        }
+        return own if self._ending is None else own | {"end_of_turn": self._ending}
 
     def tokenizer_digest(self) -> str:
         """Of what the tokenizer does, however its files are laid out."""
@@ -99,9 +143,11 @@ class Template:
         return self._vocabulary.encode(text)
 
     def decode(self, tokens: Sequence[int], special_tokens: bool = False) -> str:
-        """Always without the stop token."""
-        ended = bool(tokens) and tokens[-1] in self.stop_tokens
-        return self._backend.decode(tokens[:-1] if ended else tokens, skip_special_tokens=not special_tokens)
+        """Always without the stop token. A special token that frames no message, as a user's own, stays."""
+        body = tokens[:-1] if tokens and tokens[-1] in self.stop_tokens else tokens
+        return self._backend.decode(
+            body if special_tokens else [n for n in body if n not in self._hidden], False
+        )
 
     def read(self, tokens: Sequence[int], tools: Sequence[Mapping[str, Any]] | None) -> Reply:
         """A turn that the model drew, as a message. `tools` are the JSON schemas that its prompt listed."""
@@ -112,6 +158,7 @@ class Template:
         self._replies.require_calls()
 
     def prompt(self, messages: Messages, tools: Any = None) -> list[int]:
+        messages, tools = tidy(self._dialect, messages, tools, is_prompt=True)
         self._check(messages, None, tools)
         return self.encode(self._dialect.write(messages, tools, open_a_turn=True))
 
@@ -121,12 +168,59 @@ class Template:
 
     def examples(self, chat: Chat) -> Iterator[Example]:
         """One for each assistant turn, whose prompt is what a server would build for that turn."""
+        if chat.document is not None:
+            yield from self._of_document(chat)
+            return
+        own, chat = self.prepare(chat)
         for number in trained_turns(chat):
-            turn = self.turn(chat, number)
+            turn = own.turn(chat, number)
             with _naming(chat):
-                [example] = self.encode_turns([turn])
+                [example] = own.encode_turns([turn])
             if example.completion:
                 yield example
+
+    def prepare(self, chat: Chat) -> tuple[Self, Chat]:
+        """The template with the row's options, and the chat in its terms, for `turn`."""
+        with _naming(chat):
+            own = self.with_options(chat.options)
+            messages, tools = tidy(own._dialect, chat.messages, chat.tools, is_prompt=False)
+        for message in messages:
+            self._look_over(message, chat.origin)
+        return own, replace(chat, messages=messages, tools=tools, options=None)
+
+    def _look_over(self, message: dict[str, Any], origin: str) -> None:
+        """Names what is not written as its author may expect. A stop that an answer spells is not doubled."""
+        for key in message.keys() - _READ_KEYS if len(message) > 2 else ():
+            if message[key] and fold(key) not in _READ_KEYS and key not in self.text:
+                self._warn(
+                    f"{origin} has a message with {key!r:.40}, which the chat template never reads", key
+                )
+        if not isinstance(text := message["content"], str) or not (
+            found := self._vocabulary.control.search(text)
+        ):
+            return
+        if not self.allow_control_tokens:
+            if found[0] not in (OPEN, CLOSE):
+                self._warn(
+                    f"{origin} spells {found[0]}, which is read as text and not as that token. If the "
+                    "token is meant, set allow_control_tokens=true. Each answer gets its stop token anyway",
+                    kind="a control token",
+                )
+        elif message["role"] == "assistant" and not message.get("partial"):
+            for stop in map(self._backend.id_to_token, self.stop_tokens):
+                if stop and text.rstrip().endswith(stop):
+                    message["content"] = text.rstrip().removesuffix(stop)
+
+    def _of_document(self, chat: Chat) -> Iterator[Example]:
+        assert chat.document is not None
+        stop = self._vocabulary.stops[0] if self._ending is None else self._ending
+        with _naming(chat):
+            ids, trained = as_tokens(
+                chat.document, self._vocabulary, self.stop_tokens, stop, self.allow_control_tokens
+            )
+        if any(trained):
+            end = len(trained) - trained[::-1].index(1)
+            yield example_of(ids[:end], list(map(bool, trained[:end])))
 
     def turn(self, chat: Chat, number: int) -> WrittenTurn:
         """The text of the assistant's message at this place in the chat, and of its prompt."""
@@ -143,6 +237,7 @@ class Template:
         return turn
 
     def encode_turns(self, turns: Sequence[WrittenTurn]) -> list[Example]:
+        self._vocabulary.require_embedded([turn.stop for turn in turns if turn.stop is not None])
         pairs = self._vocabulary.encode_apart(
             [turn.prompt for turn in turns], [turn.answer for turn in turns]
         )
@@ -155,7 +250,9 @@ class Template:
         """Each example of a chat: its prompt as it is, and each trained token in brackets."""
         lines = [f"# {chat.origin}"]
         for example in self.examples(chat):
-            trained = "".join(f"⟦{self._backend.decode([token], False)}⟧" for token in example.completion)
+            texts = (self._backend.decode([token], False) for token in example.completion)
+            mask = example.mask or [True] * len(example.completion)
+            trained = "".join(f"⟦{text}⟧" if on else text for text, on in zip(texts, mask, strict=True))
             lines.append(self._backend.decode(example.prompt, False) + trained)
         return "\n".join(lines)
 

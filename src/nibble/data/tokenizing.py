@@ -5,7 +5,6 @@ keeps its history as written, those examples all lie on one sequence, and each t
 the one before it. That shortcut is taken only if its text and its tokens come to those of the whole chat.
 """
 
-from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -15,10 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from nibble.data.chats import Chat
-from nibble.data.template import Example, Template, trained_turns
+from nibble.data.example import Example, example_of
+from nibble.data.template import Template, trained_turns
 from nibble.data.turns import WrittenTurn
 from nibble.errors import Refusal
-from nibble.system.progress import progress
 
 MESSAGES_AT_ONCE = 512
 FEWEST_TURNS_TO_CHAIN = 3
@@ -31,16 +30,14 @@ class _Chain(NamedTuple):
     last_prompt: str
 
 
-def tokenize(template: Template, chats: Sequence[Chat]) -> Iterator[list[Example]]:
+def tokenize(template: Template, chats: Iterable[Chat]) -> Iterator[list[Example]]:
     """For each chat, as few examples as hold all of `Template.examples`."""
-    with progress("tokenizing", len(chats), quiet_if_quick=True) as advance:
-        for batch in _batches(chats):
-            try:
-                found = _tokenize(template, batch)
-            except Refusal:  # One by one, the first fault is met again, and with its line.
-                found = [_merged(template.examples(chat)) for chat in batch]
-            yield from found
-            advance(len(batch))
+    for batch in _batches(chats):
+        try:
+            found = _tokenize(template, batch)
+        except Refusal:  # One by one, the first fault is met again, and with its line.
+            found = [_alone(template, chat) for chat in batch]
+        yield from found
 
 
 def length_of(examples: Sequence[Example]) -> int:
@@ -58,15 +55,15 @@ def cut(examples: Sequence[Example], tokens: int) -> list[Example]:
         if mask:
             shared = min(example.shared, length_of(kept[-1:]) - 1) if number == len(kept) > 0 else 0
             whole = [*example.prompt, *example.completion[: len(mask)]]
-            kept.append(_example(whole, [False] * len(example.prompt) + mask, shared))
+            kept.append(example_of(whole, [False] * len(example.prompt) + mask, shared))
     return kept
 
 
-def _batches(chats: Sequence[Chat]) -> Iterator[list[Chat]]:
+def _batches(chats: Iterable[Chat]) -> Iterator[list[Chat]]:
     batch, messages = [], 0
     for chat in chats:
         batch.append(chat)
-        if (messages := messages + len(chat.messages)) >= MESSAGES_AT_ONCE:
+        if (messages := messages + (len(chat.messages) or 8)) >= MESSAGES_AT_ONCE:
             yield batch
             batch, messages = [], 0
     if batch:
@@ -74,20 +71,24 @@ def _batches(chats: Sequence[Chat]) -> Iterator[list[Chat]]:
 
 
 def _tokenize(template: Template, chats: Sequence[Chat]) -> list[list[Example]]:
-    chains = [_chain(template, chat) for chat in chats]
+    prepared = [template.prepare(chat) for chat in chats]
+    chains = [_chain(own, chat) for own, chat in prepared]
     turns = [
-        chain.turns if chain else [template.turn(chat, number) for number in trained_turns(chat)]
-        for chat, chain in zip(chats, chains, strict=True)
+        chain.turns if chain else [own.turn(chat, number) for number in trained_turns(chat)]
+        for (own, chat), chain in zip(prepared, chains, strict=True)
     ]
     encoded = iter(template.encode_turns([turn for own in turns for turn in own]))
     found = []
     for chat, chain, own in zip(chats, chains, turns, strict=True):
         examples = list(islice(encoded, len(own)))
-        if chain:
-            found.append(_joined(template, chain, examples) or _merged(template.examples(chat)))
-        else:
-            found.append(_merged(examples))
+        joined = _joined(template, chain, examples) if chain else _merged(examples)
+        found.append(joined or _alone(template, chat))
     return found
+
+
+def _alone(template: Template, chat: Chat) -> list[Example]:
+    examples = template.examples(chat)
+    return _merged(examples) if chat.document is None else list(examples)
 
 
 def _chain(template: Template, chat: Chat) -> _Chain | None:
@@ -130,7 +131,7 @@ def _joined(template: Template, chain: _Chain, examples: Sequence[Example]) -> l
     last = examples[-1].completion
     if not last or tokens[: -len(last)] != template.encode(chain.last_prompt):
         return []
-    return [_example(tokens, mask, shared=0)]
+    return [example_of(tokens, mask, shared=0)]
 
 
 def _merged(examples: Iterable[Example]) -> list[Example]:
@@ -141,17 +142,10 @@ def _merged(examples: Iterable[Example]) -> list[Example]:
     shared = 0
     for example in (example for example in examples if example.completion):
         if example.prompt[: len(tokens)] != tokens:
-            merged.append(_example(tokens, mask, shared))
+            merged.append(example_of(tokens, mask, shared))
             length = min(len(tokens) - 1, len(example.prompt))  # A last token is never read.
             same = np.equal(tokens[:length], example.prompt[:length])
             shared, mask = length if same.all() else int(same.argmin()), []
         mask += [False] * (len(example.prompt) - len(mask)) + [True] * len(example.completion)
         tokens = [*example.prompt, *example.completion]
-    return [*merged, _example(tokens, mask, shared)] if tokens else []
-
-
-def _example(tokens: Sequence[int], mask: list[bool], shared: int) -> Example:
-    """In arrays, which take a ninth of the memory of lists."""
-    start = mask.index(True)
-    prompt, completion, mask = array("i", tokens[:start]), array("i", tokens[start:]), mask[start:]
-    return Example(prompt, completion, mask=None if all(mask) else mask, shared=shared)
+    return [*merged, example_of(tokens, mask, shared)] if tokens else []

@@ -26,7 +26,8 @@ class WrittenTurn(NamedTuple):
 
 
 class Turns:
-    def __init__(self, vocabulary: Vocabulary, dialect: Dialect) -> None:
+    def __init__(self, vocabulary: Vocabulary, dialect: Dialect, ending: int | None = None) -> None:
+        """`ending` ends every turn that is trained, in place of the template's own stop."""
         self._vocabulary, self._dialect = vocabulary, dialect
         self.stops = set(vocabulary.stops)
         self._after_answer = self._find_stop([QUESTION, ANSWER], QUESTION, ANSWER["content"])
@@ -35,11 +36,20 @@ class Turns:
         except Refusal:
             self._after_call = None
         self.end_of_turn = vocabulary.stops[0] if self._after_answer is None else self._after_answer
+        if ending is not None:
+            self.stops.add(ending)
+            self.end_of_turn = ending
+        self._ending = ending
+        self.trained_stops = {self.end_of_turn}
+        if ending is None and self._after_call is not None and dialect.writes_calls:
+            self.trained_stops.add(self._after_call)
         self._stop = any_of(text for text, token in vocabulary.controls.items() if token in self.stops)
 
     def write(self, before: Messages, message: Mapping[str, Any], tools: Any, is_last: bool) -> WrittenTurn:
         """Each turn is written as the chat's last, since many templates shorten the earlier ones."""
         calls, is_partial = bool(message.get("tool_calls")), message.get("partial")
+        if (setting := self._dialect.setting_to_think) and self._reasons(message):
+            raise _no_room(setting)
         if is_partial and not calls:
             message = {**message, "content": message["content"] + _HERE}
         prompt, written, as_served = self._divide(before, message, tools)
@@ -51,7 +61,14 @@ class Turns:
         stop = self._after_call if calls else self._after_answer
         if own and (is_last or stop is None):
             stop = self._vocabulary.controls[own[0]]
-        return WrittenTurn(prompt, answer, self.end_of_turn if stop is None else stop, as_served)
+        if stop is None or self._ending is not None:
+            stop = self.end_of_turn
+        return WrittenTurn(prompt, answer, stop, as_served)
+
+    def _reasons(self, message: Mapping[str, Any]) -> bool:
+        return isinstance(message.get("content") or "", str) and bool(
+            (self._dialect.split(message)[0] or "").strip()
+        )
 
     def _divide(self, before: Messages, message: Mapping[str, Any], tools: Any) -> tuple[str, str, bool]:
         write = self._dialect.write
@@ -69,16 +86,15 @@ class Turns:
         if shared != asked:
             shared = _HALF_A_TAG.sub("", shared)
         prefill, answer = asked[len(shared) :], written[len(shared) :]
-        reasons = bool((self._dialect.split(message)[0] or "").strip())
+        reasons = self._reasons(message)
         if not prefill:
             return prompt, answer, True
+        if OPENED.search(asked) and self._dialect.closes_unopened and answer.startswith(CLOSE):
+            return prompt, answer.removeprefix(CLOSE + OPEN), True
         if OPENED.search(asked):
             return prompt.removesuffix(prefill), answer, reasons
         if reasons:
-            raise Refusal(
-                "this turn has reasoning, but with thinking off the chat template's prompt leaves no room "
-                "for it; set template_options.enable_thinking=true"
-            )
+            raise _no_room("template_options.enable_thinking=true")
         return prompt, answer, True
 
     def _find_stop(self, chat: Messages, follower: Mapping[str, Any], last_words: str) -> int | None:
@@ -101,3 +117,10 @@ class Turns:
         if first:
             self.stops.add(controls[first[0]])
         return controls[first[0]] if first else None
+
+
+def _no_room(setting: str) -> Refusal:
+    return Refusal(
+        "this turn has reasoning, but with thinking off the chat template's prompt leaves no room for it; "
+        f"set {setting}"
+    )

@@ -42,10 +42,15 @@ class Vocabulary:
             and (token.special or number in self.stops or _BARRED.fullmatch(token.content))
         }
         self.control = any_of(self.controls)
+        self.specials = {token.content: number for number, token in added.items() if token.special}
+        self.size = max(self.backend.get_vocab().values()) + 1
+        """A head may have more rows, which no text can hold."""
+        self._folder, self._rows = folder, _stated(folder / "config.json", "vocab_size") or self.size
+        self._unembedded = any_of(text for text, token in self.controls.items() if token >= self._rows)
 
     def encode(self, text: str) -> list[int]:
         backend, text = self._prepare(text)
-        return backend.encode(text, add_special_tokens=False).ids
+        return self.require_embedded(backend.encode(text, add_special_tokens=False).ids)
 
     def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
         """On every core, and without the offsets that `encode` works out."""
@@ -58,7 +63,7 @@ class Vocabulary:
             )
             for backend in {backend for backend, _ in prepared}
         }
-        return [next(encoded[backend]).ids for backend, _ in prepared]
+        return [self.require_embedded(next(encoded[backend]).ids) for backend, _ in prepared]
 
     def encode_apart(
         self, prompts: Sequence[str], answers: Sequence[str]
@@ -73,6 +78,24 @@ class Vocabulary:
             for (first, second), whole in zip(pairs, wholes, strict=True)
         ]
 
+    def require_embedded(self, tokens: list[int]) -> list[int]:
+        if self.size > self._rows and (last := max(tokens, default=0)) >= self._rows:
+            raise Refusal(
+                f"the token {self.backend.id_to_token(last)!r} has the id {last:,}, and the embedding "
+                f"has {self._rows:,} rows; resize it, or take the token out of its tokenizer"
+            )
+        return tokens
+
+    @cached_property
+    def start(self) -> int:
+        """The token before a document. A model with none of its own saw the end of the one before."""
+        known = (self.tokenizer.bos_token_id, _stated(self._folder / "config.json", "bos_token_id"))
+        return next((token for token in known if token in self.controls.values()), self.stops[0])
+
+    @cached_property
+    def adds_start(self) -> bool:
+        return self.tokenizer("a").input_ids[:1] == [self.start]
+
     def _prepare(self, text: str) -> tuple[Tokenizer, str]:
         """The text without its marks, and the tokenizer that reads it as they said."""
         text = text.replace(AS_TOKEN, "") if AS_TOKEN in text else text
@@ -80,6 +103,8 @@ class Vocabulary:
             raise Refusal(f"the text has {half[0]!a}, which is only half of a character")
         if AS_TEXT not in text:
             return self.backend, text
+        if found := self._unembedded.search(text.replace(AS_TEXT, "")):  # Whoever added it means the token.
+            self.require_embedded([self.controls[found[0]]])
         return self._renamed, self.control.sub(lambda found: _WRITTEN + found[0], text).replace(AS_TEXT, "")
 
     @cached_property
@@ -129,11 +154,14 @@ def marked(value: Any, spellings: re.Pattern[str], mark: str) -> Any:
 def _stop_tokens(folder: Path, tokenizer_stop: int | None) -> list[int]:
     stops = [] if tokenizer_stop is None else [tokenizer_stop]
     for file in (folder / "generation_config.json", folder / "config.json"):
-        stated = json.loads(file.read_bytes()) if file.is_file() else {}
-        if isinstance(wrapped := stated.get("text_config"), dict):
-            stated = wrapped if stated.get("eos_token_id") is None else stated
-        if (listed := stated.get("eos_token_id")) is not None:
+        if (listed := _stated(file, "eos_token_id")) is not None:
             stops += listed if isinstance(listed, list) else [listed]
     if not stops:
         raise Refusal(f"{folder} names no stop token; set eos_token_id in its generation_config.json")
     return stops
+
+
+def _stated(file: Path, key: str) -> Any:
+    stated = json.loads(file.read_bytes()) if file.is_file() else {}
+    wrapped = stated.get("text_config")
+    return wrapped.get(key) if stated.get(key) is None and isinstance(wrapped, dict) else stated.get(key)

@@ -6,10 +6,12 @@ of two equal keys, and refuses NaN and long integers. jiter cannot stop where a 
 follow one another need, and so does a tool call inside an answer.
 """
 
+import ast
 import codecs
 import io
 import json
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +19,7 @@ from typing import Any
 
 from nibble.errors import Refusal
 
+LONGEST_LITERAL = 1_000_000  # Python's parser needs some hundred bytes for each character.
 MOST_NESTING = 64
 TOO_DEEP = f"values are nested deeper than the limit of {MOST_NESTING} levels"
 
@@ -28,19 +31,27 @@ _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 def read_lines(file: Path, longest: int) -> Iterator[str]:
     """Lines of UTF-8, UTF-16 or UTF-32, with `\\n` for any line ending and no byte-order mark."""
+    for number, line in read_pieces(file, longest + 1):
+        if len(line) > longest and not line.endswith("\n"):
+            raise Refusal(f"{file}, line {number}: longer than the limit of {longest:,} characters")
+        yield line
+
+
+def read_pieces(file: Path, longest: int) -> Iterator[tuple[int, str]]:
+    """As `read_lines`, with their numbers. A longer line comes in several pieces."""
     try:
         with file.open("rb") as raw:
             # The rule for JSON suits any text that opens with a mark or with two ASCII characters.
             encoding = json.detect_encoding(raw.peek(4)[:4])
             with io.TextIOWrapper(raw, encoding, errors="nibble.mark") as text:
-                for number, line in enumerate(iter(lambda: text.readline(longest + 1), ""), 1):
-                    if _UNDECODABLE in line or "\0" in line:
+                number, is_start = 1, True
+                while piece := text.readline(longest):
+                    if _UNDECODABLE in piece or "\0" in piece:
                         raise Refusal(f"{file}, line {number}: this is not Unicode text; save it as UTF-8")
-                    if len(line) > longest and not line.endswith("\n"):
-                        raise Refusal(
-                            f"{file}, line {number}: longer than the limit of {longest:,} characters"
-                        )
-                    yield line.removeprefix("\ufeff")  # Files that were joined have a mark each.
+                    # Files that were joined have a mark each.
+                    yield number, piece.removeprefix("\ufeff") if is_start else piece
+                    is_start = piece[-1] == "\n"
+                    number += is_start
     except OSError as error:
         raise Refusal(f"cannot read {file}: {error.strerror}") from None
 
@@ -62,8 +73,22 @@ def parse_json(text: str, origin: str) -> Any:
     return value
 
 
-def scan_json(text: str, start: int, origin: str) -> tuple[Any, int]:
-    """The value at `start`, and where it ends."""
+def parse_loosely(text: str, origin: str) -> Any:
+    """JSON, or the Python notation in which pandas and Jinja write values, and some models learned to."""
+    try:
+        return parse_json(text, origin)
+    except Refusal as refusal:
+        if len(text) > LONGEST_LITERAL or " is given twice" in str(refusal):
+            raise
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return parse_json(json.dumps(ast.literal_eval(text.strip())), origin)
+        except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+            raise refusal from None
+
+
+def scan_json(text: str, start: int, origin: str, corner: tuple[int, int] = (1, 0)) -> tuple[Any, int]:
+    """The value at `start`, and where it ends. `corner` is the text's line, and the characters before it."""
     try:
         value, end = _DECODER.raw_decode(text, start)
         if text.count("[", start, end) + text.count("{", start, end) > MOST_NESTING and _too_deep(value):
@@ -71,9 +96,10 @@ def scan_json(text: str, start: int, origin: str) -> tuple[Any, int]:
         if _ESCAPED_SURROGATE.search(text, start, end):
             json.dumps(value, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
-        line = f"line {error.lineno}, " if "\n" in text else ""
+        line = f"line {corner[0] + error.lineno - 1}, " if "\n" in text else ""
+        column = error.colno + corner[1] * (error.lineno == 1)
         cause = error.msg.removesuffix(" at")
-        raise Refusal(f"{origin}: not valid JSON: {cause} at {line}column {error.colno}") from None
+        raise Refusal(f"{origin}: not valid JSON: {cause} at {line}column {column}") from None
     except RecursionError:
         raise Refusal(f"{origin}: {TOO_DEEP}") from None
     except UnicodeEncodeError as error:

@@ -1,16 +1,20 @@
 """RL's prompts: those to train on, and those held out."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
-from nibble.data.digests import RowsDigest, as_json, key_of, plain
-from nibble.data.lengths import Limit, LongRow
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nibble.data.lengths import Limit
+from nibble.data.prompts import shelve_prompts
+from nibble.data.shelf import Shelf
 from nibble.data.template import Template
 from nibble.errors import Refusal
-from nibble.system.progress import progress
 from nibble.tasks import Prompt, Task
 from nibble.tasks.environment import EpisodicTask
+from nibble.train.fitting import Fitting
 from nibble.train.order import hold_out
 from nibble.train.settings import RlSettings
 
@@ -28,68 +32,59 @@ class RlData:
         positions: int,
         memory_limit: int | None = None,
     ) -> None:
-        limit, digest, rows = Limit(settings, positions, memory_limit), RowsDigest(), task.prompts
-        for row in rows:
-            digest.add(as_json(plain((row.messages, row.columns, *["held out"] * row.held_out))))
-        self.digest = str(digest)
-        fitted, self.longest = fit_prompts(task, rows, template, settings.max_tokens, limit)
-        """`longest` is the most tokens of a prompt that is kept, with its answer."""
-        keys = [prompt_key(task, row) for row in rows]
-        trained, held_out = hold_out(keys, [row.held_out for row in rows], settings)
-        self.held_out = [prompt for place in held_out if (prompt := fitted[place])]
-        places = trained if len(held_out) else range(len(rows))
-        self.prompts = [prompt for place in places if (prompt := fitted[place])]
+        rows = shelve_prompts(task.prompts, isinstance(task, EpisodicTask))
+        limit, places_N = Limit(settings, positions, memory_limit), np.arange(len(rows))
+        fitted = FittedPrompts(task, rows, places_N, template, limit, settings.max_tokens)
+        trained, held_out = hold_out(rows.keys, rows.held_out, settings)
+        self.prompts = fitted.pick(trained if len(held_out) else places_N)
         if not self.prompts:
             raise Refusal(f"no prompt to train on leaves room for its answer within {limit.name}")
+        self.held_out = list(fitted.kept(held_out).values())
+        self.longest = limit.tokens if isinstance(task, EpisodicTask) else fitted.longest
+        self.digest, self.is_plain = str(rows.digest), rows.is_plain
 
 
-def prompt_key(task: Task | EpisodicTask, prompt: Prompt) -> int:
-    """An environment may make another problem of each row, whatever its prompt."""
-    rest = prompt.columns if isinstance(task, EpisodicTask) else prompt.tools
-    return key_of(as_json(plain((prompt.messages, rest))))
+class FittedPrompts(Fitting[Prompt, Prompt]):
+    """Each must leave room for its answer. An episode is cut instead, and so counts for no tokens here."""
 
+    def __init__(
+        self,
+        task: Task | EpisodicTask,
+        rows: Shelf[Prompt],
+        places: ArrayLike,
+        template: Template,
+        limit: Limit,
+        max_tokens: int,
+    ) -> None:
+        self._template, self._is_episodic = template, isinstance(task, EpisodicTask)
+        if max_tokens >= limit.tokens and not self._is_episodic:
+            raise Refusal(
+                f"max_tokens={max_tokens} leaves no room for a prompt within {limit.name}; lower it"
+            )
+        super().__init__(rows, places, limit, 0 if self._is_episodic else max_tokens)
 
-def fit_prompts(
-    task: Task | EpisodicTask, prompts: Sequence[Prompt], template: Template, max_tokens: int, limit: Limit
-) -> tuple[Sequence[Prompt | None], int]:
-    """Each prompt with room for its answer, or None, and the most tokens of both. Episodes are cut."""
-    if isinstance(task, EpisodicTask):
-        return prompts, limit.tokens
-    room = limit.tokens - max_tokens
-    if room < 1:
-        raise Refusal(f"max_tokens={max_tokens} leaves no room for a prompt within {limit.name}; lower it")
-    fitted: list[Prompt | None] = []
-    long, longest = [], 0
-    with progress("tokenizing", len(prompts), quiet_if_quick=True) as advance:
-        for prompt in prompts:
-            kept: Prompt | None = prompt
-            if (length := _length(prompt, template)) > room:
-                long.append(LongRow(prompt.name, length))
-                kept = _cut(prompt, template, room) if limit.cuts else None
-                length = _length(kept, template) if kept else 0
-            fitted.append(kept)
-            longest = max(longest, length)
-            advance()
-    limit.settle(long, len(prompts), max_tokens)
-    return fitted, longest + max_tokens
+    def make(self, rows: Iterable[Prompt]) -> Iterable[tuple[Prompt, int]]:
+        return ((prompt, 0 if self._is_episodic else self._length(prompt)) for prompt in rows)
 
+    def cut(self, made: Prompt, tokens: int) -> tuple[Prompt | None, int]:
+        """Its longest messages lose their middles, since a task is stated at the start or at the end."""
 
-def _length(prompt: Prompt, template: Template) -> int:
-    try:
-        return len(template.prompt(prompt.messages, prompt.tools))
-    except Refusal as refusal:
-        raise Refusal(f"{prompt.name}: {refusal}") from None
+        def within(most: int) -> Prompt:
+            def shortened(text: str) -> str:
+                return text if len(text) <= most else text[: most // 2] + text[most // 2 - most :]
 
+            return replace(made, messages=[{**m, "content": shortened(m["content"])} for m in made.messages])
 
-def _cut(prompt: Prompt, template: Template, room: int) -> Prompt | None:
-    """Its longest messages lose their middles, since a task is stated at the start or at the end."""
+        sizes = range(SHORTEST_CUT, max(len(message["content"]) for message in made.messages))
+        if fitting := bisect_right(sizes, tokens, key=lambda most: self._length(within(most))):
+            return (prompt := within(sizes[fitting - 1])), self._length(prompt)
+        return None, 0
 
-    def within(most: int) -> Prompt:
-        def shortened(text: str) -> str:
-            return text if len(text) <= most else text[: most // 2] + text[most // 2 - most :]
+    def name(self, row: Prompt) -> str:
+        return row.name
 
-        return replace(prompt, messages=[{**m, "content": shortened(m["content"])} for m in prompt.messages])
-
-    sizes = range(SHORTEST_CUT, max(len(message["content"]) for message in prompt.messages))
-    fitting = bisect_right(sizes, room, key=lambda most: _length(within(most), template))
-    return within(sizes[fitting - 1]) if fitting else None
+    def _length(self, prompt: Prompt) -> int:
+        try:
+            return len(self._template.with_options(prompt.options).prompt(prompt.messages, prompt.tools))
+        except Refusal as refusal:
+            raise Refusal(f"{prompt.name}: {refusal}") from None

@@ -1,15 +1,19 @@
 """SFT's chats as tokens: those to train on, and those held out."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+from numpy.typing import ArrayLike
 
 from nibble.data import Chat
-from nibble.data.digests import RowsDigest, as_json, key_of
-from nibble.data.lengths import Limit, LongRow
+from nibble.data.chats import shelve_chats
+from nibble.data.lengths import Limit
 from nibble.data.settings import RowSettings
-from nibble.data.template import Template
+from nibble.data.shelf import Shelf
+from nibble.data.template import Example, Template
 from nibble.data.tokenizing import cut, length_of, tokenize
 from nibble.errors import Refusal
+from nibble.train.fitting import Fitting
 from nibble.train.order import hold_out
 
 
@@ -24,30 +28,29 @@ class SftData:
         positions: int = sys.maxsize,
         memory_limit: int | None = None,
     ) -> None:
-        limit, digest = Limit(settings, positions, memory_limit), RowsDigest()
-        usable, keys, given, long = [], [], [], []
-        for chat, examples in zip(chats, tokenize(template, chats), strict=True):
-            digest.add(as_json((chat.messages, chat.tools, *["held out"] * chat.held_out)))
-            if not examples:
-                continue
-            if (length := length_of(examples)) > limit.tokens:
-                long.append(LongRow(chat.origin, length))
-                examples = cut(examples, limit.tokens) if limit.cuts else []
-            usable.append(examples)
-            keys.append(chat_key(chat))
-            given.append(chat.held_out)
-        limit.settle(long, len(chats))
-        trained, held_out = hold_out(keys, given, settings)
-        self.chats = [usable[place] for place in trained if usable[place]]
+        rows, limit = shelve_chats(chats), Limit(settings, positions, memory_limit)
+        if not len(usable_N := rows.usable):
+            raise Refusal("the data has no assistant token to train on")
+        fitted = FittedChats(rows, usable_N, template, limit)
+        trained, held_out = hold_out(rows.keys[usable_N], rows.held_out[usable_N], settings)
+        self.chats = fitted.pick(usable_N[trained])
         if not self.chats:
-            raise Refusal(
-                f"the data has no assistant token to train on{f' within {limit.name}' * bool(long)}"
-            )
-        self.held_out = [example for place in held_out for example in usable[place]]
-        self.longest = max(map(length_of, usable))
-        """The most tokens of a sequence that is kept."""
-        self.digest = str(digest)
+            raise Refusal(f"the data has no assistant token to train on within {limit.name}")
+        self.held_out = [example for chat in fitted.kept(usable_N[held_out]).values() for example in chat]
+        self.longest = max(fitted.longest, length_of(self.held_out))
+        self.digest, self.is_plain = str(rows.digest), rows.is_plain
 
 
-def chat_key(chat: Chat) -> int:
-    return key_of(as_json((chat.messages, chat.tools)))
+class FittedChats(Fitting[Chat, list[Example]]):
+    def __init__(self, rows: Shelf[Chat], places: ArrayLike, template: Template, limit: Limit) -> None:
+        self._template = template
+        super().__init__(rows, places, limit)
+
+    def make(self, rows: Iterable[Chat]) -> Iterable[tuple[list[Example] | None, int]]:
+        return ((examples or None, length_of(examples)) for examples in tokenize(self._template, rows))
+
+    def cut(self, made: list[Example], tokens: int) -> tuple[list[Example] | None, int]:
+        return (examples := cut(made, tokens)) or None, length_of(examples)
+
+    def name(self, row: Chat) -> str:
+        return row.origin
