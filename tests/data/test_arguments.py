@@ -73,14 +73,8 @@ def test_what_has_one_meaning_is_converted(name, given, expected):
         ({"ages": [1, "x"]}, r"ages\[1\] must be of type integer, not 'x'"),
         ({"side": "bow"}, "one of 'port', 'aft'"),
         ({"place": [1]}, "must have 2 items"),
-        ({"seat": 1}, "no parameter 'seat'; it takes seats, deck"),
     ],
 )
 def test_anything_else_is_an_error_for_the_model(arguments, cause):
     with pytest.raises(Refusal, match=cause):
         typed(**arguments)
-
-
-def test_a_missing_argument_is_named():
-    with pytest.raises(Refusal, match="book needs seats"):
-        typed_arguments({}, get_json_schema(book))

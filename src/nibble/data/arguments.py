@@ -15,16 +15,9 @@ _WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 
 def typed_arguments(arguments: Mapping[str, Any], tool: Mapping[str, Any]) -> dict[str, Any]:
-    """`tool` is its JSON schema. A refusal is worded for the model."""
-    function = tool.get("function", tool)
-    parameters = function.get("parameters") or {}
-    known = parameters.get("properties") or {}
-    if unknown := [name for name in arguments if name not in known]:
-        takes = ", ".join(known) or "none"
-        raise Refusal(f"{function['name']} has no parameter {unknown[0]!r:.40}; it takes {takes}")
-    if missing := [name for name in parameters.get("required", ()) if name not in arguments]:
-        raise Refusal(f"{function['name']} needs {', '.join(missing)}")
-    return {name: _typed(value, known[name], name) for name, value in arguments.items()}
+    """`tool` is its JSON schema. A refusal is worded for the model. The call itself judges the names."""
+    known = (tool.get("function", tool).get("parameters") or {}).get("properties") or {}
+    return {name: _typed(value, known.get(name), name) for name, value in arguments.items()}
 
 
 def _typed(value: Any, schema: Any, name: str) -> Any:
