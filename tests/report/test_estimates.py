@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from nibble.errors import Refusal
+from nibble.report.comparison import Outcome, Rewards, Unit, judged_alike
 from nibble.report.estimates import mean_of, pass_at, share_of
+from nibble.tasks import Score
 
 
 def test_a_mean_has_scipys_interval_and_one_value_has_none():
@@ -29,3 +32,16 @@ def test_a_share_has_scipys_wilson_interval(solved):
 def test_pass_at_k_is_the_share_of_all_choices_of_k_that_hold_a_success(k):
     choices = list(combinations([True, True, False, False, False, False], k))
     assert pass_at(k, 6, 2) == pytest.approx(sum(map(any, choices)) / len(choices))
+
+
+def test_a_group_that_one_model_lost_is_left_out_for_all():
+    def model(*groups):
+        outcomes = [
+            [Outcome(Score(reward, False, ""), None, 1, 1, "") for reward in group] for group in groups
+        ]
+        return Rewards([Unit(str(n), "", [group]) for n, group in enumerate(outcomes)], "prompts")
+
+    base, adapter = judged_alike([model([0, 0], [9], [1, 1], [9, 9]), model([1, 1], [9, 9], [4, 4], [])])
+    assert (base.figures()["dropped_groups"], adapter.difference(base)["reward_mean"]) == (2, 2)
+    with pytest.raises(Refusal, match="failed in every group"):
+        judged_alike([model([], [])])

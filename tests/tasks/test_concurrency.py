@@ -2,11 +2,16 @@
 
 import asyncio
 import random
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx
 import numpy as np
 import pytest
 import torch
+
+from nibble.tasks.user import runner
 
 
 def play(player, count=2):
@@ -183,3 +188,38 @@ def test_the_groups_of_an_environment_are_judged_side_by_side(player):
         return [2, 3]
 
     assert rewards(play(player([Game, judge], rows=6, reward_seconds=5))) == [[3, 4]] * 6
+
+
+def test_plain_code_that_holds_others_up_by_waiting_is_told_once_how_to_overlap(player, monkeypatch, capsys):
+    monkeypatch.setattr(runner, "IDLE_SECONDS_UNSAID", 0.1)
+    play(player(lambda: time.sleep(0.1) or [0, 1], rows=6))
+    assert capsys.readouterr().err.count("set task_threads") == 1
+
+
+def test_a_judge_keeps_one_http_client_over_draws_and_a_request_that_hangs_is_tried_again(player):
+    asked, over = [], threading.Event()
+
+    class Judge(BaseHTTPRequestHandler):
+        protocol_version, log_message = "HTTP/1.1", lambda *_: None
+
+        def do_GET(self):
+            asked.append(self)
+            if asked[0] is self:
+                self.close_connection = over.wait(60)
+                return
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 1\r\n\r\n%d" % len(self.path[1:]))
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Judge) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        client = httpx.AsyncClient(
+            base_url=f"http://127.0.0.1:{server.server_port}", trust_env=False, timeout=None
+        )
+
+        async def judge(completions):
+            return [reply.json() for reply in await asyncio.gather(*map(client.get, completions))]
+
+        player = player(judge, rows=2, reward_seconds=2)
+        assert rewards(play(player)) == rewards(play(player)) == [[1, 2]] * 2
+        assert player.retries == 1
+        over.set()
+        server.shutdown()

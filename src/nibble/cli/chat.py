@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,7 @@ import typer
 
 from nibble.cli.training import Model, Overrides
 from nibble.errors import Refusal
+from nibble.system.terminal import print_text
 
 commands = typer.Typer()
 
@@ -48,18 +50,12 @@ def chat(
             action()
             continue
         try:
-            conversation.say(text, _write)
+            conversation.say(text, partial(print_text, end=""))
         except (Refusal, KeyboardInterrupt) as error:
             if not is_typed:
                 raise
             advice = "; /undo takes back a turn, and /reset all of them" * isinstance(error, Outgrown)
             notice(f"nibble: {error}{advice}" if isinstance(error, Refusal) else "\nThat turn is taken back.")
-
-
-def _write(text: str) -> None:
-    from nibble.system.terminal import inert
-
-    print(inert(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
 def _messages(lines: Iterator[str]) -> Iterator[str]:

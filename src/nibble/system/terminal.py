@@ -21,6 +21,11 @@ def inert(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def print_text(text: str, end: str = "\n") -> None:
+    """A result that is someone else's text: inert on a terminal, and exact for a file or a program."""
+    print(inert(text) if sys.stdout.isatty() else text, end=end, flush=True)
+
+
 def aligned(rows: Sequence[Sequence[str]]) -> str:
     cells = [[inert(" ".join(cell.split())) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

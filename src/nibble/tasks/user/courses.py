@@ -134,4 +134,4 @@ class Courses:
 def _gist(reply: Reply) -> int:
     """Without `info`, which may well hold a time."""
     ending = (reply.reward, reply.is_last) if isinstance(reply, Feedback) else ()
-    return hash((*ending, *(message["content"] for message in getattr(reply, "messages", ()))))
+    return hash((*ending, *(str(message.get("content")) for message in getattr(reply, "messages", ()))))

@@ -21,12 +21,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from nibble.system.progress import notice
 from nibble.tasks.user.deadline import Overdue, interrupting, own_time
 from nibble.tasks.user.failure import Frames, Origin, frames_up_to
 from nibble.tasks.user.lane import Lane
 
 SECONDS_A_ROUND = 0.01
 LONGEST_WAIT = 0.1
+IDLE_SECONDS_UNSAID = 20
+IDLE = (
+    "Calls of your code spend their time waiting, and they run one at a time. To overlap them, make them "
+    "`async`, or if they are thread-safe, set task_threads=64."
+)
 
 type Steps[T] = Generator[Awaitable[Any], Any, T]
 
@@ -63,7 +69,7 @@ class Runner:
         self._on_threads: dict[Call, None] = {}
         self._running: tuple[Call, float, int] | None = None
         """The call, since when, and on which thread."""
-        self._worked = 0.0
+        self._worked = self._idle = 0.0
 
     def submit(self, call: Call) -> None:
         self._ready.append(call)
@@ -99,7 +105,11 @@ class Runner:
             return
         resume = call.resume or partial(next, call.steps)
         if self._threads == 1:
-            self._go_on(call, _outcome(partial(self._run, call, resume)))
+            worked, cpu = call.worked, time.process_time()
+            outcome = _outcome(partial(self._run, call, resume))
+            if self._ready and call.hung_at is None:
+                self._count_idle(call.worked - worked - 2 * (time.process_time() - cpu))
+            self._go_on(call, outcome)
             return
         loop, self._on_threads[call] = _loop(), None
 
@@ -109,6 +119,12 @@ class Runner:
             loop.stop()
 
         call.lane.run_on_thread(lambda: loop.call_soon_threadsafe(come_back, _outcome(resume)))
+
+    def _count_idle(self, seconds: float) -> None:
+        """Of plain code that mostly waited, while other calls were held up."""
+        before, self._idle = self._idle, self._idle + max(seconds, 0)
+        if before < IDLE_SECONDS_UNSAID <= self._idle:
+            notice(IDLE)
 
     def _go_on(self, call: Call, outcome: tuple[Any, BaseException | None]) -> None:
         awaitable, error = outcome

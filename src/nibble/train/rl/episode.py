@@ -104,7 +104,9 @@ class Episode:
         self._tokens = [] if is_huge else rules.template.prompt(opening.messages, opening.tools)
         if is_huge or len(self._tokens) >= rules.longest:
             size = (
-                f"{_characters(opening.messages):,} characters" if is_huge else f"{len(self._tokens)} tokens"
+                f"{len(_text_of(opening.messages)):,} characters"
+                if is_huge
+                else f"{len(self._tokens)} tokens"
             )
             raise Refusal(
                 f"the first observation's {size} leave no room within "
@@ -139,13 +141,12 @@ class Episode:
 
     def _surely_fill(self, messages: Messages, room: int) -> bool:
         """Tokenizes long texts piece by piece, and no further than it takes to tell."""
-        if _characters(messages) <= max(room, CHARACTERS_A_PIECE):
+        if len(text := _text_of(messages)) <= max(room, CHARACTERS_A_PIECE):
             return False
-        for text in (message["content"] for message in messages):
-            for start in range(0, len(text), CHARACTERS_A_PIECE):
-                piece = text[start : start + CHARACTERS_A_PIECE].encode(errors="replace").decode()
-                if (room := room - max(len(self._rules.template.encode(piece)) - TOKENS_A_SEAM, 0)) <= 0:
-                    return True
+        for start in range(0, len(text), CHARACTERS_A_PIECE):
+            piece = text[start : start + CHARACTERS_A_PIECE].encode(errors="replace").decode()
+            if (room := room - max(len(self._rules.template.encode(piece)) - TOKENS_A_SEAM, 0)) <= 0:
+                return True
         return False
 
     def _limit_of_last_turn(self, feedback: Feedback) -> Limit | None:
@@ -170,5 +171,5 @@ class Episode:
         )
 
 
-def _characters(messages: Messages) -> int:
-    return sum(len(message["content"]) for message in messages)
+def _text_of(messages: Messages) -> str:
+    return "".join(str(message.get("content") or "") for message in messages)
