@@ -82,7 +82,7 @@ def test_calls_are_answered_and_the_reward_sees_the_messages_as_in_trl(play, tem
 @pytest.mark.parametrize(
     ("text", "told"),
     [
-        (call("add", '{"a": 2, "b": "3"}'), "unsupported operand"),
+        (call("add", '{"a": 2, "b": "three"}'), "b must be of type integer"),
         (call("add", '{"a": 2}'), "missing 1 required positional argument"),
         (call("subtract", "{}"), "Tool subtract not found"),
         (call("add", '{"a": 2,'), "The tool call cannot be read"),
@@ -92,6 +92,11 @@ def test_a_bad_call_goes_back_to_the_model(play, text, told):
     trajectory, read = play(correct, [text, "5"], tools=[add])
     assert told in read.rpartition("<tool_response>")[2]
     assert (trajectory.score.reward, trajectory.score.figures["tool_failures"]) == (1, 1)
+
+
+def test_arguments_come_as_the_types_that_the_tool_declares(play):
+    _, read = play(correct, [call("add", '{"a": "2", "b": "3"}'), "5"], tools=[add])
+    assert "<tool_response>\n5\n" in read
 
 
 def test_a_tools_result_is_never_taken_for_the_answer_of_an_episode_that_was_cut(play):

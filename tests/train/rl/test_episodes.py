@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 import nibble as api
 from nibble.api.tasks import open_task
 from nibble.checkpoint.adapter import save_adapter
+from nibble.data.sources import open_source
 from nibble.data.template import Template
 from nibble.errors import Refusal
 from nibble.experiment.settings import RlCommandSettings
@@ -96,6 +97,17 @@ def test_a_group_shares_a_seed_and_each_group_has_a_new_one(player):
     groups = [*player.draw(0)[0], *player.draw(2)[0]]
     seen = [{each.turns[0].seen[0]["content"] for each in group.trajectories} for group in groups]
     assert list(map(len, seen)) == [1] * 4 and len(set.union(*seen)) == 4
+
+
+@pytest.mark.parametrize("task", [Scripted, lambda completions: [0] * len(completions)])
+def test_a_rows_template_options_reach_its_prompt(glm, task):
+    source = "{{ mark }}{% for m in messages %}/{{ m.content }}{% endfor %}<|end|>"
+    settings, model = RlCommandSettings.parse(QUICK | {"max_turns": 1}), adapted(glm)
+    rows = [{"prompt": "q", "chat_template_kwargs": {"mark": "yes"}}, {"prompt": "q"}]
+    task, template = open_task(task, open_source(rows), settings), Template(glm, {}, source)
+    groups = play(Player(EmbeddedSampler(model), template, task, settings, model), 1)
+    read = [template.decode(group.trajectories[0].turns[0].context) for group in groups]
+    assert [text.partition("/")[0] for text in read] == ["yes", ""]
 
 
 def test_a_later_turn_computes_only_its_own_tokens(player):

@@ -42,7 +42,8 @@ class Judged(Problems):
         self.solved_reward = settings.solved_reward if "solved_reward" in settings.model_fields_set else None
         self.trainer_state, self.source_digest = TrainerState(), joint_digest(rewards)
         self._memory: dict[str, Any] = {}
-        columns = list(dict.fromkeys(name for prompt in prompts for name in prompt.columns))
+        columns = getattr(prompts, "column_names", None)  # Rows on disk spare a pass.
+        columns = columns or list(dict.fromkeys(name for prompt in prompts for name in prompt.columns))
         self._rewards = [Reward(source, columns, settings, runner, shows_environments) for source in rewards]
         self._weights = [source.weight for source in rewards]
         self._queued: deque[list[Scoring]] = deque()

@@ -5,7 +5,9 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from nibble.data.arguments import typed_arguments
 from nibble.data.messages import Message
+from nibble.errors import Refusal
 from nibble.tasks.environment import Action, Feedback, ToolUse
 from nibble.tasks.user.failure import Misfit
 from nibble.tasks.user.function import origin_of
@@ -41,6 +43,10 @@ class Toolbox:
     def _call(self, name: str, arguments: Mapping[str, Any]) -> Steps[tuple[ToolUse, str]]:
         if not (function := self.functions.get(name)):
             return ToolUse(name, is_valid=False), f"Tool {name} not found."
+        try:
+            arguments = typed_arguments(arguments, _schema(getattr(function, "__func__", function)))
+        except Refusal as refusal:
+            return ToolUse(name, is_valid=False), str(refusal)
         try:
             return ToolUse(name), str((yield from finish(function(**arguments))))
         except (Exception, SystemExit) as error:

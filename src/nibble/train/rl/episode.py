@@ -43,7 +43,8 @@ class Episode:
     _ending: Ending
 
     def __init__(self, number: int, start: Start, rules: Rules) -> None:
-        self.number, self.start, self._rules = number, start, rules
+        self.number, self.start = number, start
+        self._rules = replace(rules, template=rules.template.with_options(start.prompt.options))
         self._turns: list[Turn] = []
         self._feedback: list[Feedback] = []
         self._messages: list[Mapping[str, Any]] = []

@@ -227,7 +227,7 @@ class Player:
         return take(self.prompts, place, groups, seed), derive_seed("rollouts", seed, place)
 
     def _encode(self, prompts: Sequence[Prompt]) -> list[list[int]]:
-        return [self.template.prompt(prompt.messages, prompt.tools) for prompt in prompts]
+        return [self.template.with_options(p.options).prompt(p.messages, p.tools) for p in prompts]
 
     def _is_over(self, task: Task, prompts: Sequence[Prompt], number: int, tokens: Sequence[int]) -> bool:
         return task.is_over(prompts[number], self.template.decode(tokens, task.sees_special_tokens))
