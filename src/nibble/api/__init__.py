@@ -11,8 +11,7 @@ from nibble.api.generation import GenerateSettings, answer, read_conversations
 from nibble.api.launch import launch_rl, launch_sft
 from nibble.api.places import Place, as_name, as_path
 from nibble.api.tasks import Factory, Given, Rewards, describe, open_task
-from nibble.data import read_chats
-from nibble.data.evaluation import read_both
+from nibble.data.chats import Chat, open_chats
 from nibble.data.sources import open_evaluation, open_source
 from nibble.errors import Refusal
 from nibble.experiment.settings import RlCommandSettings
@@ -44,7 +43,7 @@ def sft(
     parsed = SftSettings.parse(settings)
     parsed = parsed if fresh else as_begun(parsed, "sft", job.out)
     with timed("sft"):
-        launch_sft(job, read_both(read_chats, rows, job.eval_data), parsed)
+        launch_sft(job, open_chats(rows, job.eval_data, parsed.columns), parsed)
     return job.out / "adapter"
 
 
@@ -116,12 +115,13 @@ def evaluate(
         if any(map(folder.samefile, adapters[:number])):
             raise Refusal(f"the adapter {folder} is given twice")
     rows = None if data is None else open_source(data, split="train" if parsed.held_out else "test")
-    task, chats = None, []
+    task = None
+    chats: Sequence[Chat] = []
     if any(part is not None for part in (reward, reward_weights, tools, environment_factory)):
         parts: dict[str, Any] = {"tools": tools, "environment_factory": environment_factory}
         task = open_task(reward, rows, parsed, reward_weights=reward_weights, **parts)
     elif rows:
-        chats = read_chats(rows)
+        chats = open_chats(rows, None, parsed.columns)
     else:
         raise Refusal("give a task to play, or chats as data to take a loss on")
     from nibble.api.evaluation import compare

@@ -96,8 +96,7 @@ def sft(
 ) -> None:
     """Fine-tune a LoRA on chats."""
     from nibble.api.launch import is_first_rank, launch_sft
-    from nibble.data import read_chats
-    from nibble.data.evaluation import read_both
+    from nibble.data.chats import open_chats
     from nibble.data.sources import open_evaluation, open_source
     from nibble.train.run.job import Job
     from nibble.train.run.stored import as_begun
@@ -106,12 +105,12 @@ def sft(
     settings = SftSettings.load(config, overrides or (), steps=steps, seed=seed)
     settings = as_begun(settings, "sft", out, states, gpus) if out and not fresh else settings
     rows, eval_rows = open_source(data), open_evaluation(eval_data)
-    chats = read_both(read_chats, rows, eval_rows)
+    chats = open_chats(rows, eval_rows, settings.columns)
     if show:
         from nibble.checkpoint import locate
-        from nibble.data.template import Template
+        from nibble.train.template import training_template
 
-        template = Template.from_settings(locate(model, weights=False), settings)
+        template = training_template(locate(model, weights=False), settings, chats)
         print("\n\n".join(map(template.show, chats[:show])))
         return
     if not out:

@@ -23,13 +23,14 @@ from nibble.train.run.folder import Inputs, Run
 from nibble.train.run.identity import digest
 from nibble.train.run.job import Job
 from nibble.train.settings import RlSettings
+from nibble.train.template import training_template
 
 
 def train_rl(
     job: Job, task: Task | EpisodicTask, settings: RlSettings, plan: Plan | None = None
 ) -> dict[str, Any]:
     """Returns what it writes to evaluation.json."""
-    template = Template.from_settings(folder := locate(job.model), settings)
+    template = training_template(folder := locate(job.model), settings)
     if isinstance(task, EpisodicTask):
         _check_episodic(task, template, settings)
     positions = read_architecture(read_json(folder / CONFIG)).max_positions
@@ -40,7 +41,7 @@ def train_rl(
         plan.require_room(settings, data.longest)
     model = load_model(job.model, job.adapter, settings.model, settings.lora, settings.seed)
     digests = {"the data": data.digest, "the reward": digest(task.source_digest)}
-    inputs = Inputs(digests, len(data.prompts), template, any(prompt.mended for prompt in task.prompts))
+    inputs = Inputs(digests, len(data.prompts), template, data.is_plain)
     run = Run("rl", job, settings, model, inputs, plan)
     policy = Policy(model, run.optimizer, settings, run.budget)
     with run, open_sampler(job, model, run.optimizer, settings) as sampler:

@@ -42,8 +42,8 @@ class Inputs(NamedTuple):
     digests: Mapping[str, str]
     rows: int
     template: Template
-    mended: bool = False
-    """Release 0.1 read the same data file into other rows."""
+    is_plain: bool = True
+    """Every release has read such data into the same rows."""
 
 
 class Run:

@@ -9,6 +9,7 @@ from typing import Any
 
 from nibble.checkpoint import locate
 from nibble.checkpoint.folder import CONFIG, read_json
+from nibble.data.reading import READING
 from nibble.data.settings import RowSettings
 from nibble.data.template import Template
 from nibble.errors import Refusal
@@ -34,6 +35,7 @@ FIXED = (
     *("command", "seed", "lora", "batch_size", "group_size", "mario", ROWS),
     *(RowSettings.model_fields.keys() - {"max_length"}),
 )
+READER = "the version of the data's reader"
 REWARD = "the reward's content"
 DATA = "the data's content"
 SAMPLES_A_FILE = 32
@@ -54,16 +56,16 @@ class Identity:
         inputs: Mapping[str, str],
         rows: int,
         template: Template | None,
-        mended: bool,
+        is_plain: bool,
     ) -> None:
-        self._kind, self._out, self._settings, self._mended = kind, job.out, settings, mended
+        self._kind, self._out, self._settings, self._is_plain = kind, job.out, settings, is_plain
         self.digests = {
             "the base": folder_digest(locate(job.model)),
             "the starting adapter": folder_digest(job.adapter) if job.adapter else None,
             **(model_inputs(locate(job.model), template) if template else {}),
             **inputs,
         }
-        self.fixed = identity(kind, settings, self.digests) | {ROWS: rows}
+        self.fixed = identity(kind, settings, self.digests) | {ROWS: rows, READER: READING}
 
     def changes_from(self, saved: Mapping[str, Any]) -> Changes:
         """Refuses any that would not leave the saved state valid."""
@@ -91,11 +93,12 @@ class Identity:
     def _changes(self, saved: Mapping[str, Any]) -> Changes:
         defaults = identity(self._kind, type(self._settings)(), {}) | FORMER_DEFAULTS
         changes = differences(saved, self.fixed, defaults)
-        if self._mended and "the tokenizer's content" not in saved and DATA in changes:
+        changes.pop(READER, None)
+        if DATA in changes and saved.get(READER) != READING and not self._is_plain:
             del changes[DATA]
             notice(
-                "Warning: this release reads some rows of the data better than the one that saved the run, "
-                "and so cannot tell whether the file has changed."
+                "Warning: this release may read some rows of the data better than the one that saved the "
+                "run, and so cannot tell whether the file has changed."
             )
         return changes
 

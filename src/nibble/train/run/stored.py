@@ -14,6 +14,7 @@ from nibble.train.settings import TrainSettings
 FORMER_DEFAULTS = {
     **{"lora.rank": 64, "lora.experts": "each", "steps": 100, "groups": 1},
     **{"max_length": 4096, "max_step_kl": None, "keep_copies_together": False},
+    **{"replace_untrained_stop": False},
 }
 """Those of the runs whose records do not say which settings were `given`."""
 

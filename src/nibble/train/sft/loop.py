@@ -9,7 +9,7 @@ import torch
 from nibble.checkpoint import locate
 from nibble.checkpoint.folder import CONFIG, read_json
 from nibble.data import Chat
-from nibble.data.template import Example, Template
+from nibble.data.template import Example
 from nibble.model.determinism import repeatable
 from nibble.model.families import read_architecture
 from nibble.model.language_model import LanguageModel
@@ -24,11 +24,12 @@ from nibble.train.run.job import Job
 from nibble.train.run.ownership import require_own
 from nibble.train.settings import SftSettings
 from nibble.train.sft.data import SftData
+from nibble.train.template import training_template
 
 
 def train_sft(job: Job, chats: Sequence[Chat], settings: SftSettings, plan: Plan | None = None) -> None:
     require_own(job, "sft", has_best=False, keeps_adapters=bool(settings.keep_every))
-    template = Template.from_settings(folder := locate(job.model), settings)
+    template = training_template(folder := locate(job.model), settings, chats)
     positions = read_architecture(read_json(folder / CONFIG)).max_positions
     data = SftData(chats, template, settings, positions, plan.longest if plan else None)
     settings = settings.in_one_pass().lasting(len(data.chats), settings.batch_size)
@@ -36,7 +37,7 @@ def train_sft(job: Job, chats: Sequence[Chat], settings: SftSettings, plan: Plan
     if plan:
         plan.require_room(settings, data.longest)
     model = load_model(job.model, job.adapter, settings.model, settings.lora, settings.seed)
-    inputs = Inputs({"the data": data.digest}, len(data.chats), template, any(chat.mended for chat in chats))
+    inputs = Inputs({"the data": data.digest}, len(data.chats), template, data.is_plain)
 
     def take_step(step: int) -> dict[str, Any]:
         metrics = sft_step(step, run.budget, run.optimizer, data, settings)
