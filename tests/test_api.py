@@ -19,7 +19,10 @@ def data(tmp_path):
 @pytest.mark.parametrize(
     "call, cause",
     [
-        (lambda: api.export("base", "adapter", "out", consumer="banana"), "'peft', 'sglang', not 'banana'"),
+        (
+            lambda: api.export("base", "adapter", "out", consumer="banana"),
+            "'peft', 'sglang', 'vllm', not 'banana'",
+        ),
         (lambda: api.quantize("base", "out", format="awq"), "format must be one of"),
         (lambda: api.quantize("base", "out", pack="some"), "pack must be one of"),
         (lambda: api.sft("base", [{"prompt": "a"}], "out"), "data, row 1: a row needs messages"),

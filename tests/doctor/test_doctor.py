@@ -70,7 +70,7 @@ def test_one_failure_does_not_hide_the_others(doctor, monkeypatch):
 def test_the_disk_needed_follows_from_the_size_of_the_adapter():
     # 75 layers of 256 experts and a shared one, and 3 dense MLPs, each with three pairs of rank 64.
     values = 3 * 64 * (75 * ((6144 + 256 * 2048) + (6144 + 2048)) + 3 * (6144 + 12288))
-    assert room.run_bytes("glm52", RlSettings.parse({"lora": {"experts": "shared-outer"}})) == 40 * values
+    assert room.run_bytes("glm52", RlSettings.parse({"lora": {"rank": 64}})) == (2 * 14 + 3 * 2) * values
 
 
 @pytest.mark.parametrize("method", ["output", "input_gradient"])
@@ -206,11 +206,11 @@ def test_cubins_must_be_on_the_disk_and_of_the_installed_flashinfer(tmp_path, mo
 
 @pytest.mark.parametrize(
     ("megabytes", "ending"),
-    [(1000, "2.6 minutes"), (100, "raise jobs.rl.save_minutes"), (10, "ranks wait 240")],
+    [(1000, "2.2 minutes"), (100, "raise jobs.rl.save_minutes"), (5, "ranks wait 240")],
 )
 def test_a_disk_too_slow_for_a_save_fails(doctor, monkeypatch, megabytes, ending):
     monkeypatch.setattr(room, "_write_speed", lambda *_: megabytes * 1e6)
-    found = doctor("--login-node", "--model=glm52", "--set=lora.experts=shared-outer", "--save-minutes=20")
+    found = doctor("--login-node", "--model=glm52", "--set=lora.rank=64", "--save-minutes=20")
     assert ending in found["saving"] and found["saving"].startswith("ok" if megabytes == 1000 else "failed")
 
 

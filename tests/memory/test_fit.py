@@ -208,7 +208,7 @@ def test_rl_takes_its_update_again_with_the_same_figures(glm, tmp_path, forward_
 
 
 def test_what_cannot_fit_is_refused_with_sizes_and_the_state_saved(glm, tmp_path, forward_calls):
-    rows = [{"prompt": "a", "completion": " no" * words} for words in (3, 3, 3, 600)]
+    rows = [{"prompt": "a", "completion": " no" * words} for words in (3, 3, 600, 3, 3)]
     forward_calls.limit = lambda tokens, *_: tokens > 500
     with pytest.raises(
         Refusal, match=r"step (\d) does not fit the memory: .* 60\d tokens, with 3 layers"

@@ -79,6 +79,7 @@ def test_the_plan_of_rl_is_within_5_percent_of_the_allocator_whichever_half_need
     settings = (
         "model.device=cpu",
         "lora.rank=8",
+        "lora.experts=each",
         "group_size=16",
         "max_tokens=16",
         f"scratch_gb={scratch_gb}",

@@ -1,6 +1,7 @@
 """nibble from Python. Keyword arguments that are not named are settings, as in a YAML file."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -128,7 +129,8 @@ def evaluate(
     from nibble.api.trials import ChatTrial, TaskTrial
 
     trial = partial(TaskTrial, task, parsed) if task else partial(ChatTrial, chats, parsed)
-    return compare(base, adapters, parsed, trial)
+    with closing(task) if task else nullcontext():
+        return compare(base, adapters, parsed, trial)
 
 
 def generate(

@@ -2,14 +2,17 @@
 
 import os
 import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import wraps
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from nibble.errors import Refusal
 from nibble.system.progress import timed
-from nibble.system.terminal import unbreakable_output
+from nibble.system.terminal import inert, print_text, unbreakable_output
 
 commands = typer.Typer()
 
@@ -43,6 +46,18 @@ States = Annotated[
 ]
 
 
+def training_job(command: Callable[..., None]) -> Callable[..., None]:
+    """It is timed from before its imports, and no failure to print ends it. Ranks speak for their parent."""
+
+    @wraps(command)
+    def run(**flags: Any) -> None:
+        trains_here = not flags.get("show") and (flags["gpus"] == 1 or "LOCAL_RANK" in os.environ)
+        with unbreakable_output(), timed(command.__name__) if trains_here else nullcontext():
+            command(**flags)
+
+    return run
+
+
 @commands.command()
 def base(
     out: Annotated[Path, typer.Option(help="The model folder to write.")],
@@ -72,7 +87,7 @@ def base(
 
 
 @commands.command()
-@unbreakable_output()
+@training_job
 def sft(
     model: Model,
     data: Annotated[
@@ -111,19 +126,18 @@ def sft(
         from nibble.train.template import training_template
 
         template = training_template(locate(model, weights=False), settings, chats)
-        print("\n\n".join(map(template.show, chats[:show])))
+        print(inert("\n\n".join(map(template.show, chats[:show]))))
         return
     if not out:
         raise Refusal("give --out, the folder to write")
     start_ranks(gpus)
-    with timed("sft"):
-        launch_sft(Job(model, out, adapter, fresh, states, data=rows, eval_data=eval_rows), chats, settings)
+    launch_sft(Job(model, out, adapter, fresh, states, data=rows, eval_data=eval_rows), chats, settings)
     if is_first_rank():
         print(f"Wrote {out / 'adapter'}")
 
 
 @commands.command()
-@unbreakable_output()
+@training_job
 def rl(
     model: Model,
     task: Tasks,
@@ -162,8 +176,7 @@ def rl(
     opened = open_task(task, rows, settings, eval_data=eval_rows, tools=tool)
     start_ranks(gpus)
     job = Job(model, out, adapter, fresh, states, sampler, rows, describe(task), eval_rows)
-    with timed("rl"):
-        evaluation = launch_rl(job, opened, settings, plan)
+    evaluation = launch_rl(job, opened, settings, plan)
     if is_first_rank():
         if (before := evaluation["before"]) and (after := evaluation["after"]):
             name = "Held-out reward" if after["held_out"] else "Mean reward"
@@ -214,7 +227,7 @@ def generate(
         stop=stop,
         **options,
     )
-    print("\n\n".join(answers))
+    print_text("\n\n".join(answers))
 
 
 def start_ranks(gpus: int) -> None:

@@ -53,9 +53,11 @@ def plan(setup: Setup) -> MemoryPlan:
     # Kept apart, each term has a gradient of its own, and one more is being made or summed.
     terms = 1 + settings.extra_terms
     gradients = adapter * (terms + 1 if terms > 1 and settings.split_gradients else 1)
-    # In the host's memory: the best adapter so far, the KL term's reference, and one copy that serves a swap
-    # or, under max_step_kl, holds the weights from before the update.
-    snapshots = adapter * (2 + bool(settings.kl_coefficient)) if setup.device == "cpu" else 0
+    # In the host's memory: the best adapter so far, rounded; the KL term's reference; and a copy that serves
+    # a swap with that or, under max_step_kl, holds the weights from before the update.
+    copies = bool(settings.kl_coefficient) + bool(settings.kl_coefficient or settings.max_step_kl)
+    best = adapter // 2 if settings.lora.dtype == "bf16" else adapter
+    snapshots = best + copies * adapter if setup.device == "cpu" else 0
     sampler = 0
     if setup.prompt_tokens is not None:
         cache, working = _sampler_bytes(setup, settings, setup.prompt_tokens)

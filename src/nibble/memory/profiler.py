@@ -14,6 +14,7 @@ from nibble.memory.lone_rank import StandIn, absent_peers, steered
 from nibble.memory.planner import plan
 from nibble.memory.setup import Load, Setup
 from nibble.model.language_model import LanguageModel
+from nibble.model.loader import DTYPES
 from nibble.sampling import Sampling
 from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.tasks import Prompt, Score
@@ -107,7 +108,8 @@ def _rl_step(
     vocabulary, size = setup.architecture.vocabulary // setup.layout.tp, settings.group_size
     shape, generator = (settings.groups, max(setup.prompt_tokens or 0, 1)), torch.Generator().manual_seed(0)
     prompts = torch.randint(vocabulary, shape, generator=generator).tolist()
-    began, best = time.monotonic(), policy.snapshot()
+    began, dtype = time.monotonic(), DTYPES[settings.lora.dtype]
+    best = [parameter.detach().to("cpu", dtype, copy=True) for parameter in optimizer.parameters]
     drawn = sampler.sample(
         prompts,
         size,
@@ -121,7 +123,8 @@ def _rl_step(
     ]
     norm = policy.update(1, groups)["grad_norm"]
     moved = sum(
-        not now.detach().cpu().equal(before) for now, before in zip(optimizer.parameters, best, strict=True)
+        not now.detach().to("cpu", dtype).equal(before)
+        for now, before in zip(optimizer.parameters, best, strict=True)
     )
     if not (math.isfinite(norm) and moved):
         raise RuntimeError(f"the measured step trained nothing: gradient norm {norm}")

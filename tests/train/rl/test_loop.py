@@ -190,15 +190,19 @@ def test_a_failing_reward_never_reaches_the_weights_and_loses_no_step(glm, promp
         calls.append(1)
         return [float("nan") if broken and len(calls) > 2 else low_tokens("", t) for t in completion_ids]
 
-    calls, broken, settings = [], True, QUICK | GRPO | {"steps": 4}
+    calls, broken, settings = (
+        [],
+        True,
+        QUICK | GRPO | {"steps": 4, "groups": 1, "max_failure_share": 0, "reward_retries": 0},
+    )
     with pytest.raises(Refusal, match=r"(?i)nan"):
         api.rl(glm, reward, prompts, tmp_path / "out", **settings)
     assert [state.name for state in (tmp_path / "out/state").iterdir()] == ["step-00000002"]
     broken = False
     with pytest.raises(Refusal, match="accept_new_reward=true goes on"):
         api.rl(glm, reward, prompts, tmp_path / "out", **settings)
-    with pytest.raises(Refusal, match="lr was"):
-        api.rl(glm, reward, prompts, tmp_path / "out", accept_new_reward=True, lr=0.5, **settings)
+    with pytest.raises(Refusal, match="seed was"):
+        api.rl(glm, reward, prompts, tmp_path / "out", accept_new_reward=True, seed=5, **settings)
     for name in ("out", "alone"):
         api.rl(glm, reward, prompts, tmp_path / name, accept_new_reward=True, **settings)
     assert log_of(tmp_path / "out") == log_of(tmp_path / "alone")
@@ -236,13 +240,11 @@ def test_the_best_adapter_follows_the_held_out_reward(glm, tmp_path, log_of):
         api.rl(glm, reward, data, tmp_path / name, steps=steps, **settings)
         best = json.loads((tmp_path / name / "evaluation.json").read_text())["best"]
         assert best == {"step": 3, "reward_mean": 0, "held_out": True}
-    weights = {
+    found = {
         path: weights(tmp_path / path)
         for path in ("long/best", "long/adapter", "short/best", "short/adapter")
     }
-    assert (
-        weights["long/best"] == weights["short/best"] == weights["short/adapter"] != weights["long/adapter"]
-    )
+    assert found["long/best"] == found["short/best"] == found["short/adapter"] != found["long/adapter"]
 
 
 def test_a_step_whose_samples_were_all_cut_off_says_so(glm, tmp_path, log_of, capsys):

@@ -78,7 +78,7 @@ def test_the_bar_says_which_speeds_include_an_evaluation(glm, tmp_path, capsys):
 @pytest.mark.parametrize("recompute", [False, True])
 def test_a_run_that_recomputes_on_a_cpu_returns_freed_memory(glm, tmp_path, monkeypatch, recompute):
     calls = []
-    monkeypatch.setattr("nibble.train.run.folder.return_large_blocks", lambda: calls.append(True))
+    monkeypatch.setattr("nibble.train.budget.return_large_blocks", lambda: calls.append(True))
     settings = {"recompute": recompute, "device": "cpu"}
     api.sft(glm, [{"messages": talk(3).messages}], tmp_path, steps=1, batch_size=1, model=settings)
     assert bool(calls) == recompute

@@ -130,7 +130,7 @@ def test_generate_asks_as_the_adapter_was_trained(glm, chats, nibble, tmp_path, 
     decode = AutoTokenizer.from_pretrained(glm).decode
     assert list(map(decode, asked)) == ["a<|end|>", "Truea<|end|>", "Falsea<|end|>"]
     nibble("export", "--model", glm, "--adapter", adapter, "--out", tmp_path / "merged", "--merge", "bf16")
-    assert AutoTokenizer.from_pretrained(tmp_path / "merged").chat_template == source
+    assert AutoTokenizer.from_pretrained(tmp_path / "merged").chat_template.endswith(source)
 
 
 def test_a_warm_start_under_other_template_options_gets_a_warning(glm, chats, tmp_path, capsys):

@@ -1,5 +1,6 @@
 """The RL loop: draw groups, score them, update. GRPO and DAPO are settings of it."""
 
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -44,7 +45,7 @@ def train_rl(
     inputs = Inputs(digests, len(data.prompts), template, data.is_plain)
     run = Run("rl", job, settings, model, inputs, plan)
     policy = Policy(model, run.optimizer, settings, run.budget)
-    with run, open_sampler(job, model, run.optimizer, settings) as sampler:
+    with run, open_sampler(job, model, run.optimizer, settings) as sampler, closing(task):
         sampler.publish(run.step)
         bounded = settings.model_copy(update={"max_length": data.longest})
         player = Player(sampler, template, task, bounded, model, data.prompts, data.held_out)
@@ -64,7 +65,7 @@ def take_step(player: Player, policy: Policy, journal: Journal, step: int) -> di
         player.sampler.publish(step)
     if ahead:
         figures |= journal.keep_ahead(ahead(), lag.mean_lag(kept, step - 1))
-    return figures | journal.describe(step, drawn, figures.get("step_scale"))
+    return figures | journal.describe(step, drawn)
 
 
 def _check_episodic(task: EpisodicTask, template: Template, settings: RlSettings) -> None:
