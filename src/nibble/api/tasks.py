@@ -4,8 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from nibble.data.evaluation import read_both
-from nibble.data.prompts import read_options, read_prompts
+from nibble.data.prompts import open_prompts
 from nibble.data.sources import Source
 from nibble.errors import Refusal
 from nibble.experiment.settings import RlCommandSettings
@@ -59,7 +58,7 @@ def open_task(
             raise Refusal(f"unknown task {given!r}; give sighted-mario, mario or FILE.py:NAME")
     sources = open_sources(rewards, reward_weights)
     if tools or environment_factory is not None or any(source.is_environment for source in sources):
-        rows = read_both(read_options, data, eval_data) if data else None
+        rows = open_prompts(data, eval_data, settings.columns, for_environment=True) if data else None
         return EnvironmentTask(sources, tools or (), environment_factory, rows, settings)
     if not sources:
         raise Refusal(
@@ -72,7 +71,7 @@ def open_task(
         )
     limits: dict[str, Any] = {"solved_reward": None}
     limits |= settings.model_dump(include=set(TaskSettings.model_fields), exclude_unset=True)
-    return UserTask(sources, read_both(read_prompts, data, eval_data), **limits)
+    return UserTask(sources, open_prompts(data, eval_data, settings.columns), **limits)
 
 
 def describe(reward: Rewards, environment_factory: Factory = None) -> str:

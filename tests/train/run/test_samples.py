@@ -3,6 +3,7 @@ import shutil
 from itertools import pairwise
 
 import pytest
+from adapter_files import weights
 
 import nibble
 from nibble.train.run import samples
@@ -82,8 +83,7 @@ def test_a_run_keeps_its_best_and_worst_episodes_and_a_killed_one_keeps_the_same
 
     # The bound on a step, which has acted at every step, leaves nothing that a resumed run lacks.
     assert all(0 < step["step_scale"] < 1 for step in log) and log_of(tmp_path / "killed") == log
-    weights = [(tmp_path / name / "adapter/adapter_model.safetensors") for name in ("alone", "killed")]
-    assert weights[0].read_bytes() == weights[1].read_bytes()
+    assert weights(tmp_path / "alone/adapter") == weights(tmp_path / "killed/adapter")
 
 
 def test_a_file_that_a_reward_writes_to_is_left_to_it_and_an_earlier_runs_goes(glm, chats, tmp_path, capsys):
@@ -93,7 +93,7 @@ def test_a_file_that_a_reward_writes_to_is_left_to_it_and_an_earlier_runs_goes(g
                 file.write('{"step":2,"mine":true}\n')
         return half(completions)
 
-    nibble.rl(glm, logs, chats, tmp_path / "out", steps=3, max_draws=1, **QUICK)
+    nibble.rl(glm, logs, chats, tmp_path / "out", steps=3, groups=1, max_draws=1, **QUICK)
     nibble.rl(glm, half, chats, tmp_path / "out", steps=1, fresh=True, **QUICK)
     assert read(tmp_path / "out")[3:] == [{"step": 2, "mine": True}]
     assert capsys.readouterr().err.count("samples.jsonl is someone else's") == 2
