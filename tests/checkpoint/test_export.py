@@ -1,13 +1,19 @@
+import json
+
 import pytest
 import torch
-from peft import PeftModel
+from peft import AutoPeftModelForCausalLM, PeftModel
+from tiny_models import adapted, logits_of, random_tokens
 from transformers import AutoModelForCausalLM
 
+import nibble as api
 from nibble.checkpoint import Checkpoint
 from nibble.checkpoint.adapter import Adapter, save_adapter
-from nibble.checkpoint.convert import dequantize_checkpoint
+from nibble.checkpoint.convert import dequantize_checkpoint, quantize_checkpoint
 from nibble.checkpoint.export import export_adapter, merge_adapter
+from nibble.checkpoint.inspection import describe
 from nibble.errors import Refusal
+from nibble.model.adapters import extract_adapter
 from nibble.nvfp4 import dequantize
 
 TOKENS = torch.arange(48)[None]
@@ -118,3 +124,76 @@ def test_an_adapter_for_another_model_is_refused(glm, tmp_path, module, a, b, ca
     with pytest.raises(Refusal, match=cause):
         export_adapter(glm, tmp_path / "trained", tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_bf16_merge_keeps_an_update_that_is_under_half_a_step(glm, make_adapter, tmp_path):
+    save_adapter(tmp_path / "trained", adapter := make_adapter(size=0.002))
+
+    def flat(model):
+        return torch.cat([weight.flatten() for weight in model.state_dict().values()])
+
+    base = flat(load(glm))
+    update = flat(merged_by_hand(glm, adapter)) - base
+
+    def kept(weights):
+        return float((weights - base) @ update / (update @ update))
+
+    assert kept((base + update).bfloat16().float()) < 0.5
+    for name, into, error in (("a", "bf16", 0.05), ("b", "bf16", 0.05), ("c", "fp32", 1e-4)):
+        report = merge_adapter(glm, tmp_path / "trained", tmp_path / name, into)
+        found = kept(flat(load(tmp_path / name)))
+        assert found == pytest.approx(1, abs=error) and report["update_kept"] == pytest.approx(
+            found, abs=1e-3
+        )
+    assert flat(load(tmp_path / "a")).equal(flat(load(tmp_path / "b")))
+    assert flat(load(tmp_path / "a"))[update == 0].equal(base[update == 0])
+
+
+@pytest.mark.parametrize(
+    ("family", "target"),
+    [
+        ("qwen3_5", "in_proj_b"),
+        ("qwen3_5_text", "out_proj"),
+        ("qwen3_next", "q_proj"),
+        ("no latent query", "q_proj"),
+    ],
+)
+def test_what_sglang_cannot_adapt_is_refused(tiny, tmp_path, family, target):
+    save_adapter(tmp_path / "trained", extract_adapter(adapted(tiny(family), targets=(target,)), "base"))
+    with pytest.raises(Refusal, match=f"no LoRA for {target} in"):
+        export_adapter(tiny(family), tmp_path / "trained", tmp_path / "out", "sglang")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_base_whose_config_vllm_misreads_is_named_and_can_be_mended(make_folder, tmp_path, capsys):
+    names = ["model.layers.1.mlp.up_proj", "model.layers.10.mlp.experts.0.up_proj"]
+    quantize_checkpoint(
+        make_folder({f"{name}.weight": torch.ones(16, 16) for name in names}), old := tmp_path / "old"
+    )
+    config = json.loads((old / "config.json").read_text())
+    assert not any(entry in names[1] for entry in config["quantization_config"]["ignore"])
+    config["quantization_config"]["ignore"].append("model.layers.1")
+    (old / "config.json").write_text(json.dumps(config))
+    save_adapter(tmp_path / "trained", Adapter(1, 1, "", {names[0]: (torch.ones(1, 16), torch.ones(16, 1))}))
+    export_adapter(old, tmp_path / "trained", tmp_path / "warned", "vllm")
+    said = capsys.readouterr().err
+    assert "vLLM takes layer 10 of" in said and "vllm serve" not in said
+    assert "vLLM takes this layer for unpacked" in describe(Checkpoint.open(old))["warnings"][0]
+    export_adapter(api.quantize(old, tmp_path / "new"), tmp_path / "trained", tmp_path / "out", "vllm")
+    assert "vllm serve" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("loader", [AutoPeftModelForCausalLM, AutoModelForCausalLM])
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "granitemoe"])
+def test_peft_loads_a_runs_own_adapter_rightly_and_fails_on_shared_factors(
+    tiny, tmp_path, monkeypatch, family, loader
+):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    models = {experts: adapted(tiny(family), experts) for experts in ("each", "shared-outer")}
+    for experts, model in models.items():
+        save_adapter(tmp_path / experts, extract_adapter(model, str(tiny(family))))
+    options, tokens = {"dtype": torch.float32, "experts_implementation": "eager"}, random_tokens(1, 12)
+    logits = loader.from_pretrained(str(tmp_path / "each"), **options)(tokens).logits
+    torch.testing.assert_close(logits, logits_of(models["each"], tokens.tolist()), atol=3e-5, rtol=0)
+    with pytest.raises((ValueError, OSError)):
+        loader.from_pretrained(str(tmp_path / "shared-outer"), **options)

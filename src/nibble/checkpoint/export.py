@@ -17,7 +17,6 @@ from nibble.checkpoint.fingerprint import fingerprint
 from nibble.checkpoint.folder import portable_name, require_new, unpacked_origin
 from nibble.checkpoint.layouts import MODELOPT
 from nibble.checkpoint.model_card import CARD, experts_in_sglang, launch_command, model_card, request
-from nibble.checkpoint.names import layer_of
 from nibble.checkpoint.reader import Checkpoint
 from nibble.checkpoint.rewrite import Rewrite
 from nibble.checkpoint.run_inputs import base_of
@@ -51,19 +50,25 @@ def export_adapter(
     ]
     if not (keep_shared and all(shares)):
         adapter = adapter.expanded()
+    obstacle = None  # In the base. The adapter is right all the same, and fits another copy of it.
     if consumer == "sglang":
-        adapter = _for_sglang(adapter, source)
+        for_sglang.require_targets(adapter.factors, source.config)
+        adapter = for_sglang.arrange(adapter, lambda module: source.shape(f"{module}.weight"))
+        obstacle = for_sglang.obstacle(source.folder, experts_in_sglang(adapter, source)[1])
     elif consumer == "vllm":
-        _check_for_vllm(adapter, model, source)
+        for_vllm.require_targets(adapter)
+        obstacle = for_vllm.obstacle(source)
     adapter = replace(adapter, base=_base_for(consumer, model, source, adapter))
     chat = ChatFiles.of(source.folder, folder)
-    card = model_card(consumer, adapter, source, target, chat)
+    card = model_card(consumer, adapter, source, target, chat, obstacle)
     with atomic_path(target) as draft:
         save_adapter(draft, adapter, consumer)
         write_text(draft / CARD, card)
         if chat:
             chat.write(draft)
-    if consumer != "peft":
+    if obstacle:
+        notice(f"warning: {obstacle}")
+    elif consumer != "peft":
         command = shlex.join(launch_command(consumer, adapter, source, target, chat))
         notice(f"Serve it with\n  {command}\nand name the adapter in each request:\n  {request(consumer)}")
     elif chat and chat.new_stops:
@@ -87,25 +92,6 @@ def plan_merge(model: str | Path | None, folder: Path, target: Path, into: Preci
     if into == "fp32":
         return replace(rewrite, dtype=torch.float32)
     return replace(rewrite, rounding="stochastic", seed=0)
-
-
-def _for_sglang(adapter: Adapter, source: Checkpoint) -> Adapter:
-    for_sglang.require_targets(adapter.factors, source.config)
-    adapter = for_sglang.arrange(adapter, lambda module: source.shape(f"{module}.weight"))
-    try:
-        for_sglang.require_base(source.folder, experts_in_sglang(adapter, source)[1])
-    except Refusal as refusal:  # The adapter is right all the same, and fits another copy of the base.
-        notice(f"warning: {refusal}")
-    return adapter
-
-
-def _check_for_vllm(adapter: Adapter, model: str | Path, source: Checkpoint) -> None:
-    for_vllm.require_targets(adapter)
-    if misread := for_vllm.misread(source):
-        notice(
-            f"warning: vLLM takes layer {layer_of(misread[0])} of {model} for unpacked. Serve the copy that "
-            f"`nibble quantize {model} NEW` makes, with the same weights and a mended config."
-        )
 
 
 def _base_for(consumer: str, model: str | Path, source: Checkpoint, adapter: Adapter) -> str:

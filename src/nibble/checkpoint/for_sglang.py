@@ -40,8 +40,9 @@ def require_targets(modules: Collection[str], config: dict[str, Any]) -> None:
     known = set(_KNOWN)
     if text.get("kv_lora_rank") and not text.get("q_lora_rank"):  # It adapts these only once they are fused.
         known -= {"q_proj", "kv_a_proj_with_mqa"}
-    if text.get("model_type") == "qwen3_next":  # It sizes its buffers as for a model of another shape.
-        known = {"o_proj"}
+    # It knows the shapes of delta nets and of gated attention only beside Qwen3.5's vision tower.
+    if config.get("model_type") in ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"):
+        known = {"o_proj", *PROJECTIONS}
     if unknown := sorted(_leaves(modules) - known):
         raise Refusal(
             f"SGLang {VERSION} has no LoRA for {', '.join(unknown)} in {config.get('model_type')}; "
@@ -77,20 +78,26 @@ def wraps_experts(targets: Collection[str]) -> bool:
     return "all" in targets or ("down_proj" in targets and not {"gate_proj", "up_proj"}.isdisjoint(targets))
 
 
-def require_base(model: Path, expert_lora: bool) -> None:
+def obstacle(model: Path, expert_lora: bool) -> str | None:
+    """Why SGLang cannot serve this base, if it cannot."""
     config = read_json(model / CONFIG)
     stated, text = read_declaration(model, config), text_config_of(config)
     remedy = "make the base with `nibble quantize --format modelopt --pack experts`"
     if expert_lora and stated.method == COMPRESSED_TENSORS.name and stated.fp4:
-        raise Refusal(f"SGLang has no LoRA for NVFP4 experts in compressed-tensors, as in {model}; {remedy}")
+        return f"SGLang has no LoRA for NVFP4 experts in compressed-tensors, as in {model}; {remedy}"
     if expert_lora and stated.method == MODELOPT.name and stated.fp8 and not stated.fp4:
-        raise Refusal(f"SGLang has no LoRA for FP8 experts from ModelOpt, as in {model}; {remedy}")
+        return f"SGLang has no LoRA for FP8 experts from ModelOpt, as in {model}; {remedy}"
+    if expert_lora and stated.method == MODELOPT.name and config.get("model_type") == "mixtral":
+        return (
+            f"SGLang ignores a LoRA on Mixtral's experts once they are packed, as in {model}; dequantize it"
+        )
     # With no weights at hand the trunk's name is unknown. A config lists what is packed, or else what is not.
     packed = [stated.packs(f"{trunk}.layers.0.self_attn.kv_b_proj") for trunk in TRUNKS]
     if text is config:
         packed = packed[:1]
     if text.get("kv_lora_rank") and (any(packed) if stated.targets else all(packed)):
-        raise Refusal(f"SGLang reads kv_b_proj as unpacked, and {model} has it packed; {remedy}")
+        return f"SGLang reads kv_b_proj as unpacked, and {model} has it packed; {remedy}"
+    return None
 
 
 def base_flags(

@@ -2,7 +2,7 @@
 
 from nibble.checkpoint.adapter import Adapter
 from nibble.checkpoint.layouts import MODELOPT
-from nibble.checkpoint.names import module_of
+from nibble.checkpoint.names import layer_of, module_of
 from nibble.checkpoint.reader import Checkpoint
 from nibble.errors import Refusal
 
@@ -24,6 +24,15 @@ def max_rank(adapter: Adapter) -> int:
     if rank > RANKS[-1]:
         raise Refusal(f"vLLM takes a LoRA rank of at most {RANKS[-1]}, not {rank}; export with --merge")
     return next(allowed for allowed in RANKS if allowed >= rank)
+
+
+def obstacle(model: Checkpoint) -> str | None:
+    if not (names := misread(model)):
+        return None
+    return (
+        f"vLLM takes layer {layer_of(names[0])} of {model.folder} for unpacked; "
+        "`nibble quantize` makes a copy with the same weights and a mended config"
+    )
 
 
 def misread(model: Checkpoint) -> list[str]:

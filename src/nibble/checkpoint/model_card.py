@@ -42,8 +42,14 @@ def experts_in_sglang(adapter: Adapter, base: Checkpoint) -> tuple[bool, bool]:
 
 
 def model_card(
-    consumer: Consumer, adapter: Adapter, base: Checkpoint, out: Path, chat: ChatFiles | None
+    consumer: Consumer,
+    adapter: Adapter,
+    base: Checkpoint,
+    out: Path,
+    chat: ChatFiles | None,
+    obstacle: str | None,
 ) -> str:
+    """`obstacle` is why the server would misread this base."""
     # The Hub refuses a card whose base is a folder.
     on_hub = adapter.base and not Path(adapter.base).is_absolute()
     heading = [f"base_model: {json.dumps(adapter.base)}", "base_model_relation: adapter"] if on_hub else []
@@ -59,6 +65,8 @@ def model_card(
         )
     if consumer == "peft":
         usage = f"```python\n{_script(adapter, out, chat)}\n```"
+    elif obstacle:
+        usage = f"Do not serve it on that copy of the base: {obstacle}."
     else:
         launch = shlex.join(launch_command(consumer, adapter, base, out, chat))
         usage = f"```sh\n{launch}\n```\n\nA request must name the adapter:\n\n```sh\n{request(consumer)}\n```"

@@ -147,11 +147,8 @@ class Rewrite:
     def _place(self, name: str) -> Place:
         """Servers load packed experts one by one. Otherwise a weight goes where the source had it."""
         weight = self.source.weights[name]
-        return (
-            Place(weight.name, weight.shape)
-            if self.layout and is_routed(weight.origin.name)
-            else weight.origin
-        )
+        is_apart = is_routed(weight.origin.name) or (is_routed(name) and name in self.packed)
+        return Place(weight.name, weight.shape) if self.layout and is_apart else weight.origin
 
     def _specs(self, name: str) -> dict[str, Spec]:
         """The tensors that hold the weight: its values, then any block, tensor and activation scales."""

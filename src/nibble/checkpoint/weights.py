@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import torch
 
 from nibble.checkpoint.folder import text_config_of
 from nibble.checkpoint.layouts import COMPRESSED_TENSORS, MODELOPT, Layout
-from nibble.checkpoint.names import natural_order
+from nibble.checkpoint.names import EXPERT, natural_order
 from nibble.checkpoint.spelling import Spelling
 from nibble.checkpoint.tensor_file import DTYPE_NAMES, Stored
 from nibble.errors import Refusal
@@ -99,6 +100,8 @@ def gather(
                 # transformers loads experts fused or one by one, but not as separate stacks.
                 weight = replace(weight, origin=Place(name, weight.shape))
             weights[name] = weight
+    if config.get("model_type") == "granitemoe":
+        weights = _restacked(weights, config.get("num_local_experts"))
     spelling, renamed = Spelling.of(weights), dict[str, Weight]()
     for name, weight in weights.items():
         if (other := renamed.setdefault(spelling.own(name), replace(weight, name=name))).name != name:
@@ -203,6 +206,30 @@ def _unstack(stack: Weight, match: re.Match[str], config: dict[str, Any]) -> Ite
                 stack.activation_scale and scalar(stack.activation_scale, part),
             ),
         )
+
+
+def _restacked(weights: dict[str, Weight], experts: Any) -> dict[str, Weight]:
+    """Packed, Granite's experts lie one by one, as servers load them. transformers needs its stacks."""
+    found = dict(weights)
+    for name, weight in weights.items():
+        match = EXPERT.fullmatch(name)
+        if match and weight.layout and weight.origin.parts == 1 and isinstance(experts, int):
+            kind, projection = (
+                "output" if match["projection"] == "down_proj" else "input",
+                match["projection"],
+            )
+            each, (rows, columns) = len(_STACK_HOLDS[kind]), weight.shape[-2:]
+            stack = f"{match['experts'].removesuffix('.experts')}.{kind}_linear.weight"
+            part = each * int(match["number"]) + (projection == "up_proj")
+            found[name] = replace(
+                weight, origin=Place(stack, (experts, each * rows, columns), part, each * experts)
+            )
+    # A stack with a part missing would be written with zeros there.
+    counts = Counter(weight.origin[:2] for weight in found.values())
+    is_whole = all(
+        weight.origin.part < weight.origin.parts == counts[weight.origin[:2]] for weight in found.values()
+    )
+    return found if is_whole else weights
 
 
 def _check_scales(weight: Weight, fp8_block: tuple[int, int]) -> None:

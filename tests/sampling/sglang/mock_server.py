@@ -42,11 +42,14 @@ class Oracle:
                 routes[:, layer] = chosen
             return logits, routes
 
-    def draw(self, prompt, update, temperature, seed, length, stops):
+    def draw(self, prompt, update, temperature, seed, length, stops, bias=()):
         generator, drawn = torch.Generator().manual_seed(seed or 0), []
         while len(drawn) < length and not (drawn and drawn[-1][1] in stops):
             logits, routes = self.run([*prompt, *(token for _, token, _ in drawn)], update)
-            logprobs = (logits[-1] / (temperature or 1)).log_softmax(-1)
+            last = logits[-1].clone()
+            for token, value in bias:
+                last[int(token)] += value
+            logprobs = (last / (temperature or 1)).log_softmax(-1)
             token = int(
                 logprobs.exp().multinomial(1, generator=generator) if temperature else logprobs.argmax()
             )
@@ -143,6 +146,7 @@ class MockServer:
         update = self.adapters[name][1] if name else None
         stops = frozenset(asked.get("stop_token_ids", ()))
         options = asked["temperature"], asked.get("sampling_seed"), asked["max_new_tokens"], stops
+        options += (tuple(asked.get("logit_bias", {}).items()),)
         if name:
             drawn, routes = self.oracle.draw(prompt, update, *options)
         else:

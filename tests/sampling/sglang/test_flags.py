@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from nibble.errors import Refusal
-from nibble.model.settings import LoraSettings
+from nibble.model.load import load_model
+from nibble.model.settings import LoraSettings, ModelSettings
 from nibble.sampling.sglang.flags import server_flags
 from nibble.sampling.sglang.settings import SglangSettings
 
@@ -14,9 +15,15 @@ def flags_of(model, **lora):
 
 
 def test_a_bf16_base_is_not_declared_packed(glm):
-    flags = flags_of(glm)
+    flags = flags_of(glm, experts="each")
     assert not {"--quantization", "--moe-runner-backend", "--experts-shared-outer-loras"} & set(flags)
     assert flags[flags.index("--tp-size") + 1] == "2"
+
+
+def test_a_server_is_started_for_the_lora_that_a_run_would_train(glm):
+    lora, flags = load_model(glm, None, ModelSettings(device="cpu"), LoraSettings()).lora, flags_of(glm)
+    assert flags[flags.index("--max-lora-rank") + 1] == str(lora.rank)
+    assert ("--experts-shared-outer-loras" in flags) == (lora.experts == "shared-outer")
 
 
 def test_keys_that_transformers_leaves_out_are_supplied(glm):

@@ -1,11 +1,7 @@
 """SGLang itself, on the CPU. It starts four times, and each start takes most of a minute."""
 
-import fcntl
 import json
-import os
 import shutil
-import socket
-import struct
 import subprocess
 import sys
 from dataclasses import replace
@@ -14,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from loopback import SGLANG_PYTHON, loopback_alone
 
 from nibble.checkpoint.layouts import MODELOPT, declare
 from nibble.data.template import Template
@@ -35,32 +32,14 @@ from nibble.sampling.stops import StopStrings
 pytestmark = pytest.mark.slow
 
 CPU = Path(__file__).parent / "cpu"
-PYTHON = Path(__file__).parents[3] / "environments/sglang/cpu/.venv/bin/python"
 KEY, URL = "the-key-of-the-running-server", "http://127.0.0.1:30000"
 SETTINGS = {"group_size": 8, "max_tokens": 12, "sglang.start_seconds": 900}
-SIOCSIFFLAGS, IFF_UP = 0x8914, 1
-
-
-def unavailable(reason):
-    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def only_loopback():
-    """SGLang's search for free ports binds every interface. This thread, and all it starts, have one."""
-    if not PYTHON.exists():
-        unavailable("SGLang is not installed: run tests/sampling/sglang/cpu/install")
-    with Path("/proc/thread-self/ns/net").open() as outside:
-        try:
-            os.unshare(os.CLONE_NEWNET)
-        except PermissionError:
-            unavailable("a network namespace needs root, or `unshare --map-root-user --net` before pytest")
-        try:
-            with socket.socket() as control:
-                fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
-            yield
-        finally:
-            os.setns(outside, os.CLONE_NEWNET)
+    with loopback_alone():
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -185,7 +164,7 @@ def test_a_run_restarts_its_server_when_that_is_killed_mid_rollout(
     monkeypatch.setattr(Server, "start", watch_start)
     monkeypatch.setattr(Client, "_call", kill_in_the_third_step)
     monkeypatch.setattr(LanguageModel, "forward", watch_forward)
-    own = {"sglang.python": str(CPU / "python"), "sglang.in_flight": 4}
+    own = {"sglang.python": str(CPU / "python"), "sglang.in_flight": 4, "lora.experts": "each"}
     output = nibble(*rl(base, "sglang", 4, SETTINGS | own))
 
     assert "Restarting it" in output and len(servers) == 2
@@ -221,7 +200,7 @@ def test_sglangs_own_parser_takes_the_command_line_for_eight_b200s(tmp_path):
     packed, unpacked = ["model.layers.3.mlp.experts.0.up_proj"], ["model.layers.0.self_attn.kv_b_proj"]
     config["quantization_config"], _ = declare(MODELOPT, packed, unpacked, True, True)
     (tmp_path / "config.json").write_text(json.dumps(config))
-    settings = SglangSettings(python=str(PYTHON), tp=8)
+    settings = SglangSettings(python=str(SGLANG_PYTHON), tp=8)
     flags = server_flags(tmp_path, LoraSettings(rank=64, experts="shared-outer"), settings)
     command = Server(flags, settings, "127.0.0.1", 30000, KEY, sys.stderr).command
     expected = {
@@ -240,7 +219,7 @@ def test_sglangs_own_parser_takes_the_command_line_for_eight_b200s(tmp_path):
         "enable_return_routed_experts": True,
     }
     done = subprocess.run(
-        [PYTHON, "-c", PARSE, json.dumps(list(expected)), *command[3:]], capture_output=True, text=True
+        [SGLANG_PYTHON, "-c", PARSE, json.dumps(list(expected)), *command[3:]], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout.splitlines()[-1]) == [VERSION, expected]

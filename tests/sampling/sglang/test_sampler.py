@@ -25,7 +25,7 @@ SHORT = Sampling(3, frozenset({0}))
 
 @pytest.fixture
 def model(glm):
-    return load_model(glm, None, ModelSettings(device="cpu"), LoraSettings(rank=4, alpha=8))
+    return load_model(glm, None, ModelSettings(device="cpu"), LoraSettings(rank=4, alpha=8, experts="each"))
 
 
 @pytest.fixture
@@ -144,6 +144,11 @@ def test_updates_below_the_noise_pass_until_they_add_up(attach, mock, model, sta
     with pytest.raises(Refusal, match="a stale adapter") if stale else ExitStack():
         take_steps(7)
     assert stale or len(mock.loaded) == 10
+
+
+def test_ids_that_pad_the_head_are_never_drawn(attach):
+    [group] = attach().sample([PROMPT], 8, Sampling(3, frozenset(), known_tokens=100), 0)
+    assert 50 < max(token for rollout in group for token in rollout.tokens) < 100
 
 
 def test_each_group_is_shown_once_when_it_is_whole(attach):

@@ -23,6 +23,7 @@ CONNECT_SECONDS = 10.0
 BRIEF_SECONDS = 30.0  # SGLang's health check gives up after 20.
 FIRST_PAUSE_SECONDS = 0.1
 SECONDS_BETWEEN_LOOKS = 0.02
+NEVER = -10_000.0  # As a logit's bias. JSON has no infinity.
 
 
 class Lost(Exception):
@@ -34,10 +35,17 @@ class _Rejected(Refusal):
 
 
 class Client:
-    def __init__(self, url: str, key: str, settings: SglangSettings, routes_shape: tuple[int, int] | None):
-        """`routes_shape` is (layers, topk), or None to ask for no routing."""
+    def __init__(
+        self,
+        url: str,
+        key: str,
+        settings: SglangSettings,
+        routes_shape: tuple[int, int] | None,
+        vocabulary: int = 0,
+    ):
+        """`routes_shape` is (layers, topk), or None to ask for no routing. `vocabulary` is the head's."""
         self.url, self.settings, self.routes_shape = check_url(url), settings, routes_shape
-        self._key = key
+        self._key, self._vocabulary = key, vocabulary
         self._http = httpx.Client(
             base_url=self.url,
             headers={"Authorization": f"Bearer {key}"},
@@ -99,7 +107,7 @@ class Client:
         return [drawn[number] for number in range(len(prompts))]
 
     def draw_one(self, prompt: Sequence[int], seed: int, sampling: Sampling, adapter: str | None) -> Rollout:
-        options = {
+        options: dict[str, Any] = {
             "max_new_tokens": sampling.max_tokens,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
@@ -109,6 +117,8 @@ class Client:
             "stop_token_ids": sorted(sampling.stop_tokens),
             "ignore_eos": not sampling.stop_tokens,
         }
+        if padding := range(sampling.known_tokens or self._vocabulary, self._vocabulary):
+            options["logit_bias"] = dict.fromkeys(map(str, padding), NEVER)
         meta = self._generate(prompt, adapter, sampling_params=options)
         return self._read(meta, "output_token_logprobs", len(prompt))
 

@@ -19,7 +19,8 @@ EXPERT_LORA_MAJORS = (9, 10)
 def server_flags(model: Path, lora: LoraSettings, settings: SglangSettings) -> list[str]:
     lora, targets, has_experts = served_lora(model, lora)
     expert_lora = has_experts and for_sglang.wraps_experts(targets)
-    for_sglang.require_base(model, expert_lora)
+    if obstacle := for_sglang.obstacle(model, expert_lora):
+        raise Refusal(obstacle)
     if expert_lora:
         _require_expert_kernels(settings)
     tp = settings.tp or len(settings.cards) or torch.cuda.device_count() or 1
@@ -37,7 +38,7 @@ def served_lora(model: Path, lora: LoraSettings) -> tuple[LoraSettings, list[str
     """The LoRA that a run would train, SGLang's names for its targets, and whether the model has experts."""
     config = read_json(model / CONFIG)
     architecture = read_architecture(config)
-    lora = architecture.name_targets(lora)
+    lora = architecture.complete_lora(lora)
     modules = architecture.lora_factors(lora)
     for_sglang.require_targets(modules, config)
     return lora, for_sglang.targets_of(modules), architecture.experts is not None

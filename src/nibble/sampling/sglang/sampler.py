@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -13,7 +13,7 @@ from nibble.checkpoint import for_sglang
 from nibble.errors import Refusal
 from nibble.model.adapters import extract_adapter
 from nibble.model.language_model import LanguageModel
-from nibble.sampling import Asker, IsOver, Question, Rollout, Sampling, check_prompt
+from nibble.sampling import Asker, IsOver, Question, Rollout, Sampling, Watch, check_prompt
 from nibble.sampling.background import Pending
 from nibble.sampling.sglang.client import Lost
 from nibble.sampling.sglang.conversation import OpenTurns
@@ -46,7 +46,7 @@ class SglangSampler:
         sampling: Sampling,
         seed: int,
         is_over: IsOver | None = None,
-        watch: Callable[[Mapping[int, list[Rollout]]], None] | None = None,
+        watch: Watch | None = None,
     ) -> list[list[Rollout]]:
         draw = self._drawing(prompts, count, sampling, seed, is_over, watch)
 
@@ -77,6 +77,8 @@ class SglangSampler:
 
     def converse(self, asker: Asker, episodes: int, longest: int) -> None:
         questions = self.model.ranks.from_first(partial(asker.exchange, [])) or []
+        if not questions:
+            return
         conversation = OpenTurns(asker, questions, min(self.settings.in_flight, episodes))
 
         def draw(link: Link, question: Question) -> Rollout:
@@ -104,7 +106,7 @@ class SglangSampler:
         sampling: Sampling,
         seed: int,
         is_over: IsOver | None,
-        watch: Callable[[Mapping[int, list[Rollout]]], None] | None = None,
+        watch: Watch | None = None,
     ) -> Callable[[Link], list[list[Rollout]]]:
         """The first rank's part. It touches no weight and no other rank, so any thread may do it."""
         for prompt in prompts:

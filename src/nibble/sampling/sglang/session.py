@@ -52,7 +52,7 @@ def open_sglang(
                 log = exits.enter_context((folder / "sglang.log").open("a", encoding="utf-8"))
                 server = Server(flags, settings, LOOPBACK, free_port(), new_key(), log)
             url, key = (server.url, server.key) if server else (where, given_key())
-            client = Client(url, key, settings, routes_shape)
+            client = Client(url, key, settings, routes_shape, model.architecture.vocabulary)
             links.append(Link(client, folder.resolve() / "sampler", server, _watch_signals(exits)))
             exits.callback(links[0].close)
             links[0].connect()
