@@ -16,7 +16,7 @@ from tiny_models import relative_error
 
 from nibble.checkpoint.adapter import SHARED_OUTER_WEIGHTS
 
-WORKER, ADAPTER = Path(__file__).with_name("runs_worker.py"), "adapter/adapter_model.safetensors"
+WORKER, ADAPTER = Path(__file__).with_name("runs_worker.py"), "adapter/adapter_shared_outer.safetensors"
 each_way = pytest.mark.parametrize(
     "way",
     [

@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -35,15 +36,16 @@ COLUMNS = {
 
 
 def choose(jobs: Sequence[str], shapes: Sequence[str], held_to: Sequence[float]) -> list[Case]:
-    """With nothing given, the usual cases. A size of 0 is the whole GPU."""
+    """A size of 0 is the whole GPU. With none given, each job is held to the sizes that it usually is."""
     if unknown := set(jobs) - JOBS.keys():
         raise Refusal(f"--job takes {', '.join(JOBS)}, not {min(unknown)!r}")
     if not (jobs or shapes or held_to):
         return CASES
-    sizes = [size or None for size in held_to or [0]]
-    return [
-        Case(job, shape, size) for shape in shapes or ["qwen3-30b"] for size in sizes for job in jobs or JOBS
-    ]
+    cases = []
+    for shape, job in product(shapes or ["qwen3-30b"], jobs or JOBS):
+        usual = [case for case in CASES if (case.job, case.shape) == (job, shape)]
+        cases += [Case(job, shape, size or None) for size in held_to] or usual or [Case(job, shape)]
+    return cases
 
 
 def measure(cases: Sequence[Case], layers: int | None, shrink: int) -> Iterator[dict[str, Any]]:
@@ -63,6 +65,7 @@ def measure(cases: Sequence[Case], layers: int | None, shrink: int) -> Iterator[
                     figures = _run([*JOBS[case.job](files), "--model=model", "--out=out"], files.folder)
                 sizes = {"shape": shape.name, "layers": shape.setup.architecture.layers, "shrink": shrink}
                 made_by = {"commit": origin["commit"], "measured_by": origin["command"]}
+                notice(f"{case.job} ended with status {figures['status']} after {figures['seconds']} s.")
                 rows.append(case._asdict() | sizes | figures | made_by)
                 yield {"format_version": 1, "card": origin["hardware"].get("gpu"), **origin, "jobs": rows}
 
