@@ -72,7 +72,7 @@ def test_work_that_blocks_is_named_inside_its_bar(monkeypatch, capsys):
         assert wait_for("working").startswith("rl: working, 0:00:")
         with progress("rl", 4, done=1), activity("evaluating"):
             line = wait_for("evaluating")
-    assert line.startswith("rl [#####               ]  25% ") and "; evaluating for 0:00:" in line
+    assert line.startswith("rl [#####               ]  25% ") and "; evaluating, 0:00:" in line
 
 
 def test_escape_codes_are_shown_and_not_obeyed(capsys):
@@ -98,8 +98,8 @@ with unbreakable_output(), p.timed("job"), p.progress("steps", 3) as advance, p.
     for step in range(3):
         print("a reward's own line", flush=True)
         p.notice("x" * 10_000)
-        time.sleep(0.03)
-        advance()
+        advance(note="long " * 30 * (step == 0) + "end")
+        time.sleep(0.2)
 for result in sys.argv[1:]:
     print(result)
 sys.exit(7)
@@ -107,7 +107,7 @@ sys.exit(7)
 
 
 def start(output, *results):
-    env = {**os.environ, "TERM": "xterm", "PYTHONUNBUFFERED": ""}
+    env = {**os.environ, "TERM": "xterm", "COLUMNS": "80", "PYTHONUNBUFFERED": ""}
     child = subprocess.Popen(
         [sys.executable, "-c", WORK, *results], stdin=subprocess.PIPE, stdout=output, stderr=output, env=env
     )
@@ -119,7 +119,7 @@ def start(output, *results):
 def test_work_goes_on_and_keeps_its_status_when_its_reader_has_gone(connect):
     ours, theirs = connect()
     child, seen = start(theirs, "the result"), b""
-    while b"waiting for" not in seen:
+    while b"waiting, 0:00" not in seen:
         seen += os.read(ours, 1000) or pytest.fail(seen.decode())
     os.close(ours)
     child.communicate(timeout=60)
@@ -142,5 +142,6 @@ def test_a_terminal_keeps_the_finished_bar_and_gets_its_cursor_back():
             seen += chunk
     os.close(ours)
     assert child.wait() == 7
-    assert b"steps [####################] 100% in 0:00:" in seen and b"job took 0:00:" in seen
+    assert b"steps [####################] 100% end  in 0:00:" in seen and b"job took 0:00:" in seen
+    assert b"long end" in seen, "a line that is wider than the terminal is folded"
     assert seen.rindex(b"\x1b[?25h") > seen.rindex(b"\x1b[?25l")

@@ -61,6 +61,8 @@ def progress(title: str, total: int, done: int = 0, quiet_if_quick: bool = False
     bar = _Bar(title, time.monotonic(), total=total, done=done)
 
     def advance(amount: int = 1, note: str = "") -> None:
+        if not _is_first_rank():
+            return
         bar.advance(amount, note, now := time.monotonic())
         if bar.done < total:
             _display.log(early=SECONDS_BETWEEN_FRAMES)
@@ -80,7 +82,7 @@ class _Work:
     has_ended: bool = False
 
     def line(self, now: float) -> str:
-        return f"{self.title} for {_clock(now - self.began)}"
+        return f"{self.title}, {_clock(now - self.began)} so far"
 
 
 @dataclass(eq=False)
@@ -182,7 +184,7 @@ class _Display:
             )
             self._live.start()
         if self._live:
-            self._live.update(Text(inert("\n".join(lines))), refresh=True)
+            self._live.update(Text(inert("\n".join(lines)), no_wrap=False, overflow="fold"), refresh=True)
 
     def _lines(self, least_seconds: float = 0) -> list[str]:
         """The outermost first. A job speaks only for the stretches that nothing else names."""

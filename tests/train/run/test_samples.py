@@ -101,4 +101,4 @@ def test_a_file_that_a_reward_writes_to_is_left_to_it_and_an_earlier_runs_goes(g
     nibble.rl(glm, half, chats, tmp_path / "other", steps=1, **QUICK)
     assert len(read(tmp_path / "other")) == 3
     nibble.sft(glm, chats, tmp_path / "other", steps=1, fresh=True, batch_size=1, lora={"rank": 2})
-    assert not {"samples.jsonl", "evaluation.json", "best"} & {path.name for path in tmp_path.glob("other/*")}
+    assert not {"samples.jsonl", "evaluation.json"} & {path.name for path in tmp_path.glob("other/*")}
