@@ -55,9 +55,12 @@ def test_no_template_is_silently_different_and_the_page_is_current(tmp_path):
     for name in filter(real.SUPPORTED.match, verdicts):
         row = {title: verdict for title, (verdict, _) in verdicts[name].items()}
         right = "twin" if "twin" in row.values() else "template"
-        assert row["plain"] == row["plain, thinking on"] == row["reasoning inline"] == right, name
+        # DeepSeek-V3.1's twin trains reasoning after a closed block.
+        thinking = "template" if name in ("deepseekv3_v5", "deepseekv3_v6") else right
+        assert row["plain"] == right, name
+        assert row["plain, thinking on"] == row["reasoning inline"] == thinking, name
         # Only what the template has no way to write is refused.
-        assert row["reasoning in a field"] == right or "think" not in real.source(name), name
+        assert row["reasoning in a field"] == thinking or "think" not in real.source(name), name
         assert row["tools"] == right or name in WITHOUT_TOOLS, name
     assert real.page(verdicts) == real.PAGE.read_text(encoding="utf-8")
 

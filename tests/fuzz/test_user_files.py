@@ -6,8 +6,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from hypothesis import strategies as st
+from real_templates import write_model
 
 from nibble.data import read_chats, read_prompts
+from nibble.data.template import Template
+from nibble.data.tokenizing import tokenize
 from nibble.experiment.settings import RlCommandSettings
 from nibble.settings import read_yaml
 from nibble.tasks.mario import language
@@ -19,6 +22,35 @@ ROWS = [
     {"prompt": CHAT[:1], "completion": "b", "system": "s"},
     {"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": [{"text": "b"}]}]},
     {"instruction": "a", "input": "", "output": "b", "history": [["c", "d"]]},
+]
+CALL, TOOL = {"name": "f", "arguments": {"k": 1}}, {"name": "f", "parameters": {"k": {"type": "int"}}}
+USE = {"type": "tool_use", "id": "a", "name": "f", "input": {}}
+RESULTS = [{"type": "tool_result", "tool_use_id": number, "content": "r"} for number in "ba"]
+OTHER_LAYOUTS = [
+    {"query": "a", "tools": [TOOL], "answers": [CALL], "chat_template_kwargs": {"enable_thinking": True}},
+    {"question": "a", "context": "c", "choices": {"text": ["x"], "label": ["A"]}, "answers": {"text": ["A"]}},
+    {
+        "system": f"SYSTEM: s {json.dumps(TOOL)}",
+        "chat": f"USER: a\n\nASSISTANT: <functioncall> {json.dumps(CALL)}",
+    },
+    {
+        "contents": [
+            {"role": "user", "parts": [{"text": "a"}]},
+            {"role": "model", "parts": [{"functionCall": CALL}]},
+        ]
+    },
+    {
+        "functions": [TOOL],
+        "messages": [
+            {"role": "developer", "content": f"<tools>{[TOOL]}</tools>"},
+            CHAT[0],
+            {"role": "assistant", "content": [USE, USE | {"id": "b"}]},
+            {"role": "user", "content": RESULTS},
+            {"role": "assistant", "content": f"<tool_call>{CALL}</tool_call>"},
+            {"role": "assistant", "tool_calls": [{"id": "c", "function": CALL}]},
+        ],
+    },
+    {"input_ids": [1, 2, 3], "labels": [-100, 2, 3], "attention_mask": [1, 1, 0], "text": "a"},
 ]
 PLAN = {"level": "1-1", "inputs": [[["right", "B"], 24], [[], 3]]}
 ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
@@ -59,6 +91,17 @@ def test_a_changed_row_is_read_or_refused(fuzz, tmp_path):
     def _(row):
         (tmp_path / "a.jsonl").write_text(json.dumps(row))
         check_data(fuzz, tmp_path / "a.jsonl")
+
+
+def test_a_changed_row_of_any_layout_becomes_tokens_or_is_refused(fuzz, tmp_path):
+    template = Template(write_model(tmp_path / "model", "qwen2_5"), {})
+
+    @fuzz.check(st.one_of(*map(fuzz.changed, OTHER_LAYOUTS)))
+    def _(row):
+        (tmp_path / "a.jsonl").write_text(json.dumps(row))
+        check_data(fuzz, tmp_path / "a.jsonl")
+        found = fuzz.read_or_refuse(lambda: list(tokenize(template, read_chats(tmp_path / "a.jsonl"))))
+        assert all(example.prompt and example.trained for examples in found or () for example in examples)
 
 
 def test_any_text_that_the_csv_module_writes_comes_back(fuzz, tmp_path):

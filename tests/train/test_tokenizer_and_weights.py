@@ -90,3 +90,9 @@ def test_a_model_with_no_template_takes_text_and_no_chats(folder):
     assert training_template(folder, RowSettings(), [chat]).show(chat).endswith("⟦yes⟧⟦ no⟧⟦<|end|>⟧")
     with pytest.raises(Refusal, match="has no chat template"):
         training_template(folder, RowSettings(), read_chats(ROWS))
+
+
+def test_a_run_on_such_a_base_learns_to_stop(folder, tmp_path):
+    as_a_base_model(folder)
+    adapter = nibble.sft(folder, ROWS, tmp_path / "out", steps=25, batch_size=4, lr=1e-2, lora={"rank": 4})
+    assert nibble.generate(folder, ["q0", "q1"], adapter=adapter, max_tokens=20) == [["yes"], ["yes"]]

@@ -40,8 +40,9 @@ def compare(
         raise Refusal(f"no row to evaluate is within {limit.name}")
     for trial in trials.values():
         trial.places = [place for place in trial.places if place in common]
-    for adapter in adapters if is_first_rank() else ():
-        say_if_trained_on(adapter, trials[forms[adapter]].rows, trials[forms[adapter]].places)
+    seen = {
+        one: say_if_trained_on(one, trials[forms[one]].rows, trials[forms[one]].places) for one in adapters
+    }
     slot = AdapterSlot(base, adapters, settings.model, settings.lora)
 
     def measure(adapter: Path | None, form: str) -> Measured:
@@ -54,6 +55,11 @@ def compare(
     if not adapters:
         return [{"model": base, "adapter": None, **bases[forms[None]].figures()}]
     return [
-        {"model": base, "adapter": str(adapter), **beside_base(one, bases[forms[adapter]], measured[0])}
+        {
+            "model": base,
+            "adapter": str(adapter),
+            "trained_on": seen[adapter],
+            **beside_base(one, bases[forms[adapter]], measured[0]),
+        }
         for adapter, one in zip(adapters, measured, strict=True)
     ]

@@ -6,9 +6,10 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from nibble.api.launch import is_first_rank
 from nibble.checkpoint.folder import read_json
 from nibble.data.chats import Chat, open_chats
-from nibble.data.digests import as_json, key_of, plain
+from nibble.data.digests import as_json, plain
 from nibble.data.prompts import Prompt, Prompts, open_prompts
 from nibble.data.settings import RowSettings
 from nibble.data.shelf import Shelf
@@ -21,8 +22,8 @@ from nibble.train.run.ownership import RECORD
 MOST_ANCESTORS = 8
 
 
-def say_if_trained_on(adapter: Path, rows: Shelf[Any], places: Sequence[int]) -> None:
-    """From the records of the run that wrote it, and of the runs whose adapters that one started from."""
+def say_if_trained_on(adapter: Path, rows: Shelf[Any], places: Sequence[int]) -> int:
+    """How many, by the records of the run that wrote it and of those whose adapters that started from."""
     found: set[int] = set()
     share = None
     for record in _records(adapter):
@@ -39,12 +40,13 @@ def say_if_trained_on(adapter: Path, rows: Shelf[Any], places: Sequence[int]) ->
             known = {key(theirs, int(place)) for place in trained_N}
             found |= {place for place in places if key(rows, place) in known}
             share = settings.held_out if is_same and len(trained_N) < len(usable_N) else share
-    if found:
+    if found and is_first_rank():
         remedy = f"--set held_out={share} takes only the rows that its run kept back" if share else ""
         notice(
             f"Warning: {adapter} was trained on {len(found):,} of these {len(places):,} rows, so they say "
             f"little about new ones. {remedy or 'Give rows that it has not seen'}."
         )
+    return len(found)
 
 
 def _records(adapter: Path) -> Iterator[dict[str, Any]]:
@@ -86,6 +88,6 @@ def _likeness(ours: Shelf[Any], theirs: Shelf[Any]) -> Callable[[Shelf[Any], int
 
     def opening(rows: Shelf[Chat] | Shelf[Prompt], place: int) -> int:
         messages = list(takewhile(lambda message: message["role"] != "assistant", rows[place].messages))
-        return key_of(as_json(plain(messages or id(rows))))
+        return hash(as_json(plain(messages or id(rows))))
 
     return opening

@@ -53,11 +53,6 @@ class Chat:
     document: str | Tokens | None = field(default=None, repr=False)
     """Plain text or tokens, in place of messages. No template writes them."""
 
-    @property
-    def mended(self) -> bool:
-        """The loops are moving to `is_plain`."""
-        return any(len(message) != 2 or message["role"] == "system" for message in self.messages)
-
 
 def read_chats(file: Any, columns: Mapping[str, str] | None = None) -> list[Chat]:
     """`file` is a path, or anything else that `open_source` takes. `columns` is as the setting."""
@@ -85,7 +80,9 @@ def shelve_chats(chats: Sequence[Chat]) -> Shelf[Chat]:
 
 
 def _label(chat: Chat) -> Label:
-    parts = (chat.messages, chat.tools, *filter(None, (chat.options, chat.document)))
+    parts: tuple[Any, ...] = (chat.messages, chat.tools)
+    if chat.options or chat.document:
+        parts += (chat.options, chat.document)
     likeness = as_json(parts)
     content = as_json((*parts, "held out")) if chat.held_out else likeness
     return Label(content, likeness, chat.held_out, _is_usable(chat))
@@ -94,7 +91,10 @@ def _label(chat: Chat) -> Label:
 def _is_usable(chat: Chat) -> bool:
     if chat.document is not None:
         return bool(chat.document.strip()) if isinstance(chat.document, str) else any(chat.document.trained)
-    return any(m["role"] == "assistant" and m.get("train", True) for m in reversed(chat.messages))
+    for message in reversed(chat.messages):
+        if message["role"] == "assistant" and message.get("train", True):
+            return True
+    return False
 
 
 class _Reading:

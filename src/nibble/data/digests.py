@@ -1,4 +1,4 @@
-"""Digests of rows that are the same in every process: of a run's data, and of one row to find its copies."""
+"""The digest of a run's rows, which is the same in every process."""
 
 import datetime
 import enum
@@ -32,11 +32,6 @@ class RowsDigest:
 def as_json(value: Any) -> bytes:
     """With sorted keys. The keys must be text, as `plain` makes them."""
     return _ENCODER.encode(value).encode()
-
-
-def key_of(text: bytes) -> int:
-    """63 bits, so that two of ten million rows share one by chance once in 200,000 files."""
-    return int.from_bytes(hashlib.sha256(text).digest()[:8]) >> 1
 
 
 def plain(value: Any, inside: tuple[int, ...] = ()) -> Any:

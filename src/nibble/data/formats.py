@@ -48,9 +48,10 @@ def read_rows(file: Source, headers: Sequence[set[str]]) -> Iterator[Row]:
 
 
 def _read_json_lines(file: Path) -> Iterator[Row]:
+    name = str(file)
     for number, line in enumerate(read_lines(file, LONGEST_ROW), 1):
         if not line.isspace() and line:
-            origin = f"{file}, line {number}"
+            origin = f"{name}, line {number}"
             yield row_of(parse_json(line.rstrip(), origin), origin)
 
 

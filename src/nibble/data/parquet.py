@@ -8,6 +8,8 @@ from nibble.data.row import Row
 from nibble.errors import Refusal
 from nibble.system.text import fold, parse_json
 
+BUFFER = 2**20  # Bytes. With none, a whole group of rows is read at once, which may be the file.
+
 # A reward's columns keep their padding, as they do through `datasets`.
 _SEEN_BY_THE_MODEL: tuple[str, ...] = (
     "messages",
@@ -25,7 +27,10 @@ def read_parquet(file: Path) -> Iterator[Row]:
     import pyarrow.parquet
 
     try:
-        with file.open("rb") as raw, pyarrow.parquet.ParquetFile(raw) as parquet:
+        with (
+            file.open("rb") as raw,
+            pyarrow.parquet.ParquetFile(raw, buffer_size=BUFFER, pre_buffer=False) as parquet,
+        ):
             names = parquet.schema_arrow.names
             if len(set(names)) < len(names):
                 raise Refusal(f"{file}: the column {max(names, key=names.count)!r:.40} is given twice")

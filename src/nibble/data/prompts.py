@@ -37,11 +37,6 @@ class Prompt:
     held_out: bool = field(default=False, repr=False)
     """It came as `eval_data`."""
 
-    @property
-    def mended(self) -> bool:
-        """The loops are moving to `is_plain`."""
-        return any(len(message) != 2 or message["role"] == "system" for message in self.messages)
-
 
 class Prompts(Shelf[Prompt]):
     def __init__(self, for_environment: bool, are_own_objects: bool) -> None:
@@ -69,10 +64,6 @@ class Prompts(Shelf[Prompt]):
 def read_prompts(file: Any, columns: Mapping[str, str] | None = None) -> list[Prompt]:
     """`columns` is as the setting. A prompt's own `columns["prompt"]` is text or a conversation, as given."""
     return list(open_prompts(open_source(file), None, columns))
-
-
-def read_options(file: Any) -> list[Prompt]:
-    return list(open_prompts(open_source(file), None, None, for_environment=True))
 
 
 def open_prompts(
@@ -130,7 +121,8 @@ class _Reading:
 
     def _prompt(self, row: Row, numbers: Collection[str]) -> Prompt:
         columns = {name: value for name, value in row.values.items() if fold(name) != "prompt"}
-        columns |= {name: json.loads((columns[name] or "").strip() or "null") for name in numbers}
+        for name in numbers:
+            columns[name] = json.loads((columns[name] or "").strip() or "null")
         if self._for_environment and not (row.get("prompt") or row.get("messages")):
             return Prompt(row.origin, (), columns, options=read_template_options(row))
         messages = self._messages(row, columns)
@@ -150,7 +142,7 @@ class _Reading:
 
     def _messages(self, row: Row, columns: dict[str, Any]) -> list[Message]:
         """Also puts them into `columns`, in the form that the reward gets."""
-        names, chosen = row.names, set(map(fold, self._renaming.columns))
+        names, chosen = row.names, self._renaming.columns and set(map(fold, self._renaming.columns))
         if "prompt" in names and ("prompt" in chosen or "messages" not in chosen):
             messages = read_turns(row, "prompt", "user")
             columns["prompt"] = messages if holds_conversation(row, "prompt") else messages[0]["content"]

@@ -21,7 +21,11 @@ _READ_LATER = frozenset((*SYSTEM_COLUMNS, *TOOL_COLUMNS, OPTIONS_COLUMN, "contex
 
 def is_plain(row: Row, messages: Sequence[Mapping[str, Any]]) -> bool:
     """Whether it is nothing but texts and their roles, which every release has read alike."""
-    if row.from_table or not _READ_LATER.isdisjoint(row.names) or any(len(m) != 2 for m in messages):
+    if (
+        row.from_table
+        or not _READ_LATER.isdisjoint(row.names)
+        or sum(map(len, messages)) != 2 * len(messages)
+    ):
         return False
     if "prompt" not in row.names:
         return True

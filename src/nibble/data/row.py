@@ -26,11 +26,11 @@ class Row:
     """Of the columns that have a value, in lower case. pandas writes NaN for none."""
 
     def __post_init__(self) -> None:
-        filled = (
+        filled = [
             name
             for name, value in self.values.items()
-            if value is not None and not (type(value) is float and math.isnan(value))
-        )
+            if value is not None and (type(value) is not float or not math.isnan(value))
+        ]
         self._keys, self.names = _index(tuple(filled))
 
     def given(self, name: str) -> Any:

@@ -3,6 +3,7 @@
 Past a size they move to a temporary file. What a run needs to know of all of them is gathered as they come.
 """
 
+import math
 import os
 import pickle
 import tempfile
@@ -13,7 +14,7 @@ from typing import IO, Any, NamedTuple, overload
 
 import numpy as np
 
-from nibble.data.digests import RowsDigest, key_of
+from nibble.data.digests import RowsDigest
 from nibble.errors import Refusal
 
 MOST_IN_MEMORY = 16_000_000  # Bytes of JSON.
@@ -35,18 +36,20 @@ class Shelf[Item](Sequence[Item]):
         self.is_plain = True
         """Every release has read such rows alike, so another digest means other data."""
         self._items: list[Item] = []
+        self._kind: Any = None
         self._file: IO[bytes] | None = None
         self._ends, self._keys, self._sizes, self._flags = array("q", [0]), array("q"), array("i"), array("b")
-        self._may_spill, self._bytes = may_spill, 0
+        self._bytes, self._spills_at = 0, MOST_IN_MEMORY if may_spill else math.inf
 
     def add(self, item: Item, label: Label) -> None:
-        self.digest.add(label.content)
-        self._keys.append(key_of(label.likeness))
-        self._sizes.append(len(label.likeness))
-        self._flags.append(label.held_out + 2 * label.is_usable)
-        self._bytes += len(label.content)
+        content, likeness, held_out, is_usable = label
+        self.digest.add(content)
+        self._keys.append(hash(likeness))
+        self._sizes.append(len(likeness))
+        self._flags.append(held_out + 2 * is_usable)
+        self._bytes += len(content)
         self._items.append(item)
-        if self._may_spill and self.is_large and (not self._file or len(self._items) >= 256):
+        if self._bytes > self._spills_at:
             self._spill()
 
     @property
@@ -55,7 +58,7 @@ class Shelf[Item](Sequence[Item]):
 
     @property
     def keys(self) -> np.ndarray:
-        """Copies have the same."""
+        """Copies have the same, within this process. Only whether two are equal may decide anything."""
         return np.array(self._keys)
 
     def key(self, place: int) -> int:
@@ -93,14 +96,16 @@ class Shelf[Item](Sequence[Item]):
         if not self._file or place >= len(self._ends) - 1:
             return self._items[place - len(self._ends) + 1]
         start, end = self._ends[place : place + 2]
-        return pickle.loads(os.pread(self._file.fileno(), end - start, start))  # This process wrote it.
+        return self._kind(*pickle.loads(os.pread(self._file.fileno(), end - start, start)))  # Our own bytes.
 
     def _spill(self) -> None:
         try:
             if not self._file:
                 self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (it lives as long as the rows)
                 weakref.finalize(self, self._file.close)
-            pickled = [pickle.dumps(item, pickle.HIGHEST_PROTOCOL) for item in self._items]
+            # A dataclass's bare fields are pickled several times as fast as it is.
+            self._kind = type(self._items[0])
+            pickled = [pickle.dumps(tuple(vars(item).values())) for item in self._items]
             rest = memoryview(b"".join(pickled))
             while rest:
                 rest = rest[self._file.write(rest) :]
@@ -111,4 +116,4 @@ class Shelf[Item](Sequence[Item]):
             ) from None
         for each in pickled:
             self._ends.append(self._ends[-1] + len(each))
-        self._items.clear()
+        self._items, self._spills_at = [], self._bytes + MOST_IN_MEMORY // 256

@@ -14,12 +14,15 @@ MOST_NAMED = 5
 
 # No leading zeros: 007 is a code, not a number.
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
+_LIKE_A_NUMBER = re.compile(r"[-+$]?[0-9][-+0-9.,/eE ]*%?")
 
 
 @dataclass
 class _Cells:
     numbers: int = 0
     others: int = 0
+    words: int = 0
+    """Those of the others that nobody would take for a number."""
     named: tuple[str, ...] = ()
 
 
@@ -62,8 +65,7 @@ class Survey:
     def numbers(self) -> set[str]:
         """The columns of nothing but numbers. One that is kept from that by a few of its cells is named."""
         for name, cells in self._cells.items():
-            is_near = cells.numbers >= cells.others
-            if cells.others and is_near:
+            if cells.others and cells.numbers and 2 * cells.words <= cells.numbers + cells.others:
                 more = f"; and {cells.others - MOST_NAMED:,} more" * (cells.others > MOST_NAMED)
                 notice(
                     f"Warning: the column {name!r:.40} reaches the reward as text, numbers too, because not "
@@ -78,5 +80,6 @@ class Survey:
             cells.numbers += 1
         else:
             cells.others += 1
+            cells.words += not _LIKE_A_NUMBER.fullmatch(cell)
             if len(cells.named) < MOST_NAMED:
                 cells.named += (f"{origin} has {cell!r:.30}",)

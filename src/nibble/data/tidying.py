@@ -39,7 +39,11 @@ def _as_system(messages: list[Message]) -> list[Message]:
     for message in messages:
         if message["role"] not in ("system", "developer"):
             found.append(message)
-        elif found and found[-1]["role"] == "system":
+        elif (
+            found
+            and found[-1]["role"] == "system"
+            and {type(found[-1]["content"]), type(message["content"])} == {str}
+        ):
             found[-1]["content"] = f"{found[-1]['content']}\n\n{message['content']}"
         else:
             found.append(message | {"role": "system"})

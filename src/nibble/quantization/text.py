@@ -8,7 +8,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nibble.data import read_chats, read_prompts
+from nibble.data import layouts, read_chats, read_prompts
 from nibble.data.formats import read_rows
 from nibble.data.row import LONGEST_ROW
 from nibble.data.template import Template
@@ -26,7 +26,7 @@ PHRASE, FEWEST_PHRASES = 8, 128  # A file needs so many different runs of so man
 PROMPTS_AT_A_TIME = 64
 LONGEST_TEXT = 1_000_000_000  # Characters.
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-HEADERS = [{"messages"}, {"conversations"}, {"prompt"}, {"instruction", "output"}, {"text"}]
+HEADERS = [{"prompt"}, *layouts.HEADERS]
 A_FIXED_DAY = datetime(2025, 1, 1)
 
 Tokens = list[int]
@@ -110,7 +110,8 @@ def _sequences(
         return chance.sample(items, len(items))
 
     columns = _columns(file)
-    if columns & {"messages", "conversations", "completion", "instruction"}:
+    layout = None if columns & {"prompt", "text"} else layouts.find_layout(frozenset(columns), frozenset())
+    if (layout and layout.read) or columns & {"messages", "conversations", "completion", "instruction"}:
         chats, template = shuffled(read_chats(file)), open_it()
         for chat in chats:  # The last turn's prompt holds the turns before it.
             yield from ([*last.prompt, *last.completion] for last in list(template.examples(chat))[-1:])

@@ -93,7 +93,7 @@ def scan_json(text: str, start: int, origin: str, corner: tuple[int, int] = (1, 
         value, end = _DECODER.raw_decode(text, start)
         if text.count("[", start, end) + text.count("{", start, end) > MOST_NESTING and _too_deep(value):
             raise RecursionError
-        if _ESCAPED_SURROGATE.search(text, start, end):
+        if (escape := text.find("\\", start, end)) >= 0 and _ESCAPED_SURROGATE.search(text, escape, end):
             json.dumps(value, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
         line = f"line {corner[0] + error.lineno - 1}, " if "\n" in text else ""
