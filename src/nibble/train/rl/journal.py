@@ -64,7 +64,7 @@ class Journal:
         self._counters["ahead"] = stored
         return {"lag": mean_lag}
 
-    def describe(self, step: int, drawn: Sequence[Group], _: float | None = None) -> dict[str, Any]:
+    def describe(self, step: int, drawn: Sequence[Group]) -> dict[str, Any]:
         player, scored = self._player, figures.scored(drawn)
         found = self._describe_groups(step, scored) if scored else {"groups": 0, "tokens": 0}
         found |= player.stopwatch.lap() | {"rollouts": self.groups * self._settings.group_size}
