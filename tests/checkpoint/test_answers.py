@@ -3,6 +3,8 @@
 import json
 import shutil
 from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -115,3 +117,26 @@ def test_a_servers_export_has_a_pair_for_each_expert_unless_asked(trained, tmp_p
     assert flagged == [False, True]
     with pytest.raises(Refusal, match="needs --for sglang"):
         api.export(*trained, tmp_path / "other", consumer="vllm", keep_shared=True)
+
+
+def test_real_templates_write_the_trained_prompt_with_no_options():
+    def render(template, **options):
+        tokens = {"bos_token": "<s>", "eos_token": "</s>", "add_generation_prompt": True}
+        return render_jinja_template([CHAT], chat_template=template, **tokens, **options)[0]
+
+    folder, changed = Path(find_spec("trl").origin).with_name("chat_templates"), 0
+    for text in (file.read_text(encoding="utf-8") for file in sorted(folder.glob("*.jinja"))):
+        if "thinking" in text and "strftime_now" not in text:
+            options = {"enable_thinking": False, "thinking": True}
+            assert render(with_defaults(text, options, {})) == render(text, **options)
+            changed += render(text, **options) != render(text)
+    assert changed >= 5
+
+
+def test_a_stop_token_that_stood_in_for_the_templates_ends_the_answer(trained, tmp_path):
+    """Training takes another where the head's row for the template's own was never trained."""
+    adapter = load_adapter(trained[1])
+    save_adapter(tmp_path / "own", replace(adapter, template=adapter.template | {"end_of_turn": 1}))
+    out = api.export(trained[0], tmp_path / "own", tmp_path / "out", merge="bf16")
+    assert json.loads((out / "generation_config.json").read_text())["eos_token_id"][0] == 1
+    assert AutoTokenizer.from_pretrained(out).eos_token_id == 1

@@ -12,7 +12,7 @@ from nibble.checkpoint import Checkpoint, packs, rewrite, writer
 from nibble.checkpoint.convert import dequantize_checkpoint, quantize_checkpoint
 from nibble.checkpoint.inspection import describe
 from nibble.errors import Refusal
-from nibble.nvfp4 import dequantize
+from nibble.nvfp4 import Packed, dequantize, quantize
 
 EXPERT = "model.layers.1.mlp.experts.3"
 
@@ -167,6 +167,23 @@ def test_granite_whose_experts_exist_only_as_stacks_makes_the_round_trip(tmp_pat
     expected = torch.stack([torchao(expert).dequantize(torch.bfloat16) for expert in source[name]])
     torch.testing.assert_close(result[name], expected)
     assert describe(Checkpoint.open(tmp_path / "packed"))["warnings"] == []
+
+
+def test_granites_packed_stacks_are_read_and_a_copy_has_its_experts_apart(make_folder, tensors_of, tmp_path):
+    stack, values = "model.layers.0.block_sparse_moe.output_linear", torch.randn(2, 16, 16)
+    packed = Packed.stack([quantize(expert) for expert in values])
+    scales = packed.block_scales.view(torch.float8_e4m3fn)
+    tensors = {"weight": packed.codes, "weight_scale": scales, "weight_scale_2": packed.tensor_scale}
+    config = {"model_type": "granitemoe", "num_local_experts": 2}
+    config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}
+    old = make_folder({f"{stack}.{role}": tensor for role, tensor in tensors.items()}, **config)
+    assert "packed in a stack, which servers misread" in describe(Checkpoint.open(old))["warnings"][0]
+    quantize_checkpoint(old, new := tmp_path / "new")
+    assert tensors_of(new)["model.layers.0.block_sparse_moe.experts.1.down_proj.weight"].equal(
+        packed.codes[1]
+    )
+    dequantize_checkpoint(new, tmp_path / "plain")
+    torch.testing.assert_close(tensors_of(tmp_path / "plain"), {f"{stack}.weight": dequantize(packed)})
 
 
 @pytest.fixture

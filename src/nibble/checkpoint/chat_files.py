@@ -59,7 +59,8 @@ class ChatFiles:
             eos_token = tokenizer.convert_ids_to_tokens(template.end_of_turn)
         own = tokenizer.chat_template
         own = own if isinstance(own, dict) else {"default": own} if own else {}
-        given = template.source or defaults.pop("chat_template", None)
+        as_option = defaults.pop("chat_template", None)
+        given = template.source or as_option
         # A template that writes `eos_token` must go on writing the one that it was trained with.
         pinned = {"eos_token": tokenizer.eos_token} if eos_token else {}
         texts = {"default": own.get(given, given)} if given else own

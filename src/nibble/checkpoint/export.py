@@ -58,6 +58,10 @@ def export_adapter(
     elif consumer == "vllm":
         for_vllm.require_targets(adapter)
         obstacle = for_vllm.obstacle(source)
+    if consumer != "peft" and source.packed_stacks:
+        obstacle = (
+            f"servers misread the packed stacks of {model}; `nibble quantize` makes a copy that they read"
+        )
     adapter = replace(adapter, base=_base_for(consumer, model, source, adapter))
     chat = ChatFiles.of(source.folder, folder)
     card = model_card(consumer, adapter, source, target, chat, obstacle)

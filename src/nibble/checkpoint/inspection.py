@@ -77,6 +77,10 @@ def server_traps(checkpoint: Checkpoint) -> Iterator[str]:
                 found[trap].append(name)
     if misread := for_vllm.misread(checkpoint):
         found["vLLM takes this layer for unpacked; `nibble quantize` makes a copy that it reads"] = misread
+    if stacks := checkpoint.packed_stacks:
+        found["packed in a stack, which servers misread; `nibble quantize` makes a copy that they read"] = (
+            stacks
+        )
     for trap, names in found.items():
         others = f" and {len(names) - 1} more" if names[1:] else ""
         yield f"{module_of(weights[names[0]].name)}{others}: {trap}"

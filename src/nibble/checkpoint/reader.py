@@ -60,6 +60,11 @@ class Checkpoint:
             ("model.layers.", "model.embed_tokens.", "model.norm.", "lm_head.")
         )
 
+    @property
+    def packed_stacks(self) -> list[str]:
+        """Granite's experts, where they are packed in its stacks. Servers load them only one by one."""
+        return [name for name, w in self.weights.items() if w.layout and "put_linear." in w.values.name]
+
     def shape(self, name: str) -> tuple[int, ...]:
         return self._weight(name).shape
 

@@ -84,7 +84,7 @@ def _merge_packed(
     plan: Rewrite, data: Path | None, target: Path, settings: RoundingSettings
 ) -> dict[str, Any]:
     """The text that the adapter was trained on is where it acts, and so keeps the most of its effect."""
-    if data and not settings.calibration and settings.rounding in (None, "calibrated"):
+    if data and not (settings.calibration or settings.rounding):
         on_data = settings.model_copy(update={"calibration": data})
         if isinstance(outcome := _try(lambda: _rounded_by(plan, on_data), target, "merge"), dict):
             return outcome

@@ -23,8 +23,8 @@ class RoundingSettings(Settings):
     """Unset, it is `calibrated` if that can run and takes at most 30 minutes, and otherwise `search`. A merge
     into NVFP4 is `calibrated` wherever that can run, and otherwise `stochastic`, like one into bf16."""
     calibration: Path | None = None
-    """A file of chats, prompts or plain text to calibrate on. Unset, a merge takes the file that its adapter
-    was trained on. Failing that, the model writes its own."""
+    """A file of chats, prompts or plain text to calibrate on. Unset, the model writes its own. If `rounding`
+    is unset too, a merge first tries the file that its adapter was trained on."""
     calibration_tokens: Annotated[int, Field(ge=FEWEST_TOKENS, le=2**26)] | None = None
     """How much text to calibrate on. Unset, it is 16,384 tokens, or more for a model with experts."""
     activation_scales: bool = False

@@ -108,6 +108,8 @@ class TestAttached:
                         rollout.logprobs, abs=0.2
                     )
 
+            assert max(rollout.tokens[0] for rollout in draw(16, 1, known_tokens=100)) < 100
+
             text = [8, model.architecture.vocabulary - 1, 9]  # SGLang misreports the last token's id.
             scored = sampler._link.client.score(prompt, text, None)
             assert scored.tokens == text
