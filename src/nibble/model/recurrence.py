@@ -15,6 +15,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from nibble.model.delta_rule import advance
+from nibble.model.fla import lacks_gated_backward, rules
 from nibble.model.mixers.delta_net import TOKENS_A_CHUNK
 from nibble.model.tree import TokenTree
 from nibble.nvfp4.cards import runs_triton
@@ -111,19 +112,10 @@ def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" and dtype != torch.float32 and runs_triton(device)
 
 
-def lacks_gated_backward() -> bool:
-    """Triton before 3.7.1 compiles it wrongly for Hopper, so flash-linear-attention refuses to run it."""
-    from fla import utils
-
-    return utils.IS_NVIDIA_HOPPER and not utils.TRITON_ABOVE_3_7_1
-
-
 def _with_kernels(
     inputs: list[Tensor], states_NHKV: Tensor, bounds: Tensor, bounds_on_host: Tensor
 ) -> tuple[Tensor, Tensor]:
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-    from fla.ops.kda import chunk_kda
-
+    chunk_gated_delta_rule, chunk_kda = rules()
     options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
     runs = {"cu_seqlens": bounds, "cu_seqlens_cpu": bounds_on_host}
     inputs = [x.unsqueeze(0) for x in inputs]
