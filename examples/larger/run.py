@@ -69,7 +69,7 @@ def compare_merges(
         "nearest": {"rounding": "nearest"},
         "stochastic": {"rounding": "stochastic"},
         "prompts": {"calibration": prompts},
-        "own-text": {},
+        "own-text": {"rounding": "calibrated"},
     }
     for name, options in ways.items():
         if not (merged := prompts.with_name(f"merged-{name}")).exists():
