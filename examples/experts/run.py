@@ -50,7 +50,12 @@ def main() -> None:
         subprocess.run(
             [sys.executable, "-m", "nibble", "quantize", MODEL, base, "--rounding=calibrated"], check=True
         )
-    settings = {"steps": 8, "batch_size": 8, "held_out": 0.25, "lora": {"rank": 8, "alpha": 16}}
+    settings = {
+        "steps": 8,
+        "batch_size": 8,
+        "held_out": 0.25,
+        "lora": {"rank": 8, "alpha": 16, "experts": "each"},
+    }
     nibble.sft(base, data, folder / "sft", fresh=True, seed=options.seed, **settings)
 
     log = [json.loads(line) for line in (folder / "sft" / "metrics.jsonl").read_text().splitlines()]

@@ -61,6 +61,7 @@ def test_the_plan_names_the_gpus_that_a_run_fits_by_its_own_choices(nibble, opti
         card,
         48,
     )
+    assert record["peak_gb"] <= record["room_gb"]
     [on_h100] = [row for row in record["chosen"] if row["card"] == "H100"]
     assert (record["tokens"], record["recomputed_layers"]) == (
         on_h100["tokens"],

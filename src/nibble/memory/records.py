@@ -33,8 +33,11 @@ def single(model: str, setup: Setup, measured: bool) -> dict[str, Any]:
         setup = with_choices(setup, room)
     planned, figures = plan(setup), _variant(setup, measured)
     if not measured:
-        figures |= {"weights_gb": planned.weights / GB, "peak_gb": planned.peak / GB}
-        figures |= {"planned_for": planned_for, "room_gb": room / GB}
+        if planned.peak > room:  # The cache takes what is left, and at least one sample's.
+            least = plan(replace(setup, least_cache=True)).sampler
+            planned = replace(planned, sampler=max(planned.sampler - int(planned.peak - room) - 1, least))
+        figures |= dict.fromkeys(("peak_gb", "planned_peak_gb"), planned.peak / GB)
+        figures |= {"weights_gb": planned.weights / GB, "planned_for": planned_for, "room_gb": room / GB}
     record = _heading(model, setup, measured) | figures
     record["parts_gb"] = {part: size / GB for part, size in asdict(planned).items()}
     if setup.device == "cuda":
