@@ -10,13 +10,10 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from nibble.model.fused import BLOCK
-from nibble.nvfp4.cards import capability
+from nibble.model.fused.flex_tiles import tile_options
+from nibble.nvfp4.cards import capability, shared_bytes
 
 KERNEL_OPTIONS: Any = {"BACKEND": "TRITON", "IS_DIVISIBLE": True}
-WIDEST_HEADS_ON_HOPPER = {"fwd_BLOCK_M": 128, "fwd_BLOCK_N": 64, "fwd_num_stages": 2, "fwd_num_warps": 8}
-WIDEST_HEADS_ON_HOPPER |= {"bwd_BLOCK_M1": 32, "bwd_BLOCK_N1": 64, "bwd_BLOCK_M2": 128, "bwd_BLOCK_N2": 32}
-WIDEST_HEADS_ON_HOPPER |= {"bwd_num_stages": 2, "bwd_num_warps": 8}
-"""The quickest tiles of those tried on an H100, for keys and values of 256."""
 MOST_GRAPHS = 256
 """A model needs two for each kind of mask, and a process may load many. torch's own limit is 8."""
 
@@ -50,9 +47,8 @@ def attend(
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
     if chosen_TB is not None:
         torch._dynamo.maybe_mark_dynamic(chosen_TB, [0, 1])
-    is_tuned = capability(q_THK.device) == (9, 0) and q_THK.dtype == torch.bfloat16
-    is_tuned &= q_THK.shape[2] == v_TGV.shape[2] == 256
-    options = KERNEL_OPTIONS | WIDEST_HEADS_ON_HOPPER if is_tuned else KERNEL_OPTIONS
+    gpu = capability(q_THK.device), shared_bytes(q_THK.device)
+    options = KERNEL_OPTIONS | tile_options(*gpu, q_THK.shape[2], v_TGV.shape[2], q_THK.dtype)
     # A layer below the first LoRA then takes the graph that evaluation takes.
     tracked = torch.is_grad_enabled() and any(x.requires_grad for x in (q_THK, k_TGK, v_TGV))
     with torch.set_grad_enabled(tracked), mask.many_graphs:
