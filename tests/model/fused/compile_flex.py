@@ -1,7 +1,7 @@
-"""Takes `flex.attend` through torch's compiler as for an H100, with no card, and prints JSON.
+"""Takes `flex.attend` through torch's compiler as for a GPU, with none present, and prints JSON.
 
 torch traces it on the CPU at several lengths. Each graph is then lowered as CUDA code, which Triton compiles.
-usage: compile_flex.py [CASE...]
+usage: compile_flex.py GPU:CASE..., such as sm89:deepseek. With none, it lists the cases.
 """
 
 import copy
@@ -15,7 +15,7 @@ import torch
 import torch._inductor.runtime.triton_helpers
 import torch._inductor.scheduler
 import triton
-from compile_kernels import needs_of
+from compile_targets import GPUS, needs_of
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.device_interface import CudaInterface
@@ -29,7 +29,6 @@ from torch._inductor.virtualized import V
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention import flex_attention as library
 from torch.utils._pytree import tree_leaves, tree_map_only
-from triton.backends.compiler import GPUTarget
 
 from nibble.model.fused import BLOCK, flex
 from nibble.model.fused.blocks import blocks_of
@@ -41,12 +40,14 @@ CASES = {
     "glm52": (16, 16, 256, 256, 192, "bytes", torch.bfloat16),
     "glm52, short": (16, 16, 256, 256, 192, "tree", torch.bfloat16),
     "deepseek": (16, 16, 192, 128, 128, "chosen", torch.bfloat16),
+    "qwen3.5": (16, 2, 256, 256, 0, "tree", torch.bfloat16),
+    "deepseek, short": (16, 16, 192, 128, 128, "tree", torch.bfloat16),
+    "granite": (24, 8, 64, 64, 0, "tree", torch.bfloat16),
+    "qwen3-30b, fp32": (32, 4, 128, 128, 0, "tree", torch.float32),
+    "qwen3.5, fp32": (16, 2, 256, 256, 0, "tree", torch.float32),
     "qwen2": (28, 4, 128, 128, 0, "window", torch.bfloat16),
     "tiny": (4, 4, 16, 24, 8, "chosen", torch.float32),
 }
-H100 = SimpleNamespace(name="NVIDIA H100", major=9, minor=0, multi_processor_count=132, warp_size=32)
-vars(H100).update(regs_per_multiprocessor=65536, max_threads_per_multi_processor=2048, gcnArchName="")
-TARGET = GPUTarget("cuda", 90, 32)
 found = {"graphs": 0, "kernels": []}
 
 
@@ -90,19 +91,22 @@ def compile_kernel(_, name, source, device_str):
     constants = meta["constants"] | config.kwargs
     options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
     source = triton.compiler.ASTSource(kernel.fn, meta["signature"], constants, meta["configs"][0])
-    found["kernels"].append(needs_of(triton.compile(source, TARGET, options)))
+    found["kernels"].append(needs_of(triton.compile(source, gpu.target, options)))
 
 
 def pretended():
-    stack = ExitStack()
+    stack, (major, minor) = ExitStack(), gpu.capability
+    properties = SimpleNamespace(name=gpu.name, major=major, minor=minor, warp_size=32, gcnArchName="")
+    properties.multi_processor_count = gpu.multiprocessors
+    vars(properties).update(regs_per_multiprocessor=65536, max_threads_per_multi_processor=2048)
     for owner, name, value in [
-        (torch.cuda, "get_device_properties", H100),
-        (torch.cuda, "get_device_capability", (9, 0)),
-        (torch.cuda, "get_device_name", H100.name),
+        (torch.cuda, "get_device_properties", properties),
+        (torch.cuda, "get_device_capability", gpu.capability),
+        (torch.cuda, "get_device_name", gpu.name),
         (torch.cuda, "current_device", 0),
-        (CudaInterface, "get_device_properties", H100),
-        (CudaInterface, "get_compute_capability", 90),
-        (CudaInterface.Worker, "get_device_properties", H100),
+        (CudaInterface, "get_device_properties", properties),
+        (CudaInterface, "get_compute_capability", gpu.target.arch),
+        (CudaInterface.Worker, "get_device_properties", properties),
         (torch._inductor.scheduler, "has_triton", True),
         (torch._inductor.runtime.triton_helpers, "set_driver_to_gpu", None),
         (torch.utils._triton, "triton_hash_with_backend", ""),
@@ -126,8 +130,10 @@ def attend(heads, key_heads, key_size, value_size, before, kind, dtype, length):
 
 
 if __name__ == "__main__":
+    if not sys.argv[1:]:
+        print(json.dumps(list(CASES)))
     BLOCK["cpu"], touched, options = 128, [], library._apply_kernel_options
-    flex.capability = lambda _: (9, 0)
+    flex.capability, flex.shared_bytes = lambda _: gpu.capability, lambda _: gpu.shared_bytes
     library._validate_device = lambda *_: None
     library._apply_kernel_options = lambda *x: options(*x) | {"OUTPUT_LOGSUMEXP": torch.is_grad_enabled()}
     backend = aot_autograd(
@@ -136,8 +142,11 @@ if __name__ == "__main__":
         partition_fn=min_cut_rematerialization_partition,
     )
     flex._compiled = torch.compile(flex._attend, backend=backend, dynamic=False, fullgraph=True)
-    for case in sys.argv[1:] or CASES:
+    for job in sys.argv[1:]:
+        name, case = job.split(":")
+        gpu = GPUS[name]
+        torch._dynamo.reset()
         for length in (256, 512, 384):
             attend(*CASES[case], length).sum().backward()
-        print(json.dumps({"case": case} | found))
+        print(json.dumps({"job": job} | found), flush=True)
         found.update(graphs=0, kernels=[])

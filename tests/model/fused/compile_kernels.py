@@ -1,25 +1,27 @@
-"""Compiles the fused step's kernels at real sizes with no card, and prints what each needs as JSON.
+"""Compiles nibble's kernels at real sizes with no GPU, and prints what each needs as JSON.
 
-usage: compile_kernels.py CAPABILITY [CASE...], such as 90 qwen3-30b
+usage: compile_kernels.py GPU:CASE..., such as sm90:qwen3-30b. With none, it lists the cases.
 """
 
 import json
-import re
-import subprocess
 import sys
-import tempfile
 from functools import partial
 from types import SimpleNamespace
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
+from compile_targets import GPUS, needs_of, usage_of
 
-from nibble.model.architecture import Experts
+from nibble.model.architecture import CacheLayout, Experts
 from nibble.model.fused.kernels import activation, index, logits, lora, permutation
 from nibble.model.fused.kernels.norm import AddAndNorm
 from nibble.model.fused.kernels.rotation import NormAndRotate
 from nibble.model.fused.kernels.tiles import Rank
+from nibble.model.kernels import convolution, paged, recurrent, routing, rows, unpacked
+from nibble.model.kernels import logits as sampled
+from nibble.nvfp4 import Packed, cards
+from nibble.nvfp4.factors import Factors
+from nibble.nvfp4.kernels import codec, dispatch, few_rows, portable, schedule
 
 TOKENS = 4096
 
@@ -86,6 +88,70 @@ def without_lora(hidden, width):
         activation.through_activation(gate, gate, gate, None, [None] * 3, mixing, order, Rank())
 
 
+def packed(*shape):
+    codes, scales = (empty(*shape[:-1], shape[-1] // each, dtype=torch.uint8) for each in (2, 16))
+    return Packed(codes, scales, empty(*shape[:-2], dtype=torch.float32))
+
+
+def products(hidden, width, experts, loads):
+    """The frozen products both ways, at each of these tokens an expert, as `dispatch` chooses them."""
+    weight, ends = packed(experts, width, hidden), empty(experts, dtype=torch.int32)
+    for load in loads:
+        for size, transpose in ((hidden, True), (width, False)):
+            dispatch.multiply(empty(load * experts, size), weight, ends, transpose)
+
+
+def gate_and_up(hidden, width, experts, rank):
+    """In one launch with their LoRA on Hopper, and elsewhere one by one."""
+    ends = empty(experts, dtype=torch.int32)
+    tokens, weights = 256 * experts, [packed(experts, width, hidden)] * 2
+    for x, size, transpose in (
+        (empty(tokens, hidden), width, True),
+        (empty(2, tokens, width), hidden, False),
+    ):
+        factor = empty(experts, *((size, rank) if transpose else (rank, size)), dtype=torch.float32)
+        updates = [(empty(tokens, rank), factor)] * 2
+        if dispatch.multiply_at_once(x, weights, ends, transpose, updates) is None:
+            dispatch.multiply(x if transpose else x[0], weights[0], ends, transpose)
+
+
+def decoding(hidden, width, experts, rank, batch, heads, layout):
+    """The kernels with a matrix product, which are those that need shared memory."""
+    x, numbers, address = empty(batch, hidden), empty(batch, dtype=torch.int64), empty(1, dtype=torch.int64)
+    slots = empty(batch, 8192, dtype=torch.int32)
+    paged.attend(empty(batch, heads, layout.key_size), address, layout, slots, numbers, numbers, 0.1)
+    unpacked.multiply(x, [empty(size, hidden) for size in (4096, 512, 512)])
+    unpacked.multiply(x, [empty(experts, hidden)], torch.float32)
+    order, ends = (empty(size, dtype=torch.int32) for size in (8 * batch, experts))
+    factors = Factors(empty(experts, rank, hidden), empty(experts, width, rank), 1.0)
+    weight = packed(experts, width, hidden)
+    tiling = few_rows.choose(len(order) / experts, weight)
+    few_rows.multiply(x, [weight] * 2, ends, tiling, [factors] * 2, order, gather=8)
+    weight, factors = packed(hidden, width), Factors(empty(rank, width), empty(hidden, rank), 1.0)
+    few_rows.multiply(empty(batch, width), [weight], None, few_rows.choose(batch, weight), [factors])
+
+
+def small_kernels(batch=32, hidden=2048):
+    """The rest of decoding, a delta net's, the codec, and the gradient of an eager step's LoRA."""
+    x, numbers, address = empty(batch, hidden), empty(batch, dtype=torch.int64), empty(1, dtype=torch.int64)
+    heads, floats = empty(batch, 32, 128), partial(empty, batch, dtype=torch.float32)
+    rows.add_and_norm(x, x, 1.0, x[0], 1e-6)
+    rows.rotate([heads] * 2, empty(batch, 1, 64, dtype=torch.complex64), False, [empty(128)] * 2, 1e-6)
+    chosen, mixing = routing.choose(floats(128), None, empty(batch, dtype=torch.bool), SOFTMAX)
+    routing.sort(chosen, range(128))
+    routing.combine(empty(8 * batch, hidden), chosen, mixing, range(128))
+    paged.write(address, numbers, x, x)
+    paged.index_scores(heads, floats(32), address, empty(batch, 8192, dtype=torch.int32), numbers, numbers)
+    runs = empty(batch, 1187, 128)
+    sampled.choose(runs, *sampled.summarize(runs, floats()), empty(batch, dtype=torch.float64), floats())
+    places = empty(3, batch, dtype=torch.int64)
+    recurrent.convolve(empty(batch, 8192), empty(8192, 4), address, places)
+    recurrent.recur(heads[:, :16], heads[:, :16], heads, floats(32), floats(32), address, places)
+    convolution._summed(empty(TOKENS, 8192), empty(4, 8192), convolution.Links(numbers, numbers, numbers))
+    codec.dequantize(codec.quantize(empty(768, hidden), empty(dtype=torch.float32)))
+    portable.weight_gradient(empty(TOKENS, 768), empty(TOKENS, 16), empty(128, dtype=torch.int32))
+
+
 SOFTMAX, SIGMOID = Experts(128, 8, 0, frozenset()), Experts(256, 8, 0, frozenset(), "sigmoid")
 CASES = {
     "qwen3-30b": [
@@ -99,6 +165,12 @@ CASES = {
     ],
     "rank 128": [partial(mlp, 2048, 768, 128, 128, 128)],
     "no lora": [partial(without_lora, 2048, 512)],
+    "products": [partial(products, 2048, 768, 128, (16, 64, 128, 256))],
+    "gate and up": [partial(gate_and_up, 2048, 768, 128, 16)],
+    "decoding qwen3-30b": [partial(decoding, 2048, 768, 128, 16, 32, 32, CacheLayout(4, 128, 128, 512))],
+    "decoding qwen3.5": [partial(decoding, 2048, 512, 256, 8, 16, 16, CacheLayout(2, 256, 256, 512))],
+    "decoding glm52": [partial(decoding, 6144, 1024, 64, 64, 16, 16, CacheLayout(1, 576, 512))],
+    "small kernels": [small_kernels],
     "tiny": [
         partial(mlp, 64, 32, 6, 6, 6, torch.float32),
         partial(mlp, 64, 96, 0, 6, 0, torch.float32),
@@ -109,30 +181,40 @@ CASES = {
 }
 
 
-def needs_of(kernel):
-    with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
-        file.write(kernel.asm["cubin"])
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
-        )
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    # Products that are left running while their registers are filled again have given wrong values.
-    running = re.findall(r"warp_group_dot_wait.*pendings = [1-9]", kernel.asm["ttgir"])
-    in_registers = re.findall(r"ttng\.warp_group_dot .*: tensor<", kernel.asm["ttgir"])
-    found = {"name": kernel.name, "shared": kernel.metadata.shared, "registers": registers, "stack": stack}
-    return found | {"overlaps_registers": bool(running and in_registers)}
+def compile_triton(kernel, *arguments, warmup, **options):
+    print(json.dumps({"job": job} | needs_of(run(kernel, *arguments, warmup=True, **options))))
+
+
+def compile_cuda(_, tiling, **macros):
+    needs = usage_of(few_rows.compile_for(gpu.capability, tiling, **macros))
+    needs["shared"] += tiling.shared_bytes
+    print(json.dumps({"job": job, "name": "few_rows.cu"} | needs))
+    return SimpleNamespace(launch=lambda *_: None)
+
+
+def pretend(function, stand_in):
+    """In each module that has imported it."""
+    for module in [module for name, module in sys.modules.items() if name.startswith("nibble.")]:
+        if vars(module).get(function.__name__) is function:
+            setattr(module, function.__name__, stand_in)
 
 
 if __name__ == "__main__":
-    target, run = GPUTarget("cuda", int(sys.argv[1]), 32), triton.JITFunction.run
-    triton.runtime.driver.set_active(
-        SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: target)
+    if not sys.argv[1:]:
+        print(json.dumps(list(CASES)))
+    pretend(cards.capability, lambda _: gpu.capability)
+    pretend(schedule.multiprocessors, lambda _: gpu.multiprocessors)
+    pretend(dispatch.runs_hopper_kernel, lambda _: gpu.capability == (9, 0))
+    torch.cuda.set_device = lambda _: None
+    # Triton keeps a compiler and its kernels for each device, so each GPU passes for another.
+    driver = SimpleNamespace(
+        get_current_device=lambda: gpu.target.arch, get_current_target=lambda: gpu.target
     )
-
-    def compile_only(kernel, *arguments, warmup, **options):
-        print(json.dumps({"case": case} | needs_of(run(kernel, *arguments, warmup=True, **options))))
-
-    triton.JITFunction.run = compile_only
-    for case in sys.argv[2:] or CASES:
+    driver.get_current_stream = int
+    triton.runtime.driver.set_active(driver)
+    run, triton.JITFunction.run, few_rows._kernel = triton.JITFunction.run, compile_triton, compile_cuda
+    for job in sys.argv[1:]:
+        name, case = job.split(":")
+        gpu = GPUS[name]
         for part in CASES[case]:
             part()
