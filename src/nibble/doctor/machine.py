@@ -12,6 +12,7 @@ from nibble.memory.planner import GB
 from nibble.sampling.sglang.flags import VERSION
 from nibble.sampling.sglang.server import find_python
 from nibble.sampling.sglang.settings import SglangSettings
+from nibble.system.free_memory import free_bytes
 from nibble.system.provenance import provenance
 
 LEAST_DRIVER = {12: 525, 13: 580}
@@ -28,7 +29,7 @@ def cards(needed: int | None) -> Iterator[Finding]:
     elif not count:
         yield Finding("cards", "skipped", "torch sees no CUDA card, so nibble runs on the CPU")
     for card in range(count):
-        free, total = torch.cuda.mem_get_info(card)
+        free, total = free_bytes(torch.device("cuda", card)), torch.cuda.mem_get_info(card)[1]
         major, minor = torch.cuda.get_device_capability(card)
         detail = f"{torch.cuda.get_device_name(card)}, compute capability {major}.{minor}"
         detail += f", {free / GB:.0f} of {total / GB:.0f} GB free"
