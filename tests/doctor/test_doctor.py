@@ -56,7 +56,7 @@ def program(folder, name, text):
 def test_what_was_not_checked_is_not_called_ok(doctor):
     verdicts = {check: found.partition(":")[0] for check, found in doctor().items()}
     assert [verdicts[check] for check in ("versions", "disk", "kernels, torch")] == ["ok"] * 3
-    assert [verdicts[check] for check in ("memory", "kernels, te", "round trip")] == ["skipped"] * 3
+    assert [verdicts[check] for check in ("memory", "kernels, te", "step", "round trip")] == ["skipped"] * 4
 
 
 def test_one_failure_does_not_hide_the_others(doctor, monkeypatch):

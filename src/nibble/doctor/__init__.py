@@ -1,4 +1,4 @@
-"""Checks, in about a minute, of what would otherwise fail an hour into a run."""
+"""Checks, in minutes, of what would otherwise fail an hour into a run."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass

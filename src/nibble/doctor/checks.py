@@ -53,6 +53,13 @@ def examine(
     yield from guarded(
         "kernels", lambda: kernels(torch.device(choose_device(settings.model)), settings.model.backend)
     )
+
+    def whole_step() -> Iterator[Finding]:
+        from nibble.doctor.step import step  # It needs Megatron, which may be what is broken.
+
+        return step(model, settings, torch.device(choose_device(settings.model)))
+
+    yield from guarded("step", whole_step)
     if not sampler:
         yield Finding("round trip", "skipped", "SGLang is not installed; see docs/reference/sglang.md")
         return
