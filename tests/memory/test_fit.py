@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from adapter_files import weights
@@ -233,3 +234,13 @@ def test_left_unset_the_micro_batch_is_as_large_as_there_is_room_for(on_h100s, p
 def test_samples_longer_than_a_micro_batch_are_planned_whole(nibble):
     record = json.loads(nibble("memory", "qwen3-30b", "--rl", "--set=max_tokens=16001", "--json"))
     assert record["tokens"] == 16000
+
+
+def test_on_unified_memory_a_plan_has_what_the_host_can_give(monkeypatch):
+    spark = SimpleNamespace(is_integrated=True, total_memory=130e9)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: spark)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (40e9, 130e9))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 1e9)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=120e9))
+    assert fit.room_here("cuda") == 121e9 + fit.CONTEXT - fit.CARD_RESERVE

@@ -14,6 +14,7 @@ from nibble.errors import Refusal
 from nibble.memory.planner import GB, plan
 from nibble.memory.setup import Setup
 from nibble.model.settings import ModelSettings, ParallelSettings
+from nibble.system.free_memory import free_bytes
 from nibble.train.settings import RlSettings
 
 GIB = 2**30
@@ -48,12 +49,10 @@ def room_here(device: str, ranks: int = 1) -> float:
     """The bytes that one of `ranks` ranks may plan for. A lone one allows for a GPU's other users."""
     if device == "cuda":
         cards = range(min(ranks, torch.cuda.device_count()))
-        properties = [torch.cuda.get_device_properties(card) for card in cards]
-        room = min(each.total_memory for each in properties) - CARD_RESERVE
-        # Ranks plan before they meet, and must plan alike. Unified memory counts the page cache as taken.
-        if ranks > 1 or properties[0].is_integrated:
+        room = min(torch.cuda.get_device_properties(card).total_memory for card in cards) - CARD_RESERVE
+        if ranks > 1:  # They plan before they meet, and must plan alike.
             return room
-        ours = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() + CONTEXT
+        ours = free_bytes(torch.device("cuda")) + torch.cuda.memory_reserved() + CONTEXT
         return min(room, ours - CARD_RESERVE)
     return psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) - PROCESS_RESERVE
 

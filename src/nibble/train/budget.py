@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 
 from nibble.errors import Refusal
+from nibble.system.free_memory import free_bytes
 from nibble.system.heap import return_large_blocks
 from nibble.system.progress import notice
 from nibble.train.optimizer import Optimizer
@@ -71,7 +72,8 @@ class Budget:
             tokens > 0
         )
         if device.type == "cuda":
-            held, (free, whole) = torch.cuda.memory_reserved(device), torch.cuda.mem_get_info(device)
+            held, free = torch.cuda.memory_reserved(device), free_bytes(device)
+            whole = torch.cuda.get_device_properties(device).total_memory
             sizes.append(f"the run held {held / 1e9:.3g} GB of {whole / 1e9:.3g}, with {free / 1e9:.2g} free")
         asked = re.search(r"(?i)tried to allocate [\d.]+ \w+", str(error))
         sizes += [f"it {asked[0][0].lower()}{asked[0][1:]}"] if asked else []

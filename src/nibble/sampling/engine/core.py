@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import psutil
 import torch
 
 from nibble.errors import Refusal
@@ -16,6 +15,7 @@ from nibble.sampling.engine.runner import Drawn, Runner
 from nibble.sampling.engine.scheduler import Batch, Progress, Request, Scheduler
 from nibble.sampling.engine.settings import EngineSettings
 from nibble.sampling.engine.states import States
+from nibble.system.free_memory import free_bytes
 
 SHARE_OF_FREE_MEMORY = {"cuda": 0.9, "cpu": 0.5}
 
@@ -145,14 +145,11 @@ class Engine:
 
     def _free_bytes(self, width: int) -> float:
         model, device, seats = self.model, self.model.ranks.device, self.settings.seats
+        free = free_bytes(device)
         if device.type == "cuda":  # What the trainer has freed is still with torch's allocator.
-            free = (
-                torch.cuda.mem_get_info(device)[0]
-                + torch.cuda.memory_reserved(device)
-                - torch.cuda.memory_allocated(device)
-            )
+            free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         else:
-            free = psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            free //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         # Twice: the graphs keep theirs, and a step of a new size first runs outside them.
         working = 2 * sizes.working_bytes(
             model.architecture, sizes.rows_a_step(seats), seats, width, model.dtype.itemsize
