@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nibble.errors import Refusal
-from nibble.nvfp4.format import BLOCK, LARGEST_BLOCK_SCALE, LARGEST_CODE, Packed, dequantize
+from nibble.nvfp4.codec import dequantize
+from nibble.nvfp4.format import BLOCK, LARGEST_BLOCK_SCALE, LARGEST_CODE, Packed
 
 # Transformer Engine keeps a tensor's largest magnitude, where a checkpoint keeps that divided by this.
 AMAX_OVER_SCALE = LARGEST_CODE * LARGEST_BLOCK_SCALE

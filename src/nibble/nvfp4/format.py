@@ -7,14 +7,9 @@ fp32 scale for the matrix. The even column is the low nibble of its byte.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from importlib import import_module
-from importlib.util import find_spec
-from types import ModuleType
 
 import torch
 from torch import Tensor
-
-from nibble.errors import Refusal
 
 BLOCK = 16
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -54,28 +49,6 @@ class Packed:
             torch.stack([matrix.block_scales for matrix in matrices]),
             torch.stack([matrix.tensor_scale for matrix in matrices]),
         )
-
-
-def quantize(weight: Tensor, amax: Tensor | float | None = None) -> Packed:
-    """Packs a finite `weight` [..., out, in], rounding to nearest with ties to even.
-
-    `amax` [...] is the magnitude that sets the tensor scale, by default each matrix's largest. Matrices
-    given the same `amax` get the same tensor scale.
-    """
-    if weight.ndim < 2 or weight.shape[-1] % BLOCK:
-        raise Refusal(f"NVFP4 needs a matrix whose width {BLOCK} divides, not shape {list(weight.shape)}")
-    if weight.is_cuda and (kernels := _kernels()):
-        if amax is not None:
-            amax = torch.as_tensor(amax, dtype=torch.float32, device=weight.device)
-        return kernels.quantize(weight, amax)
-    return quantize_reference(weight, amax)
-
-
-def dequantize(packed: Packed, dtype: torch.dtype = torch.bfloat16, out: Tensor | None = None) -> Tensor:
-    """The values, multiplied in fp32 and rounded once to `dtype`, or into `out`, which is contiguous."""
-    if packed.codes.is_cuda and (kernels := _kernels()):
-        return kernels.dequantize(packed, dtype, out)
-    return dequantize_reference(packed, dtype, out)
 
 
 @torch.no_grad()
@@ -168,8 +141,3 @@ def _tables(device: torch.device) -> tuple[Tensor, Tensor]:
     values = torch.tensor([*MAGNITUDES, *(-m for m in MAGNITUDES)], dtype=torch.float32, device="cpu")
     pairs = torch.stack([values[byte & 15], values[byte >> 4]], dim=1).view(torch.int64).flatten()
     return pairs.to(device), byte.to(torch.uint8).view(torch.float8_e4m3fn).float().to(device)
-
-
-@cache
-def _kernels() -> ModuleType | None:
-    return import_module("nibble.nvfp4.kernels") if find_spec("triton") else None

@@ -11,7 +11,7 @@ from nibble.data.chats import shelve_chats
 from nibble.data.settings import RowSettings
 from nibble.data.template import NoTemplate, Template
 from nibble.model.architecture import EMBEDDING
-from nibble.nvfp4.format import Packed, dequantize
+from nibble.nvfp4 import Packed, dequantize
 from nibble.system.progress import notice
 
 # Of a typical row's length. SmolLM2's base has <|im_end|> 0.015 from another row, and its Instruct 0.14.
