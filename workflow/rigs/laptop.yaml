@@ -16,6 +16,7 @@ sft:
   steps: 30
   lr: 3.0e-4
   held_out: 0.125
+  keep_copies_together: false # The split of the recorded study: see docs/study/findings.md#precision.
   evaluate_every: 3
 
 rl:
