@@ -46,7 +46,7 @@ class TrainSettings(RowSettings, TrackerSettings):
     """Gradients accumulate over micro-batches of about this size. A sequence is never split. Unset, a model
     with experts takes twice as many on a GPU that has room for them, and any model fewer where need be."""
     save_seconds: NonNegativeFloat = 300
-    """The time between saves."""
+    """The time between saves. At 0, each step is on disk before the next begins."""
     keep_every: PositiveInt | None = None
     """Keep the adapter of every Nth step, in `adapters/step-N`."""
     evaluate_every: PositiveInt = 20

@@ -135,13 +135,15 @@ class Run:
                 if is_sound and settings.keep_every and self.step % settings.keep_every == 0:
                     self._saves.adapter(f"{ownership.KEPT}/step-{self.step}")
                 pause = min(pause, SECONDS_BETWEEN_TRIES) if self._saves.has_failed else pause
-                due = time.monotonic() - last_save >= pause and not (pause and self._saves.is_busy)
+                due = not pause or (time.monotonic() - last_save >= pause and not self._saves.is_busy)
                 due &= is_sound and self.ranks.is_first and self.step < settings.steps
                 stop, due = self.ranks.total(torch.tensor([self._stop.signal, due])).tolist()
                 if stop:
                     self._save_and_stop()
                 if due:
                     self._save()
+                    if not pause:
+                        self._saves.wait()
                     last_save = time.monotonic()
         self._save(with_state=not self.job.states)
         if not self._skips.is_sound:
