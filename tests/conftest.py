@@ -4,6 +4,7 @@ import os
 from functools import cache
 
 import pytest
+from small_llamas import small_llama  # noqa: F401
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # pytest runs one worker a core.
 

@@ -13,6 +13,7 @@ from pydantic.fields import FieldInfo
 from nibble.api.chat import ChatSettings
 from nibble.api.eval_settings import EvalSettings
 from nibble.api.generation import GenerateOptions, GenerateSettings
+from nibble.api.load_settings import LoadSettings, PassSettings
 from nibble.data.settings import RowSettings, TemplateSettings
 from nibble.experiment import jobs, rigs
 from nibble.experiment import settings as experiment
@@ -56,8 +57,8 @@ SECTIONS: dict[str, tuple[str, list[type[Settings]]]] = {
     "A pretrained model": ("pretrained.models.NAME.", [Subject]),
 }
 TITLES = {kind: title for title, (_, kinds) in SECTIONS.items() for kind in kinds}
-# Flags of `generate`, and sections that are listed above.
-NOT_LISTED = {GenerateOptions, GenerateSettings, ServeSettings}
+# Arguments of `generate` and of `load`'s model, and sections that are listed above.
+NOT_LISTED = {GenerateOptions, GenerateSettings, LoadSettings, PassSettings, ServeSettings}
 
 
 class Setting(NamedTuple):

@@ -4,12 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nibble.api.checkpoints import export, quantize
 from nibble.api.eval_settings import EvalSettings
-from nibble.api.generation import GenerateSettings, answer, read_conversations
+from nibble.api.generation import GenerateSettings, Sample, answer, read_conversations
 from nibble.api.launch import launch_rl, launch_sft
+from nibble.api.load_settings import LoadSettings
 from nibble.api.places import Place, as_name, as_path
 from nibble.api.tasks import Factory, Given, Rewards, describe, open_task
 from nibble.data.chats import Chat, open_chats
@@ -21,10 +22,23 @@ from nibble.train.run.job import Job
 from nibble.train.run.stored import as_begun
 from nibble.train.settings import SftSettings
 
-__all__ = ["evaluate", "export", "generate", "quantize", "rl", "sft"]
+if TYPE_CHECKING:
+    from nibble.api.model import Model
+
+__all__ = ["evaluate", "export", "generate", "load", "quantize", "rl", "sft"]
 
 Data = Place | Iterable[Mapping[str, Any]]
 """A file, a Hub name, a list of rows or a `datasets.Dataset`."""
+
+
+def load(base: Place, adapter: Place | None = None, **settings: Any) -> "Model":
+    """A model to sample from, score with and train, with a new LoRA or with `adapter`."""
+    parsed, folder = LoadSettings.parse(settings), None if adapter is None else as_path("adapter", adapter)
+    if folder and not folder.is_dir():
+        raise Refusal(f"there is no adapter folder {folder}")
+    from nibble.api.model import Model
+
+    return Model(as_name("base", base), folder, parsed)
 
 
 def sft(
@@ -145,17 +159,20 @@ def generate(
     top_k: int = 0,
     top_p: float = 1.0,
     stop: str | Sequence[str] | None = None,
+    logprobs: bool = False,
     **settings: Any,
-) -> list[list[str]]:
+) -> list[list[str]] | list[list[Sample]]:
     """`samples` answers to each prompt, which is a user's message or a conversation.
 
+    An answer is text, or with `logprobs` a `Sample`, which has its tokens and their log-probabilities too.
     The template's settings are those that the adapter was trained with, unless they are given.
     `model` and `engine` are as in training.
     """
     settings |= {"samples": samples, "temperature": temperature, "max_tokens": max_tokens, "seed": seed}
     asked = GenerateSettings.parse(settings | {"top_k": top_k, "top_p": top_p, "stop": stop})
     conversations, folder = read_conversations(prompts), as_path("adapter", adapter) if adapter else None
-    return answer(as_name("base", base), folder, conversations, asked)
+    groups = answer(as_name("base", base), folder, conversations, asked)
+    return groups if logprobs else [[sample.text for sample in group] for group in groups]
 
 
 def _job(base: Place, out: Place, adapter: Place | None, fresh: bool, **others: Any) -> Job:

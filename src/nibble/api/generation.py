@@ -1,6 +1,7 @@
 """What `generate` is asked, checked, and answered."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,6 +16,7 @@ from nibble.system.progress import notice
 
 if TYPE_CHECKING:
     from nibble.data.template import Template
+    from nibble.sampling.engine.sampler import EmbeddedSampler
 
 Count = Annotated[int, Field(ge=1, le=2**24)]
 
@@ -33,34 +35,54 @@ class GenerateSettings(Cuts, GenerateOptions):
     seed: int
 
 
+@dataclass(frozen=True)
+class Sample:
+    text: str
+    tokens: list[int]
+    """With the stop token, if one was drawn."""
+    logprobs: list[float]
+    """Of each of `tokens`, under the distribution that was sampled. A greedy one's are at temperature 1."""
+    prompt_tokens: list[int]
+    stopped: bool
+    """It ended by itself, and not at `max_tokens`."""
+
+
 def read_conversations(prompts: Any) -> list[list[Mapping[str, Any]]]:
     if not _is_list(prompts) or not (prompts := list(prompts)):
         raise Refusal(f"generate needs a list of prompts, not {prompts!r:.60}")
-    conversations = []
-    for number, prompt in enumerate(prompts, 1):
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if not _is_list(messages) or not (messages := list(messages)) or not all(map(_is_message, messages)):
-            wanted = 'text, or a list of {"role": ..., "content": ...}'
-            raise Refusal(f"prompt {number} must be {wanted}, not {prompt!r:.60}")
-        conversations.append(messages)
-    return conversations
+    return [read_conversation(prompt, number) for number, prompt in enumerate(prompts, 1)]
+
+
+def read_conversation(prompt: Any, number: int) -> list[Mapping[str, Any]]:
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if not _is_list(messages) or not (messages := list(messages)) or not all(map(_is_message, messages)):
+        wanted = 'text, or a list of {"role": ..., "content": ...}'
+        raise Refusal(f"prompt {number} must be {wanted}, not {prompt!r:.60}")
+    return messages
 
 
 def answer(
     base: str, adapter: Path | None, conversations: list[list[Mapping[str, Any]]], asked: GenerateSettings
-) -> list[list[str]]:
+) -> list[list[Sample]]:
     from nibble.checkpoint import locate
     from nibble.model.load import load_model
-    from nibble.sampling import Sampling
     from nibble.sampling.engine.sampler import EmbeddedSampler
-    from nibble.sampling.stops import StopStrings
 
     if not asked.temperature and (asked.top_k or asked.top_p < 1 or asked.samples > 1):
         notice("Warning: temperature 0 is greedy, so samples are alike and top_k and top_p do nothing.")
     template = open_template(locate(base), adapter, asked)
     prompts = [template.prompt(messages) for messages in conversations]
-    model = load_model(base, adapter, asked.model)
-    positions = model.architecture.max_positions
+    sampler = EmbeddedSampler(load_model(base, adapter, asked.model), settings=asked.engine)
+    return sample(sampler, template, prompts, asked)
+
+
+def sample(
+    sampler: "EmbeddedSampler", template: "Template", prompts: list[list[int]], asked: GenerateSettings
+) -> list[list[Sample]]:
+    from nibble.sampling import Rollout, Sampling
+    from nibble.sampling.stops import StopStrings
+
+    positions = sampler.engine.model.architecture.max_positions
     rooms = [int(min(positions - len(prompt), asked.max_tokens)) for prompt in prompts]
     if min(rooms) < 1:
         number = rooms.index(min(rooms))
@@ -78,7 +100,7 @@ def answer(
         strings,
         template.known_tokens,
     )
-    groups = EmbeddedSampler(model, settings=asked.engine).sample(
+    groups = sampler.sample(
         prompts, asked.samples, sampling, asked.seed, lambda number, tokens: len(tokens) >= rooms[number]
     )
     ended = [
@@ -89,7 +111,12 @@ def answer(
     ]
     if any(ended):
         notice(f"Warning: the model's last position, {positions:,}, cut off {sum(ended):,} of the answers.")
-    return [[sampling.cut(template.decode(rollout.tokens)) for rollout in group] for group in groups]
+
+    def described(prompt: list[int], rollout: Rollout) -> Sample:
+        text, stopped = sampling.cut(template.decode(rollout.tokens)), sampling.has_stopped(rollout.tokens)
+        return Sample(text, rollout.tokens, rollout.logprobs, list(prompt), stopped)
+
+    return [[described(prompt, one) for one in group] for prompt, group in zip(prompts, groups, strict=True)]
 
 
 def open_template(

@@ -72,6 +72,6 @@ def _planned[S: TrainSettings](job: Job, settings: S) -> tuple[Job, S, "RunPlan"
     with activity("planning the memory"):
         from nibble.memory.run import RunPlan
 
-        plan = RunPlan(job, settings, int(os.environ.get("WORLD_SIZE", 1)))
+        plan = RunPlan(job, settings)
     job = replace(job, given=tuple(given(settings)))
     return job, settings.model_copy(update={"micro_batch_tokens": plan.micro_batch_tokens}), plan

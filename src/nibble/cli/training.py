@@ -1,9 +1,11 @@
 """`nibble base`, `sft`, `rl` and `generate`. Each checks what it can before it imports torch."""
 
+import json
 import os
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import asdict
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
@@ -198,6 +200,10 @@ def generate(
     top_k: Annotated[int, typer.Option(help="Draw among this many likeliest tokens. 0 is all.")] = 0,
     top_p: Annotated[float, typer.Option(help="Draw among the likeliest tokens that add up to this.")] = 1.0,
     stop: Annotated[list[str] | None, typer.Option(help="End after this text; may be repeated.")] = None,
+    logprobs: Annotated[
+        bool,
+        typer.Option("--logprobs", help="Print each answer as JSON, with its tokens' log-probabilities."),
+    ] = False,
     overrides: Annotated[
         list[str] | None,
         typer.Option(
@@ -214,7 +220,7 @@ def generate(
     options = GenerateOptions.load(None, overrides or ()).model_dump(exclude_unset=True)
     messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": prompt})
-    [answers] = api.generate(
+    groups: Any = api.generate(
         model,
         [messages],
         adapter=adapter,
@@ -225,9 +231,13 @@ def generate(
         top_k=top_k,
         top_p=top_p,
         stop=stop,
+        logprobs=logprobs,
         **options,
     )
-    print_text("\n\n".join(answers))
+    if logprobs:
+        print("\n".join(json.dumps(asdict(sample)) for sample in groups[0]))
+    else:
+        print_text("\n\n".join(groups[0]))
 
 
 def start_ranks(gpus: int) -> None:

@@ -1,5 +1,6 @@
 """The plan of one run: what it chooses, how long a sequence may be, and the refusal of what cannot fit."""
 
+import os
 from bisect import bisect_left
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +20,8 @@ LENGTH_STEP = 256
 class RunPlan:
     """A trainer's `Plan`. It reads no weight, and refuses a run in which not even short sequences fit."""
 
-    def __init__(self, job: Job, settings: TrainSettings, ranks: int) -> None:
+    def __init__(self, job: Job, settings: TrainSettings, ranks: int | None = None) -> None:
+        ranks = ranks or int(os.environ.get("WORLD_SIZE", 1))
         setup = read_setup(job.model, settings, settings.micro_batch_tokens)
         device, prompt_tokens = fit.choose_device(settings.model), None if job.sampler else 0
         setup = replace(setup, device=device, prompt_tokens=prompt_tokens, least_cache=True)

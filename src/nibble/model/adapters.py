@@ -46,7 +46,7 @@ def apply_adapter(model: LanguageModel, adapter: Adapter) -> None:
             raise Refusal(
                 f"the adapter was made for another base: {name} is {shape}, not {held.shard.whole_shape}"
             )
-    adapter.require_base(lambda: _fingerprint(model))
+    adapter.require_base(lambda: base_fingerprint(model))
     for name, held in model.trainable.items():
         if name in gaps:  # With both factors at zero, neither ever has a gradient.
             held.parameter.zero_()
@@ -68,9 +68,9 @@ def extract_adapter(model: LanguageModel, base: str, parts: Mapping[str, Tensor]
     modules = dict.fromkeys(name.rpartition(".")[0] for name in whole)
     factors = {module: (whole[f"{module}.lora_A"], whole[f"{module}.lora_B"]) for module in modules}
     return Adapter(
-        model.lora.rank, model.lora.alpha, base, factors, _fingerprint(model), spelling=model.spelling
+        model.lora.rank, model.lora.alpha, base, factors, base_fingerprint(model), spelling=model.spelling
     )
 
 
-def _fingerprint(model: LanguageModel) -> str:
+def base_fingerprint(model: LanguageModel) -> str:
     return fingerprint(lambda name: model.held[name].parameter, model.architecture.layers)

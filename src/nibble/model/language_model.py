@@ -74,6 +74,8 @@ class LanguageModel(nn.Module):
         else:
             self.head = loader.projection("lm_head")
         self._projections = [module for module in self.modules() if isinstance(module, Projection)]
+        self.projections = loader.projections
+        """By module, for those that a checkpoint stores."""
         self._by_layer = [list(layer.parameters()) for layer in self.trunk.layers]
         self.routers = {
             module.layer_number - 1: module for module in self.modules() if isinstance(module, Router)

@@ -48,6 +48,7 @@ class Loader:
         self.dtype = DTYPES.get(settings.dtype, automatic)
         self.held: dict[str, Held] = {}
         """Every weight that is not packed, and every LoRA factor."""
+        self.projections: dict[str, Projection] = {}
 
     def parameter(self, name: str) -> nn.Parameter:
         """A weight that is used as it is: a norm, a router, the embedding."""
@@ -65,7 +66,8 @@ class Loader:
         else:
             widens = stored.itemsize < self.dtype.itemsize  # Then it is widened at each use, and not kept so.
             base = DenseLayer(self._hold(name, stored if widens else stored.to(self.dtype)))
-        return Projection(base, self._lora(module), torch.Size(stored.shape).numel())
+        self.projections[module] = Projection(base, self._lora(module), torch.Size(stored.shape).numel())
+        return self.projections[module]
 
     def _read(self, name: str) -> Tensor | Packed:
         weight = self.architecture.weights[name]

@@ -1,7 +1,7 @@
 """Cuts a step's examples into micro-batches, and deals them to the data-parallel ranks."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -11,6 +11,9 @@ from nibble.data.template import Example
 from nibble.model.language_model import LanguageModel, Scores
 from nibble.model.tree import TokenTree
 from nibble.model.truncation import WHOLE, Truncation
+
+Unit = Sequence[Example]
+"""Examples that stay in one micro-batch, as a loss may need of a pair."""
 
 
 class MicroBatch:
@@ -34,19 +37,46 @@ class MicroBatch:
 
     def score(self, temperature: float = 1.0, entropy: bool = True, truncation: Truncation = WHOLE) -> Scores:
         """The log-probability of each trained token, and the entropy where it was drawn."""
-        device = self.model.ranks.device
-        tokens_T = torch.from_numpy(self.tree.tokens).to(device, non_blocking=True)
-        hidden_TD = self.model(tokens_T, self.model.context(self.tree), self.padded, self.routes)
-        scores = self.model.score(
-            hidden_TD.index_select(0, self.nodes), self.targets, temperature, entropy, truncation
-        )
+        scores = self.model.score(self.hidden(self.model), self.targets, temperature, entropy, truncation)
         return Scores(*(part.index_select(0, self.inverse) for part in scores))
+
+    def hidden(self, model: LanguageModel) -> Tensor:
+        """The final hidden state before each of `targets`. `inverse` leads from trained tokens to those."""
+        tokens_T = torch.from_numpy(self.tree.tokens).to(model.ranks.device, non_blocking=True)
+        return model(tokens_T, model.context(self.tree), self.padded, self.routes).index_select(0, self.nodes)
 
 
 def micro_batches(model: LanguageModel, examples: Sequence[Example], budget: int) -> list[MicroBatch]:
     """This rank's share. All ranks get equally many, padded alike, since they exchange tokens in step."""
+    return _deal(model, examples, list(_cuts(examples, budget, most=-(-len(examples) // model.ranks.dp))))
+
+
+def unit_batches(model: LanguageModel, units: Sequence[Unit], budget: int) -> list[MicroBatch]:
+    """As `micro_batches`, but it cuts only between units, and finds for itself what neighbours share."""
+    cuts, examples, most = [], list[Example](), -(-len(units) // model.ranks.dp)
+    start = tokens = count = 0
+    for unit in units:
+        added = tree_tokens(unit, after=examples[-1] if count else None)
+        if count and (tokens + added > budget or count == most):
+            cuts.append(slice(start, len(examples)))
+            start, tokens, count, added = len(examples), 0, 0, tree_tokens(unit)
+        examples += unit
+        tokens, count = tokens + added, count + 1
+    return _deal(model, examples, [*cuts, slice(start, len(examples))])
+
+
+def tree_tokens(examples: Unit, after: Example | None = None) -> int:
+    """At most how many tokens they add to a tree that holds the example which they come `after`."""
+    read = [np.array([*e.prompt, *e.completion[:-1]] if e else [], np.int64) for e in (after, *examples)]
+    total = 0
+    for earlier, own in pairwise(read):
+        same = earlier[: len(own)] == own[: len(earlier)]
+        total += len(own) - (len(same) if same.all() else int(same.argmin()))
+    return total
+
+
+def _deal(model: LanguageModel, examples: Sequence[Example], cuts: list[slice]) -> list[MicroBatch]:
     dp, rank = model.ranks.dp, model.ranks.groups.dp.rank()
-    cuts = list(_cuts(examples, budget, most=-(-len(examples) // dp)))
     cuts += [slice(0, 0)] * (-len(cuts) % dp)
     offsets = [0, *accumulate(example.trained for example in examples)]
     share = []

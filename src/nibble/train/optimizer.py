@@ -65,7 +65,7 @@ class Optimizer:
             else:
                 self._apart[name] = [gradient.contiguous() for gradient in gradients]
 
-    def step(self, step: int, loss: float) -> dict[str, float]:
+    def step(self, step: int, loss: float, lr: float | None = None) -> dict[str, float]:
         """Updates the weights, unless loss or gradient is not finite. Returns the norms before clipping."""
         norms = {f"{name}_grad_norm": self._sum_over_ranks(grads) for name, grads in self._apart.items()}
         for number, parameter in enumerate(self.parameters):
@@ -80,7 +80,7 @@ class Optimizer:
         if math.isfinite(norm + loss):
             if norm > self.settings.clip_grad:
                 torch._foreach_mul_(gradients, self.settings.clip_grad / norm)
-            self.adam.param_groups[0]["lr"] = self.settings.rate(step)
+            self.adam.param_groups[0]["lr"] = self.settings.rate(step) if lr is None else lr
             self.has_moved = True
             self.adam.step()
             # A weight whose square overflows is as lost as one that is infinite.

@@ -1,0 +1,34 @@
+"""The settings of `nibble.load`, and the numbers that its model's methods take."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+
+from nibble.data.settings import TemplateSettings
+from nibble.sampling.engine.settings import EngineSettings
+from nibble.settings import Settings
+from nibble.train.settings import LARGEST, TrainSettings
+
+_READ = {
+    *("seed", "lr", "betas", "weight_decay", "clip_grad", "micro_batch_tokens", "model", "lora"),
+    *("engine", "scratch_gb", *TemplateSettings.model_fields),
+}
+
+
+class LoadSettings(TrainSettings):
+    engine: EngineSettings = EngineSettings()
+    scratch_gb: Annotated[float, Field(ge=0, le=LARGEST)] = 1.0
+
+    @model_validator(mode="after")
+    def _has_none_of_a_runs(self) -> Self:
+        if unread := self.model_fields_set - _READ:
+            raise ValueError(
+                f"{min(unread)} is a setting of whole runs; with nibble.load, your loop decides that. "
+                f"It takes {', '.join(sorted(_READ))}"
+            )
+        return self
+
+
+class PassSettings(Settings):
+    temperature: PositiveFloat = 1.0
+    lr: NonNegativeFloat | None = None
