@@ -25,13 +25,15 @@ from nibble.sampling.settings import Cuts
 from nibble.sampling.sglang.settings import ServeSettings, SglangSettings
 from nibble.settings import Settings
 from nibble.tasks.settings import TaskSettings
-from nibble.train.settings import RlSettings, SftSettings, TrainSettings
+from nibble.train.dpo.settings import DpoSettings
+from nibble.train.settings import BatchSettings, RlSettings, SftSettings, TrainSettings
 from nibble.train.tracker_settings import TrackerSettings
 
 # A title, what goes before each name, and the classes whose own fields it lists.
 SECTIONS: dict[str, tuple[str, list[type[Settings]]]] = {
     "SFT and RL": ("", [TrainSettings, RowSettings, TrackerSettings]),
-    "SFT": ("", [SftSettings]),
+    "SFT": ("", [BatchSettings, SftSettings]),
+    "DPO": ("", [DpoSettings]),
     "RL": ("", [RlSettings, TaskSettings, experiment.RlCommandSettings]),
     "The template": ("", [TemplateSettings]),
     "The LoRA": ("lora.", [LoraSettings]),

@@ -9,15 +9,17 @@ from typing import TYPE_CHECKING, Any
 from nibble.api.checkpoints import export, quantize
 from nibble.api.eval_settings import EvalSettings
 from nibble.api.generation import GenerateSettings, Sample, answer, read_conversations
-from nibble.api.launch import launch_rl, launch_sft
+from nibble.api.launch import launch_dpo, launch_rl, launch_sft
 from nibble.api.load_settings import LoadSettings
 from nibble.api.places import Place, as_name, as_path
 from nibble.api.tasks import Factory, Given, Rewards, describe, open_task
 from nibble.data.chats import Chat, open_chats
+from nibble.data.pairs import open_pairs
 from nibble.data.sources import open_evaluation, open_source
 from nibble.errors import Refusal
 from nibble.experiment.settings import RlCommandSettings
 from nibble.system.progress import timed
+from nibble.train.dpo.settings import DpoSettings
 from nibble.train.run.job import Job
 from nibble.train.run.stored import as_begun
 from nibble.train.settings import SftSettings
@@ -25,7 +27,7 @@ from nibble.train.settings import SftSettings
 if TYPE_CHECKING:
     from nibble.api.model import Model
 
-__all__ = ["evaluate", "export", "generate", "load", "quantize", "rl", "sft"]
+__all__ = ["dpo", "evaluate", "export", "generate", "load", "quantize", "rl", "sft"]
 
 Data = Place | Iterable[Mapping[str, Any]]
 """A file, a Hub name, a list of rows or a `datasets.Dataset`."""
@@ -59,6 +61,27 @@ def sft(
     parsed = parsed if fresh else as_begun(parsed, "sft", job.out)
     with timed("sft"):
         launch_sft(job, open_chats(rows, job.eval_data, parsed.columns), parsed)
+    return job.out / "adapter"
+
+
+def dpo(
+    base: Place,
+    data: Data,
+    out: Place,
+    *,
+    eval_data: Data | None = None,
+    adapter: Place | None = None,
+    fresh: bool = False,
+    **settings: Any,
+) -> Path:
+    """Trains a LoRA on the preferences of `data`, and returns the adapter's folder."""
+    job = _job(
+        base, out, adapter, fresh, data=(rows := open_source(data)), eval_data=open_evaluation(eval_data)
+    )
+    parsed = DpoSettings.parse(settings)
+    parsed = parsed if fresh else as_begun(parsed, "dpo", job.out)
+    with timed("dpo"):
+        launch_dpo(job, open_pairs(rows, job.eval_data, parsed.columns), parsed)
     return job.out / "adapter"
 
 

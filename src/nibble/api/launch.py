@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nibble.data import Chat
+from nibble.data.pairs import Pair
+from nibble.data.shelf import Shelf
 from nibble.errors import Refusal
 from nibble.experiment.settings import RlCommandSettings
 from nibble.system.progress import activity, notice
 from nibble.system.records import holds_record, require_replaceable, write_record
 from nibble.tasks import Task
 from nibble.tasks.environment import EpisodicTask
+from nibble.train.dpo.settings import DpoSettings
 from nibble.train.run.job import Job
 from nibble.train.run.stored import given
 from nibble.train.run.trackers import require_trackers
@@ -28,6 +31,14 @@ def launch_sft(job: Job, chats: Sequence[Chat], settings: SftSettings) -> None:
         from nibble.train.sft.loop import train_sft
 
     train_sft(job, chats, settings, memory)
+
+
+def launch_dpo(job: Job, pairs: Shelf[Pair], settings: DpoSettings) -> None:
+    job, settings, memory = _planned(job, settings)
+    with activity("starting torch and Megatron"):
+        from nibble.train.dpo.loop import train_dpo
+
+    train_dpo(job, pairs, settings, memory)
 
 
 def launch_rl(

@@ -54,7 +54,8 @@ def _report_runs(folders: list[Path], out: Path | None) -> None:
             notice(f"warning: {warning}")
     in_its_folder = len(folders) == 1 and not out
     out = out or (folders[0] / HTML if in_its_folder else Path("comparison.html"))
-    pictures = draw_figures(RigFolder(folders[0])) if in_its_folder else {}
+    has_figures = in_its_folder and subjects[0].run.record.kind in ("sft", "rl")
+    pictures = draw_figures(RigFolder(folders[0])) if has_figures else {}
     curves = {"Reward curve:": pictures.pop("reward", None), "Loss curve:": pictures.pop("sft", None)}
     write_page(subjects, out, {picture.caption: picture.path for picture in pictures.values()})
     print(aligned(summary(subjects)))

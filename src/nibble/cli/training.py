@@ -1,11 +1,11 @@
-"""`nibble base`, `sft`, `rl` and `generate`. Each checks what it can before it imports torch."""
+"""`nibble base`, `sft`, `dpo`, `rl` and `generate`. Each checks what it can before it imports torch."""
 
 import json
 import os
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
@@ -134,6 +134,56 @@ def sft(
         raise Refusal("give --out, the folder to write")
     start_ranks(gpus)
     launch_sft(Job(model, out, adapter, fresh, states, data=rows, eval_data=eval_rows), chats, settings)
+    if is_first_rank():
+        print(f"Wrote {out / 'adapter'}")
+
+
+@commands.command()
+@training_job
+def dpo(
+    model: Model,
+    data: Annotated[
+        str, typer.Option(metavar=DATA, help="Rows of chosen and rejected, and mostly a prompt.")
+    ],
+    out: Annotated[Path | None, typer.Option(help=OUT_HELP)] = None,
+    eval_data: EvalData = None,
+    adapter: Adapter = None,
+    steps: Steps = None,
+    seed: Seed = None,
+    config: Config = None,
+    overrides: Overrides = None,
+    fresh: Fresh = False,
+    gpus: Gpus = 1,
+    show: Annotated[
+        int | None,
+        typer.Option(min=1, help="Instead of training, show the trained tokens of this many pairs."),
+    ] = None,
+) -> None:
+    """Train a LoRA on preferences, by direct preference optimization."""
+    from nibble.api.launch import is_first_rank, launch_dpo
+    from nibble.data.pairs import open_pairs
+    from nibble.data.sources import open_evaluation, open_source
+    from nibble.train.dpo.settings import DpoSettings
+    from nibble.train.run.job import Job
+    from nibble.train.run.stored import as_begun
+
+    settings = DpoSettings.load(config, overrides or (), steps=steps, seed=seed)
+    settings = as_begun(settings, "dpo", out, gpus=gpus) if out and not fresh else settings
+    rows, eval_rows = open_source(data), open_evaluation(eval_data)
+    pairs = open_pairs(rows, eval_rows, settings.columns)
+    if show:
+        from nibble.checkpoint import locate
+        from nibble.train.template import training_template
+
+        template = training_template(locate(model, weights=False), settings)
+        sides = (side for pair in pairs[:show] for side in vars(pair).items())
+        chats = (replace(chat, origin=f"{chat.origin}, {name}") for name, chat in sides)
+        print(inert("\n\n".join(map(template.show, chats))))
+        return
+    if not out:
+        raise Refusal("give --out, the folder to write")
+    start_ranks(gpus)
+    launch_dpo(Job(model, out, adapter, fresh, data=rows, eval_data=eval_rows), pairs, settings)
     if is_first_rank():
         print(f"Wrote {out / 'adapter'}")
 

@@ -56,14 +56,14 @@ class Chat:
 
 def read_chats(file: Any, columns: Mapping[str, str] | None = None) -> list[Chat]:
     """`file` is a path, or anything else that `open_source` takes. `columns` is as the setting."""
-    return [chat for _, chat in _Reading(open_source(file), columns, held_out=False)]
+    return [chat for _, chat in ChatReading(open_source(file), columns, held_out=False)]
 
 
 def open_chats(data: Source, eval_data: Source | None, columns: Mapping[str, str]) -> Shelf[Chat]:
     """Those to train on and then those to evaluate, however many they are."""
     shelf = Shelf[Chat]()
     for source, held_out in [(data, False), *([(eval_data, True)] if eval_data else [])]:
-        for row, chat in _Reading(source, columns, held_out):
+        for row, chat in ChatReading(source, columns, held_out):
             shelf.add(chat, _label(chat))
             shelf.is_plain = shelf.is_plain and is_plain(row, chat.messages)
     warn_of_overlap(shelf, eval_data)
@@ -97,7 +97,7 @@ def _is_usable(chat: Chat) -> bool:
     return False
 
 
-class _Reading:
+class ChatReading:
     """One pass over a source, which ends by naming what it did not use."""
 
     def __init__(self, source: Source, columns: Mapping[str, str] | None, held_out: bool) -> None:
@@ -108,25 +108,28 @@ class _Reading:
         self._firsts: dict[str, str] = {}
 
     def __iter__(self) -> Iterator[tuple[Row, Chat]]:
-        teaches = False
+        has_answer = False
         with activity(f"reading {self._source}"):
             for row in self._renaming.read(self._source, HEADERS):
-                chat = self._chat(row)
-                teaches = teaches or (
-                    _is_usable(chat) if chat.document else any(map(_teaches, chat.messages))
+                chat = self.chat(row)
+                has_answer = has_answer or (
+                    _is_usable(chat) if chat.document else any(map(teaches, chat.messages))
                 )
                 yield row, chat
-        if not teaches:
+        if not has_answer:
             raise Refusal(f"{self._source} has no assistant message to train on")
         if unread := [f"{name!r:.40}" for name in self._unread if name not in _NOTES]:
             notice(
                 f"These columns of {self._source} are not trained on: {', '.join(unread[:20])}. "
                 "The setting `columns` can give one a part, such as columns.reasoning=NAME."
             )
+        self.name_oddities()
+
+    def name_oddities(self) -> None:
         for oddity, count in self._oddities.items():
             notice(f"Warning: {oddity}: {self._firsts[oddity]}{f', and {count - 1:,} more' * (count > 1)}.")
 
-    def _chat(self, row: Row) -> Chat:
+    def chat(self, row: Row) -> Chat:
         layout, system, reasoning = self._plans.get(names := row.names) or self._plan(row)
         is_flagged = not _FLAGS.isdisjoint(names) and self._is_flagged(row, layout)
         if layout.read is None:
@@ -142,7 +145,7 @@ class _Reading:
                     f"{system} is not read where the conversation has a system message of its own", row
                 )
             messages = with_system(row, messages, system)
-        if row.from_table and len(layout.columns) > 1 and not _teaches(messages[-1]):
+        if row.from_table and len(layout.columns) > 1 and not teaches(messages[-1]):
             raise row.refuse("the answer's cell is empty; fill it or remove the row")  # It may be a footer.
         if messages[0]["role"] == "assistant":
             if all(message["role"] != "user" for message in messages):
@@ -197,6 +200,6 @@ class _Reading:
         self._firsts.setdefault(oddity, row.origin)
 
 
-def _teaches(message: Message) -> bool:
+def teaches(message: Message) -> bool:
     says_something = message["content"].strip() or message.get("tool_calls")
     return bool(message["role"] == "assistant" and message.get("train", True) and says_something)

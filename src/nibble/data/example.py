@@ -20,6 +20,11 @@ class Example:
     """For a turn that branches off the example before it: how many tokens they have in common."""
 
     @property
+    def tokens(self) -> int:
+        """As a log counts them."""
+        return len(self.prompt) + len(self.completion) - self.shared
+
+    @property
     def trained(self) -> int:
         return len(self.completion) if self.mask is None else sum(self.mask)
 

@@ -17,6 +17,11 @@ _LEAD = re.compile(r" with access to the following functions\. Use them if requi
 _SCHEMA = re.compile(r'\{\s*"name"')
 
 
+def is_transcript(text: str) -> bool:
+    """In HH's form, which begins with the user."""
+    return bool((first := _HH.match(text)) and first[1] == "Human")
+
+
 def read_transcript(row: Row, column: str) -> list[Message]:
     text = as_text(row, row.get(column), column)
     before, *turns = (_HH if _HH.match(text) else _GLAIVE).split(text)

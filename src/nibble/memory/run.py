@@ -10,6 +10,7 @@ from nibble.memory import fit
 from nibble.memory.planner import GB, plan
 from nibble.memory.setup import Setup, read_setup
 from nibble.model.context import KEYS_WORTH_RECOMPUTING
+from nibble.train.dpo.settings import DpoSettings
 from nibble.train.run.disk import require_disk
 from nibble.train.run.job import Job
 from nibble.train.settings import RlSettings, TrainSettings
@@ -29,6 +30,7 @@ class RunPlan:
             setup = replace(setup, sequence_tokens=KEYS_WORTH_RECOMPUTING)
         self._job, self._ranks, self.room = job, ranks, fit.room_here(device, ranks)
         setup = _with_lora_of(setup, job.adapter) if job.adapter else setup
+        self.room -= _held_beside(job, setup)
         self._setup = fit.with_micro_batch_chosen(setup, self.room)
         self._layers: dict[int, int] = {}
         self.lora, self.micro_batch_tokens = setup.settings.lora, self._setup.tokens
@@ -78,12 +80,17 @@ class RunPlan:
             return
         holder = "each GPU" if setup.device == "cuda" else "this machine"
         remedy = fit.advice(setup, self._ranks, self.room, new_adapter=self._job.adapter is None)
-        if setup.tokens > self.micro_batch_tokens:
-            remedy = f"up to {self._longest():,} tokens fit, which is the limit if max_length is left unset"
+        if setup.tokens > self.micro_batch_tokens and (longest := self._longest()):
+            remedy = f"up to {longest:,} tokens fit, which is the limit if max_length is left unset"
         raise Refusal(
             f"{what} needs {peak / GB:.3g} GB a rank, and {holder} has room for {self.room / GB:.3g}; "
             + remedy
         )
+
+
+def _held_beside(job: Job, setup: Setup) -> int:
+    """What a run holds that SFT does not: the adapter that is DPO's reference."""
+    return plan(setup).gradients if isinstance(setup.settings, DpoSettings) and job.adapter else 0
 
 
 def _with_lora_of(setup: Setup, adapter: Path) -> Setup:

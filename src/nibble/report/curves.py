@@ -21,6 +21,11 @@ LOOKS = list(
 OUTCOMES = {
     "rl": {"reward_mean": "reward", "held_out_reward": "held-out reward"},
     "sft": {"loss": "loss (nats a token)", "held_out_loss": "held-out loss"},
+    "dpo": {
+        **{"loss": "loss", "held_out_loss": "held-out loss", "accuracy": "share of pairs ranked right"},
+        **{"held_out_accuracy": "held-out share ranked right", "margin": "reward margin"},
+        **{"chosen_reward": "reward of the chosen", "rejected_reward": "reward of the rejected"},
+    },
 }
 HEALTH = {
     "entropy": "entropy (nats a token)",

@@ -17,7 +17,7 @@ class Record(BaseModel):
 
 
 class RunRecord(Record):
-    kind: Literal["sft", "rl"]
+    kind: Literal["sft", "rl", "dpo"]
     seed: int | None = None
     model: str | None = None
     adapter: str | None = None

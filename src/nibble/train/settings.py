@@ -23,7 +23,7 @@ Count = Annotated[int, Field(ge=1, le=2**24)]
 
 class TrainSettings(RowSettings, TrackerSettings):
     steps: PositiveInt = 100
-    """The step to train up to. With neither this nor `epochs`, SFT makes one pass over its data."""
+    """The step to train up to. With neither this nor `epochs`, all but RL make one pass over the data."""
     epochs: Annotated[float, Field(gt=0, le=2**24)] | None = None
     """Passes over the rows that are trained on, in place of `steps`. It may be a fraction. A step takes
     `batch_size` chats or `groups` prompts, and those that dynamic sampling adds are not counted. If `steps`
@@ -73,15 +73,19 @@ class TrainSettings(RowSettings, TrackerSettings):
         return self.lr * min(warm, 1 - (step - 1) / self.steps if self.decay == "linear" else 1.0)
 
 
-class SftSettings(TrainSettings):
+class BatchSettings(TrainSettings):
     batch_size: Count = 16
-    """The chats in a step."""
+    """The rows in a step: chats, pairs or prompts."""
 
     def in_one_pass(self) -> Self:
         """Unless the run's length was set."""
         return (
             self if self.model_fields_set & {"steps", "epochs"} else self.model_copy(update={"epochs": 1.0})
         )
+
+
+class SftSettings(BatchSettings):
+    pass
 
 
 class RlSettings(TrainSettings, TaskSettings):

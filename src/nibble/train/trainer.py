@@ -31,7 +31,7 @@ class Trainer:
 
     def accumulate(self, units: Sequence[Unit], share: Share) -> list[float]:
         """For a loss that is a sum over units. It takes one pass, with gradients where they are enabled."""
-        return self.budget.attempt(lambda: summed(self.model, self._batches(units), share)).tolist()
+        return self.budget.attempt(lambda: summed(self.model, self._batches(units), share)).view(-1).tolist()
 
     def forward_backward(self, units: Sequence[Unit], slopes: Slopes, temperature: float = 1.0) -> float:
         """For any loss. Over several micro-batches, a pass without gradients comes first."""

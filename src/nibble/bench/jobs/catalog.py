@@ -59,6 +59,14 @@ class Files:
         )
         return ["sft", self._data("chats.jsonl", chats)]
 
+    def dpo(self, lengths: Iterable[int]) -> list[str]:
+        """Each side of a pair is as one of SFT's chats."""
+        chance, parts = random.Random(0), {"prompt": 1, "chosen": 3, "rejected": 3}
+        pairs = (
+            {name: self._text(tokens * n // 4, chance) for name, n in parts.items()} for tokens in lengths
+        )
+        return ["dpo", self._data("pairs.jsonl", pairs)]
+
     def rl(self) -> list[str]:
         chance = random.Random(1)
         prompts = ({"prompt": self._text(254, chance)} for _ in range(128))
@@ -91,6 +99,7 @@ JOBS: dict[str, Callable[[Files], list[str]]] = {
     "sft-defaults": lambda files: files.sft(_short_chats()) + _set(steps=8),
     "rl-defaults": lambda files: files.rl() + _set(steps=4),
     "sft-1k": lambda files: files.sft([1020] * 168),
+    "dpo-1k": lambda files: files.dpo([1020] * 84) + _set(batch_size=8),
     "sft-saving": lambda files: files.sft([1020] * 168) + _set(steps=30, save_seconds=5),
     "sft-32k": lambda files: files.sft([32_000] * 3) + _set(batch_size=1),
     "rl-headline": lambda files: (

@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import math
 import time
 import traceback
 from collections.abc import Callable, Mapping
@@ -20,7 +21,7 @@ from nibble.system.terminal import unbreakable_output
 from nibble.train.budget import Budget, Plan, is_out_of_memory
 from nibble.train.optimizer import Optimizer
 from nibble.train.run import ownership, state
-from nibble.train.run.identity import REWARD, Changes, Identity
+from nibble.train.run.identity import OF_THE_LOSS, REWARD, Changes, Identity
 from nibble.train.run.job import Job
 from nibble.train.run.log import costs, summary
 from nibble.train.run.records import FORMAT_VERSION, Records
@@ -30,6 +31,7 @@ from nibble.train.run.skips import Skips
 from nibble.train.run.stopping import StopRequest, leave_ranks
 from nibble.train.run.trackers import Tracker, numbers, open_trackers
 from nibble.train.settings import TrainSettings
+from nibble.train.trainer import Trainer
 
 __all__ = ["FORMAT_VERSION", "Inputs", "Run"]
 
@@ -62,6 +64,7 @@ class Run:
         self.settings = settings.model_copy(update={"lora": model.lora})
         self.optimizer, self._plan = Optimizer(model, settings), plan
         self.budget = Budget(self.optimizer, plan)
+        self.trainer = Trainer(self.optimizer, self.budget)
         self.counters: dict[str, Any] = {}
         """Saved and restored. They must be such as JSON can hold."""
         self.samples, self.step = Samples(job.out, self.counters), 0
@@ -167,6 +170,9 @@ class Run:
         self._counters_before = json.dumps(self.counters)
         try:
             metrics = dict(take_step(self.step + 1))
+            least = self.counters.get("best", {}).get("held_out_loss", math.inf)
+            if (loss := metrics.get("held_out_loss", math.inf)) < least:
+                self.keep_best({"step": self.step + 1, "held_out_loss": loss})
             self._counters_before = None
         except BaseException as error:
             self._fail(error)
@@ -250,6 +256,8 @@ class Run:
             self.counters.setdefault("changes", []).append(change)
             self._say(f"From here on, {name} is {new!r}. It was {old!r}.")
         self.counters.pop("ahead", None)  # Samples that were drawn ahead, under the earlier settings.
+        if changes.keys() & OF_THE_LOSS:  # Earlier held-out losses are no longer comparable.
+            self.counters.pop("best", None)
         if REWARD in changes:  # What the earlier reward chose and measured says nothing now.
             self.keep_best({"step": self.step + 1, "reward_mean": None, "held_out": False})
             self.counters["before"] = None

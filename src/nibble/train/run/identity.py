@@ -35,6 +35,7 @@ FIXED = (
     *("command", "seed", "lora", "batch_size", "group_size", "mario", ROWS),
     *(RowSettings.model_fields.keys() - {"max_length"}),
 )
+OF_THE_LOSS = {"beta", "loss_type", "sft_weight"}
 READER = "the version of the data's reader"
 REWARD = "the reward's content"
 DATA = "the data's content"

@@ -1,0 +1,74 @@
+"""DPO: make each chosen answer likelier than its rejected one, as against the model at the start."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from nibble.checkpoint import locate
+from nibble.checkpoint.folder import CONFIG, read_json
+from nibble.data.pairs import Pair
+from nibble.data.shelf import Shelf
+from nibble.model.families import read_architecture
+from nibble.model.load import load_model
+from nibble.model.other_loras import Loras, frozen_copy, scoring_with
+from nibble.train.batches import MicroBatch
+from nibble.train.budget import Plan
+from nibble.train.dpo import objective
+from nibble.train.dpo.data import DpoData, Sides
+from nibble.train.dpo.settings import DpoSettings
+from nibble.train.run.folder import Inputs, Run
+from nibble.train.run.job import Job
+from nibble.train.run.ownership import require_own
+from nibble.train.steps import batch_step
+from nibble.train.template import training_template
+from nibble.train.trainer import Trainer, trained_tokens
+
+
+def train_dpo(job: Job, pairs: Shelf[Pair], settings: DpoSettings, plan: Plan | None = None) -> None:
+    require_own(job, "dpo", has_best=False, keeps_adapters=bool(settings.keep_every))
+    template = training_template(folder := locate(job.model), settings)
+    positions = read_architecture(read_json(folder / CONFIG)).max_positions
+    data = DpoData(pairs, template, settings, positions, plan.longest if plan else None)
+    settings = settings.in_one_pass().lasting(len(data.pairs), settings.batch_size)
+    require_own(job, "dpo", has_best := bool(data.held_out))
+    if plan:
+        plan.require_room(settings, data.longest)
+    model = load_model(job.model, job.adapter, settings.model, settings.lora, settings.seed)
+    reference = frozen_copy(model) if job.adapter else {}  # Before a saved state is read.
+    inputs = Inputs({"the data": data.digest}, len(data.pairs), template)
+    with Run("dpo", job, settings, model, inputs, plan, has_best) as run:
+        measure = partial(preference_loss, run.trainer, reference, settings)
+        run.train(partial(batch_step, run.trainer, settings, data.pairs, data.held_out, measure))
+
+
+def preference_loss(
+    trainer: Trainer, reference: Loras, settings: DpoSettings, pairs: Sequence[Sides], step: int = 0
+) -> dict[str, float]:
+    """The mean over the pairs, with its figures. Where gradients are enabled, it accumulates them too."""
+    model, lengths = trainer.model, [trained_tokens(side) for pair in pairs for side in pair]
+    places = {offset: number for number, offset in enumerate(accumulate(lengths, initial=0))}
+    lengths_S, chosen_tokens = torch.tensor(lengths, device=model.ranks.device), sum(lengths[::2])
+
+    def share(batch: MicroBatch) -> Tensor:
+        own = slice(places[batch.span.start], places[batch.span.stop])
+
+        def by_answer(values_N: Tensor) -> Tensor:
+            """A rank with no pair must still go backward through the model."""
+            sums = [part.sum() for part in values_N.split(lengths[own])] if lengths[own] else []
+            return (torch.stack(sums) if sums else values_N).view(-1, 2)
+
+        with scoring_with(model, reference):
+            reference_N = batch.score(entropy=False).logprobs
+        logprobs_N = batch.score(entropy=False).logprobs
+        log_ratios_P2 = by_answer(logprobs_N - reference_N)
+        loss = objective.pair_losses(log_ratios_P2, lengths_S[own].view(-1, 2), settings).sum() / len(pairs)
+        if settings.sft_weight:
+            loss = loss - settings.sft_weight * by_answer(logprobs_N)[:, 0].sum() / chosen_tokens
+        return torch.cat((loss[None], objective.reward_figures(log_ratios_P2, settings.beta) / len(pairs)))
+
+    units = [pair.examples for pair in pairs]
+    figures = dict(zip(objective.FIGURES, trainer.accumulate(units, share), strict=True))
+    return figures | {"tokens": sum(example.tokens for unit in units for example in unit)}
