@@ -25,8 +25,14 @@ from nibble.sampling.settings import Cuts
 from nibble.sampling.sglang.settings import ServeSettings, SglangSettings
 from nibble.settings import Settings
 from nibble.tasks.settings import TaskSettings
-from nibble.train.dpo.settings import DpoSettings
-from nibble.train.settings import BatchSettings, RlSettings, SftSettings, TrainSettings
+from nibble.train.settings import (
+    BatchSettings,
+    DistillSettings,
+    DpoSettings,
+    RlSettings,
+    SftSettings,
+    TrainSettings,
+)
 from nibble.train.tracker_settings import TrackerSettings
 
 # A title, what goes before each name, and the classes whose own fields it lists.
@@ -34,6 +40,7 @@ SECTIONS: dict[str, tuple[str, list[type[Settings]]]] = {
     "SFT and RL": ("", [TrainSettings, RowSettings, TrackerSettings]),
     "SFT": ("", [BatchSettings, SftSettings]),
     "DPO": ("", [DpoSettings]),
+    "Distillation": ("", [DistillSettings]),
     "RL": ("", [RlSettings, TaskSettings, experiment.RlCommandSettings]),
     "The template": ("", [TemplateSettings]),
     "The LoRA": ("lora.", [LoraSettings]),

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from nibble.errors import Refusal
 
 if TYPE_CHECKING:
-    from nibble.api import dpo, evaluate, export, generate, load, quantize, rl, sft
+    from nibble.api import distill, dpo, evaluate, export, generate, load, quantize, rl, sft
 
-__all__ = ["Refusal", "dpo", "evaluate", "export", "generate", "load", "quantize", "rl", "sft"]
+__all__ = ["Refusal", "distill", "dpo", "evaluate", "export", "generate", "load", "quantize", "rl", "sft"]
 
 
 def __getattr__(name: str) -> Any:

@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, nullcontext
 from functools import partial
+from os.path import expanduser
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nibble.api.checkpoints import export, quantize
 from nibble.api.eval_settings import EvalSettings
 from nibble.api.generation import GenerateSettings, Sample, answer, read_conversations
-from nibble.api.launch import launch_dpo, launch_rl, launch_sft
+from nibble.api.launch import launch_distill, launch_dpo, launch_rl, launch_sft
 from nibble.api.load_settings import LoadSettings
 from nibble.api.places import Place, as_name, as_path
 from nibble.api.tasks import Factory, Given, Rewards, describe, open_task
@@ -19,15 +20,15 @@ from nibble.data.sources import open_evaluation, open_source
 from nibble.errors import Refusal
 from nibble.experiment.settings import RlCommandSettings
 from nibble.system.progress import timed
-from nibble.train.dpo.settings import DpoSettings
+from nibble.train.distill.data import open_rows
 from nibble.train.run.job import Job
 from nibble.train.run.stored import as_begun
-from nibble.train.settings import SftSettings
+from nibble.train.settings import DistillSettings, DpoSettings, SftSettings
 
 if TYPE_CHECKING:
     from nibble.api.model import Model
 
-__all__ = ["dpo", "evaluate", "export", "generate", "load", "quantize", "rl", "sft"]
+__all__ = ["distill", "dpo", "evaluate", "export", "generate", "load", "quantize", "rl", "sft"]
 
 Data = Place | Iterable[Mapping[str, Any]]
 """A file, a Hub name, a list of rows or a `datasets.Dataset`."""
@@ -82,6 +83,30 @@ def dpo(
     parsed = parsed if fresh else as_begun(parsed, "dpo", job.out)
     with timed("dpo"):
         launch_dpo(job, open_pairs(rows, job.eval_data, parsed.columns), parsed)
+    return job.out / "adapter"
+
+
+def distill(
+    base: Place,
+    teacher: Place,
+    data: Data,
+    out: Place,
+    *,
+    eval_data: Data | None = None,
+    adapter: Place | None = None,
+    fresh: bool = False,
+    **settings: Any,
+) -> Path:
+    """Trains a LoRA to say what `teacher` would, and returns the adapter's folder.
+
+    The teacher is a model, an adapter of `base`, or the URL of a server. `data` holds prompts or chats.
+    """
+    sources = {"data": (rows := open_source(data)), "eval_data": open_evaluation(eval_data)}
+    job = _job(base, out, adapter, fresh, teacher=expanduser(as_name("teacher", teacher)), **sources)  # noqa: PTH111
+    parsed = DistillSettings.parse(settings)
+    parsed = parsed if fresh else as_begun(parsed, "distill", job.out)
+    with timed("distill"):
+        launch_distill(job, *open_rows(rows, job.eval_data, parsed))
     return job.out / "adapter"
 
 

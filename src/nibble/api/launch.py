@@ -15,11 +15,10 @@ from nibble.system.progress import activity, notice
 from nibble.system.records import holds_record, require_replaceable, write_record
 from nibble.tasks import Task
 from nibble.tasks.environment import EpisodicTask
-from nibble.train.dpo.settings import DpoSettings
 from nibble.train.run.job import Job
 from nibble.train.run.stored import given
 from nibble.train.run.trackers import require_trackers
-from nibble.train.settings import SftSettings, TrainSettings
+from nibble.train.settings import DistillSettings, DpoSettings, SftSettings, TrainSettings
 
 if TYPE_CHECKING:
     from nibble.memory.run import RunPlan
@@ -39,6 +38,16 @@ def launch_dpo(job: Job, pairs: Shelf[Pair], settings: DpoSettings) -> None:
         from nibble.train.dpo.loop import train_dpo
 
     train_dpo(job, pairs, settings, memory)
+
+
+def launch_distill(job: Job, rows: Shelf[Any], settings: DistillSettings) -> None:
+    if job.teacher and job.out.resolve() in Path(job.teacher).resolve().parents:
+        raise Refusal(f"the run would overwrite its teacher, {job.teacher}; choose another --out")
+    job, settings, memory = _planned(job, settings)
+    with activity("starting torch and Megatron"):
+        from nibble.train.distill.loop import train_distill
+
+    train_distill(job, rows, settings, memory)
 
 
 def launch_rl(

@@ -1,4 +1,4 @@
-"""`nibble base`, `sft`, `dpo`, `rl` and `generate`. Each checks what it can before it imports torch."""
+"""`nibble base`, `sft`, `dpo`, `distill`, `rl` and `generate`. Each checks what it can before torch loads."""
 
 import json
 import os
@@ -163,9 +163,9 @@ def dpo(
     from nibble.api.launch import is_first_rank, launch_dpo
     from nibble.data.pairs import open_pairs
     from nibble.data.sources import open_evaluation, open_source
-    from nibble.train.dpo.settings import DpoSettings
     from nibble.train.run.job import Job
     from nibble.train.run.stored import as_begun
+    from nibble.train.settings import DpoSettings
 
     settings = DpoSettings.load(config, overrides or (), steps=steps, seed=seed)
     settings = as_begun(settings, "dpo", out, gpus=gpus) if out and not fresh else settings
@@ -184,6 +184,47 @@ def dpo(
         raise Refusal("give --out, the folder to write")
     start_ranks(gpus)
     launch_dpo(Job(model, out, adapter, fresh, data=rows, eval_data=eval_rows), pairs, settings)
+    if is_first_rank():
+        print(f"Wrote {out / 'adapter'}")
+
+
+@commands.command()
+@training_job
+def distill(
+    model: Model,
+    teacher: Annotated[
+        str,
+        typer.Option(
+            metavar="MODEL|ADAPTER|URL",
+            help="A model with the same tokenizer, an adapter of --model, or an OpenAI-compatible server.",
+        ),
+    ],
+    data: Annotated[str, typer.Option(metavar=DATA, help="Prompts for the student to answer, or chats.")],
+    out: Annotated[Path, typer.Option(help=OUT_HELP)],
+    eval_data: EvalData = None,
+    adapter: Adapter = None,
+    steps: Steps = None,
+    seed: Seed = None,
+    config: Config = None,
+    overrides: Overrides = None,
+    fresh: Fresh = False,
+    gpus: Gpus = 1,
+) -> None:
+    """Train a LoRA to say what a teacher would."""
+    from nibble.api.launch import is_first_rank, launch_distill
+    from nibble.data.sources import open_evaluation, open_source
+    from nibble.train.distill.data import open_rows
+    from nibble.train.run.job import Job
+    from nibble.train.run.stored import as_begun
+    from nibble.train.settings import DistillSettings
+
+    settings = DistillSettings.load(config, overrides or (), steps=steps, seed=seed)
+    settings = settings if fresh else as_begun(settings, "distill", out, gpus=gpus)
+    rows, eval_rows = open_source(data), open_evaluation(eval_data)
+    opened, settings = open_rows(rows, eval_rows, settings)
+    start_ranks(gpus)
+    job = Job(model, out, adapter, fresh, data=rows, eval_data=eval_rows, teacher=teacher)
+    launch_distill(job, opened, settings)
     if is_first_rank():
         print(f"Wrote {out / 'adapter'}")
 

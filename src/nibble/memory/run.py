@@ -10,12 +10,15 @@ from nibble.memory import fit
 from nibble.memory.planner import GB, plan
 from nibble.memory.setup import Setup, read_setup
 from nibble.model.context import KEYS_WORTH_RECOMPUTING
-from nibble.train.dpo.settings import DpoSettings
+from nibble.model.language_model import LOGITS_A_CHUNK
+from nibble.model.settings import LoraSettings
+from nibble.train.distill.teacher import kind_of
 from nibble.train.run.disk import require_disk
 from nibble.train.run.job import Job
-from nibble.train.settings import RlSettings, TrainSettings
+from nibble.train.settings import DistillSettings, DpoSettings, RlSettings, TrainSettings
 
 LENGTH_STEP = 256
+COPIES_FOR_A_KL = 5
 
 
 class RunPlan:
@@ -23,14 +26,15 @@ class RunPlan:
 
     def __init__(self, job: Job, settings: TrainSettings, ranks: int | None = None) -> None:
         ranks = ranks or int(os.environ.get("WORLD_SIZE", 1))
-        setup = read_setup(job.model, settings, settings.micro_batch_tokens)
+        setup = read_setup(job.model, _as_planned(settings), settings.micro_batch_tokens)
         device, prompt_tokens = fit.choose_device(settings.model), None if job.sampler else 0
         setup = replace(setup, device=device, prompt_tokens=prompt_tokens, least_cache=True)
         if device == "cuda":  # These are the sequences of which a micro-batch keeps the most.
             setup = replace(setup, sequence_tokens=KEYS_WORTH_RECOMPUTING)
         self._job, self._ranks, self.room = job, ranks, fit.room_here(device, ranks)
         setup = _with_lora_of(setup, job.adapter) if job.adapter else setup
-        self.room -= _held_beside(job, setup)
+        self._beside = _held_beside(job, setup)
+        self.room -= self._beside
         self._setup = fit.with_micro_batch_chosen(setup, self.room)
         self._layers: dict[int, int] = {}
         self.lora, self.micro_batch_tokens = setup.settings.lora, self._setup.tokens
@@ -82,15 +86,35 @@ class RunPlan:
         remedy = fit.advice(setup, self._ranks, self.room, new_adapter=self._job.adapter is None)
         if setup.tokens > self.micro_batch_tokens and (longest := self._longest()):
             remedy = f"up to {longest:,} tokens fit, which is the limit if max_length is left unset"
+        teacher = f", of which the teacher takes {self._beside / GB:.3g}" if self._job.teacher else ""
         raise Refusal(
-            f"{what} needs {peak / GB:.3g} GB a rank, and {holder} has room for {self.room / GB:.3g}; "
-            + remedy
+            f"{what} needs {(peak + self._beside) / GB:.3g} GB a rank{teacher}, and {holder} has room for "
+            f"{(self.room + self._beside) / GB:.3g}; {remedy}"
         )
 
 
 def _held_beside(job: Job, setup: Setup) -> int:
-    """What a run holds that SFT does not: the adapter that is DPO's reference."""
-    return plan(setup).gradients if isinstance(setup.settings, DpoSettings) and job.adapter else 0
+    """What a run holds that SFT does not: the adapter that is DPO's reference, or a local teacher."""
+    if isinstance(setup.settings, DpoSettings):
+        return plan(setup).gradients if job.adapter else 0
+    if not job.teacher or (kind := kind_of(job.teacher, job.model)) == "server":
+        return 0
+    logits = min(setup.tokens * setup.architecture.vocabulary, LOGITS_A_CHUNK) * 4 * COPIES_FOR_A_KL
+    if kind == "model":
+        settings = setup.settings.model_copy(update={"lora": LoraSettings()})
+        teacher = replace(read_setup(job.teacher, settings, setup.tokens), device=setup.device)
+        whole = plan(fit.with_most_recompute(teacher))
+        return logits + whole.weights + whole.buffers
+    return logits + (plan(_with_lora_of(setup, Path(job.teacher))).gradients if kind == "adapter" else 0)
+
+
+def _as_planned(settings: TrainSettings) -> TrainSettings:
+    """Distillation on the student's samples needs what RL does, without the copies of the weights."""
+    if not (isinstance(settings, DistillSettings) and settings.on_policy):
+        return settings
+    shared = {name: value for name, value in settings if name in RlSettings.model_fields}
+    sizes = {"groups": settings.batch_size, "group_size": settings.samples, "max_step_kl": None}
+    return RlSettings.model_construct(settings.model_fields_set & shared.keys(), **shared, **sizes)
 
 
 def _with_lora_of(setup: Setup, adapter: Path) -> Setup:

@@ -21,6 +21,7 @@ LOOKS = list(
 OUTCOMES = {
     "rl": {"reward_mean": "reward", "held_out_reward": "held-out reward"},
     "sft": {"loss": "loss (nats a token)", "held_out_loss": "held-out loss"},
+    "distill": {"loss": "distance from the teacher (nats a token)", "held_out_loss": "held-out distance"},
     "dpo": {
         **{"loss": "loss", "held_out_loss": "held-out loss", "accuracy": "share of pairs ranked right"},
         **{"held_out_accuracy": "held-out share ranked right", "margin": "reward margin"},

@@ -135,6 +135,7 @@ def _failures(run: RunLog) -> dict[str, str]:
 def _made_of(run: RunLog) -> dict[str, str]:
     record = run.record
     inputs = record.model_dump(include={"model", "adapter", "data", "reward", "commit"})
+    inputs |= {"teacher": record.teacher} if record.teacher else {}
     values = inputs | {f"{name}'s digest": digest for name, digest in record.digests.items()}
     values |= dict(flatten(record.settings))
     return {k: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for k, v in values.items()}

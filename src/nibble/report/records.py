@@ -17,12 +17,13 @@ class Record(BaseModel):
 
 
 class RunRecord(Record):
-    kind: Literal["sft", "rl", "dpo"]
+    kind: Literal["sft", "rl", "dpo", "distill"]
     seed: int | None = None
     model: str | None = None
     adapter: str | None = None
     data: Any = None
     reward: Any = None
+    teacher: str | None = None
     digests: dict[str, str | None] = {}
     commit: str | None = None
     hardware: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""The settings of `nibble sft` and `rl`."""
+"""The settings of `nibble sft`, `dpo`, `distill` and `rl`."""
 
 import math
 from typing import Annotated, Literal, Self
@@ -86,6 +86,40 @@ class BatchSettings(TrainSettings):
 
 class SftSettings(BatchSettings):
     pass
+
+
+class DpoSettings(BatchSettings):
+    lr: PositiveFloat = 1e-5
+    beta: Annotated[float, Field(gt=0, le=LARGEST)] = 0.1
+    """The scale of the implicit reward. A higher one keeps the model nearer to where it began."""
+    loss_type: Literal["sigmoid", "ipo", "sigmoid_norm"] = "sigmoid"
+    """`sigmoid` is DPO's own. `sigmoid_norm` divides each answer's log-ratio by its length, and so does
+    `ipo`, whose loss is a square."""
+    sft_weight: Annotated[float, Field(ge=0, le=LARGEST)] = 0.0
+    """The weight of SFT's loss on the chosen answers, which is added."""
+
+
+class DistillSettings(BatchSettings):
+    lr: PositiveFloat = 1e-4
+    on_policy: bool | None = None
+    """The student samples an answer to each prompt. If false, the data's own answers are scored. Unset, the
+    first row decides: see docs/guide/distill.md#the-data."""
+    loss_type: Literal["forward_kl", "reverse_kl", "token"] | None = None
+    """`forward_kl` and `reverse_kl` are over the whole vocabulary. `token` needs only the teacher's
+    log-probability of each token. Unset, it is `token` with a server, `reverse_kl` on the student's samples,
+    and `forward_kl` on the data's answers."""
+    samples: Count = 1
+    """The student's answers to each prompt."""
+    max_tokens: PositiveInt = 256
+    """The most in one of them."""
+    temperature: PositiveFloat = 1.0
+    """Of sampling. Both models are scored at 1."""
+    teacher_model: Annotated[str, Field(min_length=1)] | None = None
+    """Its name on the teacher's server. Unset, it is the only one that the server lists."""
+    scratch_gb: Annotated[float, Field(ge=0, le=LARGEST)] = 1.0
+    """On a CPU, hold up to this much of the weights unpacked while sampling. 0 holds none."""
+    engine: EngineSettings = EngineSettings()
+    """The embedded sampler."""
 
 
 class RlSettings(TrainSettings, TaskSettings):

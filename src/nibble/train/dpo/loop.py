@@ -18,10 +18,10 @@ from nibble.train.batches import MicroBatch
 from nibble.train.budget import Plan
 from nibble.train.dpo import objective
 from nibble.train.dpo.data import DpoData, Sides
-from nibble.train.dpo.settings import DpoSettings
 from nibble.train.run.folder import Inputs, Run
 from nibble.train.run.job import Job
 from nibble.train.run.ownership import require_own
+from nibble.train.settings import DpoSettings
 from nibble.train.steps import batch_step
 from nibble.train.template import training_template
 from nibble.train.trainer import Trainer, trained_tokens

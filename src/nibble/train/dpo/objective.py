@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nibble.train.dpo.settings import DpoSettings
+from nibble.train.settings import DpoSettings
 
 FIGURES = ("loss", "accuracy", "margin", "chosen_reward", "rejected_reward")
 

@@ -16,7 +16,7 @@ from nibble.tasks import Prompt, Task
 from nibble.tasks.environment import EpisodicTask
 from nibble.train.fitting import Fitting
 from nibble.train.order import hold_out
-from nibble.train.settings import RlSettings
+from nibble.train.settings import DistillSettings, RlSettings
 
 SHORTEST_CUT = 16  # Characters of a message.
 
@@ -26,13 +26,15 @@ class RlData:
 
     def __init__(
         self,
-        task: Task | EpisodicTask,
+        task: Task | EpisodicTask | Shelf[Prompt],
         template: Template,
-        settings: RlSettings,
+        settings: RlSettings | DistillSettings,
         positions: int,
         memory_limit: int | None = None,
     ) -> None:
-        rows = shelve_prompts(task.prompts, isinstance(task, EpisodicTask))
+        rows = shelve_prompts(
+            task if isinstance(task, Shelf) else task.prompts, isinstance(task, EpisodicTask)
+        )
         limit, places_N = Limit(settings, positions, memory_limit), np.arange(len(rows))
         fitted = FittedPrompts(task, rows, places_N, template, limit, settings.max_tokens)
         trained, held_out = hold_out(rows.keys, rows.held_out, settings)
@@ -49,7 +51,7 @@ class FittedPrompts(Fitting[Prompt, Prompt]):
 
     def __init__(
         self,
-        task: Task | EpisodicTask,
+        task: Task | EpisodicTask | Shelf[Prompt],
         rows: Shelf[Prompt],
         places: ArrayLike,
         template: Template,

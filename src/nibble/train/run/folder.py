@@ -256,8 +256,8 @@ class Run:
             self.counters.setdefault("changes", []).append(change)
             self._say(f"From here on, {name} is {new!r}. It was {old!r}.")
         self.counters.pop("ahead", None)  # Samples that were drawn ahead, under the earlier settings.
-        if changes.keys() & OF_THE_LOSS:  # Earlier held-out losses are no longer comparable.
-            self.counters.pop("best", None)
+        if changes.keys() & OF_THE_LOSS and "held_out_loss" in self.counters.get("best", {}):
+            del self.counters["best"]  # Earlier held-out losses are no longer comparable.
         if REWARD in changes:  # What the earlier reward chose and measured says nothing now.
             self.keep_best({"step": self.step + 1, "reward_mean": None, "held_out": False})
             self.counters["before"] = None

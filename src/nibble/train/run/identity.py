@@ -32,10 +32,10 @@ FREE = (
 ROWS = "the count of rows that fit max_length"
 # The saved tensors, or the run's place in its data, mean nothing under other values of these.
 FIXED = (
-    *("command", "seed", "lora", "batch_size", "group_size", "mario", ROWS),
+    *("command", "seed", "lora", "batch_size", "group_size", "on_policy", "mario", ROWS),
     *(RowSettings.model_fields.keys() - {"max_length"}),
 )
-OF_THE_LOSS = {"beta", "loss_type", "sft_weight"}
+OF_THE_LOSS = {"beta", "loss_type", "sft_weight", "samples", "max_tokens", "temperature"}
 READER = "the version of the data's reader"
 REWARD = "the reward's content"
 DATA = "the data's content"

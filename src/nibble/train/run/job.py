@@ -22,3 +22,5 @@ class Job:
     """These three name the inputs in run.json."""
     given: tuple[str, ...] = ()
     """The settings that were set, as against those left to a default or to the plan."""
+    teacher: str | None = None
+    """Distillation's: a model, an adapter's folder or a server's URL."""

@@ -38,6 +38,7 @@ class Records:
             "data": job.data and str(job.data),
             "eval_data": job.eval_data and str(job.eval_data),
             "reward": job.reward,
+            **({"teacher": job.teacher} if job.teacher else {}),
             **more,
             **provenance(),
             "given": job.given,
