@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, nullcontext
+from dataclasses import replace
 from functools import partial
 from os.path import expanduser
 from pathlib import Path
@@ -21,7 +22,7 @@ from nibble.errors import Refusal
 from nibble.experiment.settings import RlCommandSettings
 from nibble.system.progress import timed
 from nibble.train.distill.data import open_rows
-from nibble.train.run.job import Job
+from nibble.train.run.job import Callback, Job
 from nibble.train.run.stored import as_begun
 from nibble.train.settings import DistillSettings, DpoSettings, SftSettings
 
@@ -52,11 +53,18 @@ def sft(
     eval_data: Data | None = None,
     adapter: Place | None = None,
     fresh: bool = False,
+    callbacks: Callback | Sequence[Callback] = (),
     **settings: Any,
 ) -> Path:
     """Fine-tunes a LoRA on the chats of `data`, and returns the adapter's folder."""
     job = _job(
-        base, out, adapter, fresh, data=(rows := open_source(data)), eval_data=open_evaluation(eval_data)
+        base,
+        out,
+        adapter,
+        fresh,
+        callbacks,
+        data=(rows := open_source(data)),
+        eval_data=open_evaluation(eval_data),
     )
     parsed = SftSettings.parse(settings)
     parsed = parsed if fresh else as_begun(parsed, "sft", job.out)
@@ -73,11 +81,18 @@ def dpo(
     eval_data: Data | None = None,
     adapter: Place | None = None,
     fresh: bool = False,
+    callbacks: Callback | Sequence[Callback] = (),
     **settings: Any,
 ) -> Path:
     """Trains a LoRA on the preferences of `data`, and returns the adapter's folder."""
     job = _job(
-        base, out, adapter, fresh, data=(rows := open_source(data)), eval_data=open_evaluation(eval_data)
+        base,
+        out,
+        adapter,
+        fresh,
+        callbacks,
+        data=(rows := open_source(data)),
+        eval_data=open_evaluation(eval_data),
     )
     parsed = DpoSettings.parse(settings)
     parsed = parsed if fresh else as_begun(parsed, "dpo", job.out)
@@ -95,6 +110,7 @@ def distill(
     eval_data: Data | None = None,
     adapter: Place | None = None,
     fresh: bool = False,
+    callbacks: Callback | Sequence[Callback] = (),
     **settings: Any,
 ) -> Path:
     """Trains a LoRA to say what `teacher` would, and returns the adapter's folder.
@@ -102,7 +118,9 @@ def distill(
     The teacher is a model, an adapter of `base`, or the URL of a server. `data` holds prompts or chats.
     """
     sources = {"data": (rows := open_source(data)), "eval_data": open_evaluation(eval_data)}
-    job = _job(base, out, adapter, fresh, teacher=expanduser(as_name("teacher", teacher)), **sources)  # noqa: PTH111
+    job = _job(
+        base, out, adapter, fresh, callbacks, teacher=expanduser(as_name("teacher", teacher)), **sources
+    )  # noqa: PTH111
     parsed = DistillSettings.parse(settings)
     parsed = parsed if fresh else as_begun(parsed, "distill", job.out)
     with timed("distill"):
@@ -119,10 +137,12 @@ def rl(
     eval_data: Data | None = None,
     adapter: Place | None = None,
     fresh: bool = False,
+    callbacks: Callback | Sequence[Callback] = (),
     sampler: str | None = None,
     reward_weights: Sequence[float] | None = None,
     tools: Sequence[Given] | None = None,
     environment_factory: Factory = None,
+    loss: Given | None = None,
     **settings: Any,
 ) -> Path:
     """Trains a LoRA by RL, and returns the adapter's folder.
@@ -130,6 +150,8 @@ def rl(
     `reward` is a function, an environment's class, `FILE.py:NAME`, a list of those, `mario` or
     `sighted-mario`. An environment may need neither `reward` nor `data`, but every run needs `out`.
     """
+    if loss is not None:  # A function's name is kept, so that the run is not resumed without it.
+        settings["loss"] = getattr(loss, "__name__", "function") if callable(loss) else loss
     parsed = RlCommandSettings.parse(settings)
     if out is None:
         raise Refusal("give out=, the folder to write; the third argument is the data")
@@ -137,7 +159,14 @@ def rl(
         raise Refusal(f"sampler must be a URL or sglang, not {sampler!r:.60}")
     rows = {"data": None if data is None else open_source(data), "eval_data": open_evaluation(eval_data)}
     job = _job(
-        base, out, adapter, fresh, sampler=sampler, reward=describe(reward, environment_factory), **rows
+        base,
+        out,
+        adapter,
+        fresh,
+        callbacks,
+        sampler=sampler,
+        reward=describe(reward, environment_factory),
+        **rows,
     )
     parsed = parsed if fresh else as_begun(parsed, "rl", job.out)
     task = open_task(
@@ -150,7 +179,7 @@ def rl(
         environment_factory=environment_factory,
     )
     with timed("rl"):
-        launch_rl(job, task, parsed)
+        launch_rl(replace(job, loss=loss) if callable(loss) else job, task, parsed)
     return job.out / "adapter"
 
 
@@ -223,6 +252,12 @@ def generate(
     return groups if logprobs else [[sample.text for sample in group] for group in groups]
 
 
-def _job(base: Place, out: Place, adapter: Place | None, fresh: bool, **others: Any) -> Job:
+def _job(base: Place, out: Place, adapter: Place | None, fresh: bool, callbacks: Any, **others: Any) -> Job:
+    listed = (
+        tuple(callbacks) if isinstance(callbacks, list | tuple) else (callbacks,) * (callbacks is not None)
+    )
+    for callback in listed:
+        if not callable(callback):
+            raise Refusal(f"a callback must be a function of a step's log, not {callback!r:.60}")
     start = as_path("adapter", adapter) if adapter else None
-    return Job(as_name("base", base), as_path("out", out), start, fresh, **others)
+    return Job(as_name("base", base), as_path("out", out), start, fresh, callbacks=listed, **others)

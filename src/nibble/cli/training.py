@@ -250,6 +250,9 @@ def rl(
     sampler: Annotated[
         str | None, typer.Option(metavar="URL|sglang", help="Sample from a running SGLang, or start one.")
     ] = None,
+    loss: Annotated[
+        str | None, typer.Option(metavar="FILE.py:NAME", help="Your own loss of each token.")
+    ] = None,
     states: States = None,
     plan: Annotated[
         Path | None, typer.Option(help="Where Mario's greedy plan goes.  [default: OUT/final_plan.json]")
@@ -263,7 +266,7 @@ def rl(
     from nibble.train.run.job import Job
     from nibble.train.run.stored import as_begun
 
-    settings = RlCommandSettings.load(config, overrides or (), steps=steps, seed=seed)
+    settings = RlCommandSettings.load(config, overrides or (), steps=steps, seed=seed, loss=loss)
     settings = settings if fresh else as_begun(settings, "rl", out, states, gpus)
     rows, eval_rows = None if data is None else open_source(data), open_evaluation(eval_data)
     opened = open_task(task, rows, settings, eval_data=eval_rows, tools=tool)

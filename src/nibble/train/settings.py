@@ -170,6 +170,9 @@ class RlSettings(TrainSettings, TaskSettings):
     `sequence`."""
     surrogate: Literal["ppo", "cispo"] = "ppo"
     """`ppo` drops the gradient of a clipped token. `cispo` keeps it, and caps its weight."""
+    loss: Annotated[str, Field(min_length=1)] | None = None
+    """`FILE.py:NAME` of a function that takes the surrogate's place. See
+    docs/reference/training.md#a-loss-of-your-own."""
     entropy_bonus: NonNegativeFloat = 0.0
     """The weight of the tokens' entropy in the objective."""
     kl_coefficient: NonNegativeFloat = 0.0

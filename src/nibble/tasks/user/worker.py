@@ -63,7 +63,7 @@ def serve() -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         named = connection.recv()
         sys.argv = [str(named.file)]
-        if isinstance(code := _load(named), Failure):
+        if isinstance(code := load_named(named), Failure):
             connection.send(code)
             return
         function = RewardFunction(code, named.file)
@@ -81,7 +81,7 @@ def serve() -> None:
 
 def _open_host(duty: Duty, runner: Runner, file: Path) -> Host | Failure:
     cast = duty.cast or Cast()
-    environment, tools = cast.environment and _load(cast.environment), list(map(_load, cast.tools))
+    environment, tools = cast.environment and load_named(cast.environment), list(map(load_named, cast.tools))
     if failure := next((code for code in (environment, *tools) if isinstance(code, Failure)), None):
         return failure
     return EpisodeHost(replace(cast, environment=environment, tools=tools), runner, duty.seconds, file)
@@ -102,7 +102,7 @@ def _answer(host: Host, connection: Connection) -> None:
             connection.send((key, replace(reply, instance=None) if isinstance(reply, Ending) else reply))
 
 
-def _load(named: Named) -> Any:
+def load_named(named: Named) -> Any:
     """Or a Failure."""
     file, name, source = named
     try:

@@ -91,7 +91,7 @@ class Journal:
 
     def close(self) -> dict[str, Any]:
         """Writes evaluation.json and the best adapter."""
-        player, steps = self._player, self._settings.steps
+        player, steps = self._player, self._run.step
         self._tell_the_task(steps)
         if (after := evaluate(player)) and after["held_out"]:
             self._best.consider(steps + 1, after["reward_mean"], is_held_out=True)

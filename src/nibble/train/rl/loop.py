@@ -17,6 +17,7 @@ from nibble.train.rl import lag
 from nibble.train.rl.best import Best
 from nibble.train.rl.groups import Player
 from nibble.train.rl.journal import Journal
+from nibble.train.rl.own_loss import OwnLoss
 from nibble.train.rl.prompts import RlData
 from nibble.train.rl.sampling import open_sampler
 from nibble.train.rl.update import Policy
@@ -31,6 +32,7 @@ def train_rl(
     job: Job, task: Task | EpisodicTask, settings: RlSettings, plan: Plan | None = None
 ) -> dict[str, Any]:
     """Returns what it writes to evaluation.json."""
+    loss = OwnLoss(given) if (given := job.loss or settings.loss) else None
     template = training_template(folder := locate(job.model), settings)
     if isinstance(task, EpisodicTask):
         _check_episodic(task, template, settings)
@@ -42,9 +44,10 @@ def train_rl(
         plan.require_room(settings, data.longest)
     model = load_model(job.model, job.adapter, settings.model, settings.lora, settings.seed)
     digests = {"the data": data.digest, "the reward": digest(task.source_digest)}
+    digests |= {"the loss": digest(loss.digest)} if loss else {}
     inputs = Inputs(digests, len(data.prompts), template, data.is_plain)
     run = Run("rl", job, settings, model, inputs, plan)
-    policy = Policy(model, run.optimizer, settings, run.budget)
+    policy = Policy(model, run.optimizer, settings, run.budget, loss)
     with run, open_sampler(job, model, run.optimizer, settings) as sampler, closing(task):
         sampler.publish(run.step)
         bounded = settings.model_copy(update={"max_length": data.longest})

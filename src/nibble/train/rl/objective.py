@@ -6,7 +6,7 @@ They are GRPO (Shao et al., 2024), DAPO (Yu et al., 2025), Dr. GRPO (Liu et al.,
 G counts a group's samples, S a step's samples, and N their tokens laid end to end.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -31,10 +31,16 @@ class Tokens(NamedTuple):
     """The mean of `logprobs - old_logprobs` over each token's whole episode, wherever the rest of it is."""
 
 
-def loss_terms(tokens: Tokens, settings: RlSettings) -> dict[str, Tensor]:
+Surrogate = Callable[[Tokens, Tensor], Tensor]
+"""From tokens and their ratios to each one's loss."""
+
+
+def loss_terms(tokens: Tokens, settings: RlSettings, own: Surrogate | None = None) -> dict[str, Tensor]:
     """Their sum is the loss."""
     ratios_N, high = ratios(tokens, settings), settings.clip_high
-    if settings.surrogate == "cispo":
+    if own:
+        surrogate_N = own(tokens, ratios_N)
+    elif settings.surrogate == "cispo":
         surrogate_N = capped_policy_loss(tokens.logprobs, ratios_N, tokens.advantages, high)
     else:
         surrogate_N = clipped_policy_loss(ratios_N, tokens.advantages, settings.clip_low, high)

@@ -15,17 +15,23 @@ from nibble.train.optimizer import Optimizer
 from nibble.train.rl import objective
 from nibble.train.rl.experience import Experience
 from nibble.train.rl.guard import shrink_update
+from nibble.train.rl.own_loss import OwnLoss
 from nibble.train.rl.trajectory import Group
 from nibble.train.settings import RlSettings
 
 
 class Policy:
     def __init__(
-        self, model: LanguageModel, optimizer: Optimizer, settings: RlSettings, budget: Budget | None = None
+        self,
+        model: LanguageModel,
+        optimizer: Optimizer,
+        settings: RlSettings,
+        budget: Budget | None = None,
+        loss: OwnLoss | None = None,
     ) -> None:
         self.model, self.optimizer, self.settings = model, optimizer, settings
-        self._budget = budget or Budget(optimizer)
-        self.reference = self.snapshot() if settings.kl_coefficient else []
+        self._budget, self._loss = budget or Budget(optimizer), loss
+        self.reference = self.snapshot() if settings.kl_coefficient or (loss and loss.needs_reference) else []
         """The KL term pulls towards the adapter that the run started from."""
 
     def snapshot(self) -> list[Tensor]:
@@ -48,11 +54,11 @@ class Policy:
 
     def _update(self, step: int, groups: Sequence[Group]) -> dict[str, float]:
         settings, experience = self.settings, Experience(self.model, groups, self.settings, self._budget)
-        if settings.kl_coefficient:
+        if self.reference:
             with self._as_reference():
                 self._budget.attempt(experience.take_reference)
         # With no gradient, a step would only wear down Adam's estimates and make a later one too large.
-        if not (experience.has_advantages or settings.extra_terms):
+        if not (experience.has_advantages or settings.extra_terms or self._loss):
             with torch.no_grad():
                 figures = self._budget.attempt(lambda: self._accumulate(experience, is_first=True))
             return figures | {"grad_norm": 0.0, "policy_grad_norm": 0.0}
@@ -79,7 +85,7 @@ class Policy:
         """The loss with its figures, and where they are enabled, its gradients."""
         sums = torch.zeros(5, device=self.model.ranks.device)
         for tokens in experience.scored(is_first):
-            terms = objective.loss_terms(tokens, self.settings)
+            terms = objective.loss_terms(tokens, self.settings, self._loss)
             loss = torch.stack(list(terms.values())).sum()
             if len(terms) > 1 and self.settings.split_gradients and is_first:
                 self.optimizer.backward_apart(terms)

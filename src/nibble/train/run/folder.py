@@ -1,6 +1,7 @@
 """A training folder while a run owns it: it takes the steps, and logs, saves and restores them."""
 
 import atexit
+import copy
 import json
 import math
 import time
@@ -9,6 +10,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple, NoReturn, Self
 
+import numpy as np
 import torch
 
 from nibble.checkpoint.adapter import trained_template
@@ -131,7 +133,7 @@ class Run:
         settings, last_save = self.settings, time.monotonic()
         with progress(self.kind, settings.steps, self.step) as advance:
             while self.step < settings.steps:
-                advance(note=summary(self._take(take_step)))
+                advance(note=summary(line := self._take(take_step)))
                 self._skips.require_few()
                 # Weights that give no finite loss must not push out the states that led to them.
                 is_sound, pause = self._skips.is_sound, settings.save_seconds
@@ -143,6 +145,9 @@ class Run:
                 stop, due = self.ranks.total(torch.tensor([self._stop.signal, due])).tolist()
                 if stop:
                     self._save_and_stop()
+                if self.job.callbacks and self._call_back(line):
+                    self._say(f"A callback ends the run after step {self.step}.")
+                    break
                 if due:
                     self._save()
                     if not pause:
@@ -187,6 +192,22 @@ class Run:
             for track in self._trackers:
                 track(self.step, numbers(line))
         return line
+
+    def _call_back(self, line: Mapping[str, Any]) -> bool:
+        """Whether one asks to stop. They run on the first rank, and one that fails costs no step."""
+
+        def ask() -> bool:
+            answers = [callback(copy.deepcopy(dict(line))) for callback in self.job.callbacks]
+            return any(answer is True or answer is np.True_ for answer in answers)
+
+        try:
+            return self.ranks.from_first(ask)
+        except Exception:
+            self._save()
+            self.ranks.from_first(self._saves.wait)
+            if not self._saves.has_failed:
+                self._say_how_to_resume()
+            raise
 
     def _is_still_before_step(self) -> bool:
         """Whether a step is under way that has not yet changed a weight."""

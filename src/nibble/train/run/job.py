@@ -1,9 +1,14 @@
 """Where a run's model comes from, and where its results go."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from nibble.data.sources import Source
+
+Callback = Callable[[dict[str, Any]], Any]
+"""It gets each step's line of the log, and ends the run by returning True."""
 
 
 @dataclass(frozen=True)
@@ -24,3 +29,6 @@ class Job:
     """The settings that were set, as against those left to a default or to the plan."""
     teacher: str | None = None
     """Distillation's: a model, an adapter's folder or a server's URL."""
+    callbacks: tuple[Callback, ...] = ()
+    loss: Callable[..., Any] | None = None
+    """RL's, where it was given as the function itself."""
