@@ -5,6 +5,7 @@ import inspect
 import json
 import re
 from functools import reduce
+from itertools import product
 from pathlib import Path
 
 import peft
@@ -13,15 +14,17 @@ from transformers import AutoModelForCausalLM
 
 import nibble
 from nibble.experiment.settings import RlCommandSettings
-from nibble.settings import OTHERS_NAMES
+from nibble.model.settings import LoraSettings
+from nibble.system.trl_names import OTHERS_NAMES
 from nibble.system.yaml_text import parse_yaml
-from nibble.train.settings import SftSettings
+from nibble.train.settings import DpoSettings, SftSettings
 
 trl = pytest.importorskip("trl")
 
 PAGE = (Path(__file__).parents[1] / "docs/guide/trl.md").read_text(encoding="utf-8")
 SFT, RL = (nibble.sft, SftSettings), (nibble.rl, RlCommandSettings)
 OURS = {"SFTTrainer": SFT, "SFTConfig": SFT, "LoraConfig": SFT, "GRPOTrainer": RL, "GRPOConfig": RL}
+OURS["DPOConfig"] = nibble.dpo, DpoSettings
 TABLES = {
     title: [line.strip("| ").split(" |") for line in body.splitlines() if line.startswith("| `")]
     for title, body in re.findall(r"(?ms)^## (.+?)\n(.*?)(?=^## |\Z)", PAGE)
@@ -76,6 +79,16 @@ def test_the_defaults_are_those_of_both_libraries():
 
 def test_the_advice_on_an_unknown_setting_names_real_ones():
     assert all(is_ours("SFTConfig", ours) or is_ours("GRPOConfig", ours) for ours in OTHERS_NAMES.values())
+
+
+@pytest.mark.parametrize("owner", ["SFTConfig", "GRPOConfig", "DPOConfig", "LoraConfig"])
+def test_no_name_of_theirs_is_answered_with_the_nearest_spelling(owner):
+    kinds = [SftSettings, RlCommandSettings, DpoSettings, *[LoraSettings] * (owner == "LoraConfig")]
+    for kind, field in product(kinds, dataclasses.fields(their_class(owner))):
+        if field.name not in kind.model_fields:
+            with pytest.raises(nibble.Refusal) as refusal:
+                kind.parse({field.name: 1})
+            assert not re.search("did you mean|known: ", str(refusal.value))
 
 
 def test_the_ported_script_trains_and_merges(glm, tmp_path, monkeypatch):

@@ -9,34 +9,10 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, mo
 
 from nibble.errors import Refusal
 from nibble.system.text import MOST_NESTING, TOO_DEEP, read_text
+from nibble.system.trl_names import OTHERS_NAMES, RL_ADVICE, answer_to
 from nibble.system.yaml_text import parse_yaml
 
 LONGEST_SETTINGS = 250_000  # Characters.
-# TRL's and PEFT's. The nearest spelling would mislead: `beta` is not `betas`.
-OTHERS_NAMES = {
-    **{"beta": "kl_coefficient", "epsilon": "clip_low", "epsilon_high": "clip_high"},
-    **{"num_generations": "group_size", "num_iterations": "updates", "entropy_coef": "entropy_bonus"},
-    **{"max_completion_length": "max_tokens", "max_new_tokens": "max_tokens", "max_seq_length": "max_length"},
-    **{"mask_truncated_completions": "mask_truncated", "per_device_train_batch_size": "batch_size"},
-    **{"learning_rate": "lr", "lr_scheduler_type": "decay", "adam_beta1": "betas", "adam_beta2": "betas"},
-    **{"max_steps": "steps", "max_grad_norm": "clip_grad", "eval_steps": "evaluate_every"},
-    **{"chat_template_kwargs": "template_options", "chat_template_path": "chat_template"},
-    **{"enable_thinking": "template_options.enable_thinking", "report_to": "trackers"},
-    **{"r": "lora.rank", "lora_r": "lora.rank", "lora_alpha": "lora.alpha", "target_modules": "lora.targets"},
-    **{"gradient_checkpointing": "model.recompute", "num_train_epochs": "epochs"},
-    **{"activation_checkpointing": "model.recompute", "max_tool_calling_iterations": "max_turns"},
-    **{"scale_rewards": "scale_advantages", "importance_sampling_level": "ratio"},
-    **{"peft_config": "lora"},
-}
-# Names that RL has no one setting for.
-RL_ADVICE = {
-    "loss_type": (
-        "dapo is the default, grpo is token_level_loss=false, dr_grpo is fixed_length_loss=true, "
-        "and cispo is surrogate=cispo"
-    ),
-    "samples": "evaluation_samples is how many are evaluated, and group_size how many share a prompt",
-    "reward_funcs": "nibble calls that 'reward'",
-}
 
 
 class Settings(BaseModel):
@@ -61,6 +37,8 @@ class Settings(BaseModel):
             return f"nibble calls that {ours!r}, which does not belong here"
         if "." in key and key.partition(".")[0] in cls.model_fields:
             return "only --set takes dots, so nest it as {}: {{{}: ...}}".format(*key.split(".", 1))
+        if answer := answer_to(key):
+            return answer
         close = difflib.get_close_matches(key, cls.model_fields, n=1)
         return f"did you mean {close[0]!r}?" if close else "known: " + ", ".join(cls.model_fields)
 

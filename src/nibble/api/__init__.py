@@ -118,9 +118,8 @@ def distill(
     The teacher is a model, an adapter of `base`, or the URL of a server. `data` holds prompts or chats.
     """
     sources = {"data": (rows := open_source(data)), "eval_data": open_evaluation(eval_data)}
-    job = _job(
-        base, out, adapter, fresh, callbacks, teacher=expanduser(as_name("teacher", teacher)), **sources
-    )  # noqa: PTH111
+    named = expanduser(as_name("teacher", teacher))  # noqa: PTH111 (a Path would spoil a URL)
+    job = _job(base, out, adapter, fresh, callbacks, teacher=named, **sources)
     parsed = DistillSettings.parse(settings)
     parsed = parsed if fresh else as_begun(parsed, "distill", job.out)
     with timed("distill"):
@@ -235,6 +234,7 @@ def generate(
     seed: int = 0,
     top_k: int = 0,
     top_p: float = 1.0,
+    min_p: float = 0.0,
     stop: str | Sequence[str] | None = None,
     logprobs: bool = False,
     **settings: Any,
@@ -246,7 +246,7 @@ def generate(
     `model` and `engine` are as in training.
     """
     settings |= {"samples": samples, "temperature": temperature, "max_tokens": max_tokens, "seed": seed}
-    asked = GenerateSettings.parse(settings | {"top_k": top_k, "top_p": top_p, "stop": stop})
+    asked = GenerateSettings.parse(settings | {"top_k": top_k, "top_p": top_p, "min_p": min_p, "stop": stop})
     conversations, folder = read_conversations(prompts), as_path("adapter", adapter) if adapter else None
     groups = answer(as_name("base", base), folder, conversations, asked)
     return groups if logprobs else [[sample.text for sample in group] for group in groups]

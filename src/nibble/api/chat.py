@@ -52,6 +52,7 @@ class Conversation:
             settings.top_p,
             stop,
             template.known_tokens,
+            settings.min_p,
         )
         self._opening = [{"role": "system", "content": system}] if system else []
         self._turns: list[dict[str, str]] = []

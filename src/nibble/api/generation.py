@@ -68,7 +68,7 @@ def answer(
     from nibble.model.load import load_model
     from nibble.sampling.engine.sampler import EmbeddedSampler
 
-    if not asked.temperature and (asked.top_k or asked.top_p < 1 or asked.samples > 1):
+    if not asked.temperature and (asked.top_k or asked.top_p < 1 or asked.min_p or asked.samples > 1):
         notice("Warning: temperature 0 is greedy, so samples are alike and top_k and top_p do nothing.")
     template = open_template(locate(base), adapter, asked)
     prompts = [template.prompt(messages) for messages in conversations]
@@ -99,6 +99,7 @@ def sample(
         asked.top_p,
         strings,
         template.known_tokens,
+        asked.min_p,
     )
     groups = sampler.sample(
         prompts, asked.samples, sampling, asked.seed, lambda number, tokens: len(tokens) >= rooms[number]

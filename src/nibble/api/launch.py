@@ -1,11 +1,13 @@
 """From a job and its files to a run, with every check that can be made before a weight is read."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nibble.api import hub
 from nibble.data import Chat
 from nibble.data.pairs import Pair
 from nibble.data.shelf import Shelf
@@ -29,7 +31,8 @@ def launch_sft(job: Job, chats: Sequence[Chat], settings: SftSettings) -> None:
     with activity("starting torch and Megatron"):
         from nibble.train.sft.loop import train_sft
 
-    train_sft(job, chats, settings, memory)
+    with _pushing(job, "sft", settings):
+        train_sft(job, chats, settings, memory)
 
 
 def launch_dpo(job: Job, pairs: Shelf[Pair], settings: DpoSettings) -> None:
@@ -37,7 +40,8 @@ def launch_dpo(job: Job, pairs: Shelf[Pair], settings: DpoSettings) -> None:
     with activity("starting torch and Megatron"):
         from nibble.train.dpo.loop import train_dpo
 
-    train_dpo(job, pairs, settings, memory)
+    with _pushing(job, "dpo", settings):
+        train_dpo(job, pairs, settings, memory)
 
 
 def launch_distill(job: Job, rows: Shelf[Any], settings: DistillSettings) -> None:
@@ -47,7 +51,8 @@ def launch_distill(job: Job, rows: Shelf[Any], settings: DistillSettings) -> Non
     with activity("starting torch and Megatron"):
         from nibble.train.distill.loop import train_distill
 
-    train_distill(job, rows, settings, memory)
+    with _pushing(job, "distill", settings):
+        train_distill(job, rows, settings, memory)
 
 
 def launch_rl(
@@ -56,6 +61,12 @@ def launch_rl(
     """Mario's greedy plan is written to `plan`, and nes-py has the last word on a win."""
     if settings.epochs and not job.data:
         raise Refusal("epochs counts passes over --data, and this run has none; set steps instead")
+    if settings.lora.dropout:
+        raise Refusal(
+            "RL must score the very policy that sampled, so it takes no lora.dropout; leave that out"
+        )
+    if settings.min_p and job.sampler:
+        raise Refusal("min_p is for the embedded sampler; with --sampler, use top_p or top_k")
     job, settings, memory = _planned(job, settings)
     with activity("starting torch and Megatron"):
         from nibble.train.rl.loop import train_rl
@@ -66,7 +77,8 @@ def launch_rl(
     if plan:
         require_replaceable(plan, holds_record(plan, ("level", "inputs")))
     check_sampler(job, settings.model_copy(update={"lora": memory.lora}))
-    evaluation = train_rl(job, task, settings, memory)
+    with _pushing(job, "rl", settings):
+        evaluation = train_rl(job, task, settings, memory)
     if (plan_file := getattr(task, "plan_file", None)) and is_first_rank():
         plan = plan or job.out / "final_plan.json"
         write_record(plan, plan_file(task.prompts[0], evaluation["greedy"]["text"]))
@@ -76,6 +88,14 @@ def launch_rl(
 
 def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
+
+
+@contextmanager
+def _pushing(job: Job, kind: str, settings: TrainSettings) -> Iterator[None]:
+    repository = hub.open_repository(settings) if settings.push_to_hub and is_first_rank() else None
+    yield
+    if repository:
+        hub.push(job, kind, repository)
 
 
 def _planned[S: TrainSettings](job: Job, settings: S) -> tuple[Job, S, "RunPlan"]:

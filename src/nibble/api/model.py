@@ -89,13 +89,14 @@ class Model:
         *,
         top_k: int = 0,
         top_p: float = 1.0,
+        min_p: float = 0.0,
         stop: str | Sequence[str] | None = None,
     ) -> list[list[Sample]]:
         """From the present weights. With no `seed`, each call has a new one, derived from the model's."""
         model, settings = self._trainer.model, self._settings
         values = {"samples": samples, "max_tokens": max_tokens, "temperature": temperature, "stop": stop}
         values["seed"] = derive_seed(settings.seed, "sample", self._draws) if seed is None else seed
-        asked = GenerateSettings.parse(values | {"top_k": top_k, "top_p": top_p})
+        asked = GenerateSettings.parse(values | {"top_k": top_k, "top_p": top_p, "min_p": min_p})
         if not (listed := as_list(prompts)):
             raise Refusal(f"sample needs a list of prompts, not {prompts!r:.60}")
         ids = [self._prompt(prompt, number) for number, prompt in enumerate(listed, 1)]

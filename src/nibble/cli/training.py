@@ -293,6 +293,7 @@ def generate(
     seed: Annotated[int, typer.Option(min=0)] = 0,
     top_k: Annotated[int, typer.Option(help="Draw among this many likeliest tokens. 0 is all.")] = 0,
     top_p: Annotated[float, typer.Option(help="Draw among the likeliest tokens that add up to this.")] = 1.0,
+    min_p: Annotated[float, typer.Option(help="Leave out tokens below this share of the likeliest.")] = 0.0,
     stop: Annotated[list[str] | None, typer.Option(help="End after this text; may be repeated.")] = None,
     logprobs: Annotated[
         bool,
@@ -324,6 +325,7 @@ def generate(
         seed=seed,
         top_k=top_k,
         top_p=top_p,
+        min_p=min_p,
         stop=stop,
         logprobs=logprobs,
         **options,

@@ -77,9 +77,9 @@ class FusedActivations(Activations):
 
     def _loss(self) -> Cost:
         settings, vocabulary = self.setup.settings, self.architecture.vocabulary
-        if isinstance(settings, RlSettings) and Truncation(settings.top_k, settings.top_p).candidates(
-            vocabulary
-        ):
+        if isinstance(settings, RlSettings) and Truncation(
+            settings.top_k, settings.top_p, settings.min_p
+        ).cuts(vocabulary):
             return super()._loss()
         logits = min(self.tokens * vocabulary // self.tp, LOGITS_A_CHUNK) * self.size
         return Cost(0, 2 * self.tokens * self.hidden + logits + self.unpacked(HEAD))

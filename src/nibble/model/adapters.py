@@ -1,6 +1,8 @@
 """Moving a model's LoRA to and from an `Adapter`, which is the same under every parallel layout."""
 
+import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,12 +19,14 @@ def lora_of(adapter: Adapter, asked: LoraSettings) -> LoraSettings:
     """The settings that fit `adapter`. One that the user gave must agree with it."""
     routed = [pair for module, pair in adapter.factors.items() if ".experts." in module]
     shares = any(len(a) != len(b) for a, b in routed)
-    found = {
+    found: dict[str, Any] = {
         "rank": adapter.rank,
-        "alpha": adapter.alpha,
+        "alpha": adapter.alpha / math.sqrt(adapter.rank) if asked.rslora else adapter.alpha,
         "targets": tuple(sorted({module.rpartition(".")[2] for module in adapter.factors})),
         "experts": "shared-outer" if shares else "each" if routed else "none",
     }
+    if asked.rslora and math.isclose(asked.alpha, found["alpha"]):  # The root may have rounded it.
+        found["alpha"] = asked.alpha
     for key in asked.model_fields_set & found.keys():
         value = tuple(sorted(asked.targets)) if key == "targets" else getattr(asked, key)
         if value != found[key] and (routed or key != "experts"):
@@ -68,7 +72,12 @@ def extract_adapter(model: LanguageModel, base: str, parts: Mapping[str, Tensor]
     modules = dict.fromkeys(name.rpartition(".")[0] for name in whole)
     factors = {module: (whole[f"{module}.lora_A"], whole[f"{module}.lora_B"]) for module in modules}
     return Adapter(
-        model.lora.rank, model.lora.alpha, base, factors, base_fingerprint(model), spelling=model.spelling
+        model.lora.rank,
+        model.lora.plain_alpha,
+        base,
+        factors,
+        base_fingerprint(model),
+        spelling=model.spelling,
     )
 
 

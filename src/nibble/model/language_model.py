@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -22,7 +23,7 @@ from nibble.model.projection import DenseLayer, Projection
 from nibble.model.settings import LoraSettings, ModelSettings
 from nibble.model.source import Source
 from nibble.model.tree import TokenTree
-from nibble.model.truncation import WHOLE, Truncation, is_kept
+from nibble.model.truncation import WHOLE, Truncation, is_kept, is_likely
 from nibble.nvfp4.layers import PackedLayer
 
 LOGITS_A_CHUNK = 2**25
@@ -53,6 +54,7 @@ class LanguageModel(nn.Module):
         loader = Loader(source, architecture, settings, lora, seed)
         self.architecture, self.lora, self.ranks, self.held = architecture, lora, loader.ranks, loader.held
         self.dtype, self.replica, self.settings = loader.dtype, loader.replica, settings
+        self.dropout = loader.dropout
         self.recompute_plan: Callable[[int], int] | None = None
         """How many layers to recompute for a micro-batch of so many tokens. Without it, the settings say."""
         self._frequencies = frequencies(architecture.attention.rotary, self.ranks.device)
@@ -189,7 +191,8 @@ class LanguageModel(nn.Module):
     ) -> Scores:
         """It never holds all the logits."""
         candidates = truncation.candidates(self.architecture.vocabulary)
-        if self.is_fused and not candidates:
+        is_whole = not (candidates or truncation.min_p)
+        if self.is_fused and is_whole:
             from nibble.model.fused.scores import score
 
             temperature /= self.architecture.logit_scale
@@ -200,12 +203,13 @@ class LanguageModel(nn.Module):
             logprobs_NV = (self.logits(hidden) / temperature).log_softmax(-1)
             chosen_N = logprobs_NV.gather(1, targets.unsqueeze(1)).squeeze(1)
             entropy_N = -(logprobs_NV.exp() * logprobs_NV).sum(-1) if entropy else torch.zeros_like(chosen_N)
-            if not candidates:
+            if is_whole:
                 return chosen_N, entropy_N, torch.zeros_like(chosen_N)
+            tests = [is_kept(logprobs_NV, candidates, candidates, truncation.top_p)] if candidates else []
+            if truncation.min_p:
+                tests.append(is_likely(logprobs_NV, logprobs_NV.new_full((), truncation.min_p)))
             # The sampler kept the target, even if here rounding or an update has put it just outside.
-            kept_NV = is_kept(logprobs_NV, candidates, candidates, truncation.top_p).scatter_(
-                1, targets.unsqueeze(1), True
-            )
+            kept_NV = reduce(torch.logical_and, tests).scatter_(1, targets.unsqueeze(1), True)
             kept_N = logprobs_NV.where(kept_NV, -torch.inf).logsumexp(-1)
             return chosen_N - kept_N, entropy_N, kept_N.detach()
 

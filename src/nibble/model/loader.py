@@ -1,6 +1,7 @@
 """Reads this rank's part of each weight, as the modules ask for it, and gives it its LoRA."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from nibble.errors import Refusal
 from nibble.model.architecture import Architecture, Weight, expert_name
+from nibble.model.dropout import Dropout
 from nibble.model.parallel import Ranks, Shard
 from nibble.model.projection import DenseLayer, Lora, Projection
 from nibble.model.replica import Replica
@@ -40,6 +42,7 @@ class Loader:
         self.source, self.architecture, self.settings = source, architecture, settings
         self.lora, self.seed = lora, seed
         self.factors = architecture.lora_factors(lora) if lora else {}
+        self.dropout = Dropout(lora.dropout, seed) if lora and lora.dropout else None
         self.ranks = Ranks.join(settings)
         self.replica = Replica(self.ranks)
         self.backend = resolve_backend(settings.backend, self.ranks.device)
@@ -95,8 +98,9 @@ class Loader:
             self._hold(
                 f"{module}.lora_B", torch.zeros(self.ranks.shard(b).shape, device=self.ranks.device), b
             ),
-            self.lora.alpha / self.lora.rank,
+            self.lora.plain_alpha / self.lora.rank,
             DTYPES[self.lora.dtype],
+            partial(self.dropout, module) if self.dropout else None,
         )
 
     def _random_factor(self, module: str, factor: Weight) -> Tensor:

@@ -1,6 +1,6 @@
 """A frozen linear map, packed or dense, for one matrix or a stack of experts, with its LoRA."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -105,9 +105,16 @@ class Lora(nn.Module):
     Training reads no second copy, so a warm start cannot leave the optimizer with a stale one.
     """
 
-    def __init__(self, a: nn.Parameter, b: nn.Parameter, scale: float, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        a: nn.Parameter,
+        b: nn.Parameter,
+        scale: float,
+        dtype: torch.dtype,
+        dropout: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
         super().__init__()
-        self.a, self.b, self.scale, self.dtype = a, b, scale, dtype
+        self.a, self.b, self.scale, self.dtype, self.dropout = a, b, scale, dtype, dropout
         self.published: Factors | None = None
         """What decoding reads: the factors as they were at the last `publish`."""
 
@@ -115,6 +122,7 @@ class Lora(nn.Module):
         return self.a.to(self.dtype).to(dtype), self.b.to(self.dtype).to(dtype)
 
     def forward(self, x: Tensor, ends: Tensor | None) -> Tensor:
+        x = self.dropout(x) if self.dropout else x
         return _low_rank(x, Factors(*self.factors(x.dtype), self.scale), ends)
 
     @torch.no_grad()

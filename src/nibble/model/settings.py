@@ -1,8 +1,9 @@
 """How a model is held and adapted. What the model *is* comes from its config.json."""
 
-from typing import Any, Literal
+import math
+from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from nibble.settings import Settings
 
@@ -17,6 +18,12 @@ class LoraSettings(Settings):
     this, `alpha`, `targets` and `experts`."""
     alpha: PositiveFloat = 64.0
     """The update is scaled by this over the rank."""
+    rslora: bool = False
+    """Scale the update by `alpha` over the root of the rank, as rsLoRA does. The adapter is saved with the
+    plain alpha that gives the same scale."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of the LoRA's inputs that training drops. Above 0, a GPU trains without the fused kernels. RL
+    refuses it."""
     targets: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
     """The projections to adapt, in dense MLPs, experts or attention. See
     docs/reference/families.md#lora-targets. `all-linear` is all of these, without routers, the indexer and
@@ -26,6 +33,11 @@ class LoraSettings(Settings):
     factor on the hidden side, and unset, a model with experts takes that. `none` leaves them alone."""
     dtype: Literal["bf16", "fp32"] = "bf16"
     """What the factors are rounded to, at each use and when saved."""
+
+    @property
+    def plain_alpha(self) -> float:
+        """The one that makes the scale alpha / rank."""
+        return self.alpha * math.sqrt(self.rank) if self.rslora else self.alpha
 
     @model_validator(mode="before")
     @classmethod

@@ -1,4 +1,4 @@
-"""`top_k` and `top_p`, as the sampler draws under them and the trainer scores under them."""
+"""`top_k`, `top_p` and `min_p`, as the sampler draws under them and the trainer scores under them."""
 
 from typing import NamedTuple
 
@@ -7,19 +7,29 @@ from torch import Tensor
 
 
 class Truncation(NamedTuple):
-    """A token stays if it passes both, each judged on the whole distribution. That is SGLang's rule too."""
+    """A token stays if it passes all, each judged on the whole distribution. That is SGLang's rule too."""
 
     top_k: int = 0
     top_p: float = 1.0
+    min_p: float = 0.0
 
     def candidates(self, vocabulary: int) -> int:
-        """How many of the likeliest tokens must be looked at. 0 if nothing is cut."""
+        """How many of the likeliest tokens `top_k` and `top_p` must look at. 0 if they cut nothing."""
         if 0 < self.top_k < vocabulary:
             return self.top_k
         return vocabulary if self.top_p < 1 else 0
 
+    def cuts(self, vocabulary: int) -> bool:
+        return bool(self.candidates(vocabulary) or self.min_p)
+
 
 WHOLE = Truncation()
+
+
+def is_likely(logprobs_NV: Tensor, min_p: Tensor) -> Tensor:
+    """`min_p` may be [N, 1]. At 0, all are."""
+    logprobs_NV = logprobs_NV.detach()
+    return logprobs_NV >= logprobs_NV.amax(-1, keepdim=True) + min_p.log()
 
 
 def is_kept(logprobs_NV: Tensor, candidates: int, top_k: Tensor | int, top_p: Tensor | float) -> Tensor:

@@ -25,6 +25,8 @@ class Sampling:
     stop: StopStrings | None = None
     known_tokens: int | None = None
     """Ids from this one on pad the head, have no text, and are never drawn."""
+    min_p: float = 0.0
+    """A third cut, which only the embedded sampler makes."""
 
     def has_stopped(self, tokens: Sequence[int]) -> bool:
         """At a stop token or a stop string, with the last of these tokens."""
@@ -40,7 +42,7 @@ class Rollout:
     tokens: list[int] = field(default_factory=list)
     """With the stop token or the stop string, if one was drawn."""
     logprobs: list[float] = field(default_factory=list)
-    """Under the distribution that was sampled, so after temperature, top_k and top_p. Ids that pad the head
+    """Under the distribution that was sampled, so after the temperature and the cuts. Ids that pad the head
     keep their share, as they do in the trainer."""
     routes: np.ndarray | None = None
     """The experts that a sampler of its own chose: [prompt + tokens - 1, layers, topk]."""

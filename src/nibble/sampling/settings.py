@@ -8,6 +8,7 @@ from nibble.settings import Settings
 
 TopK = Annotated[int, Field(ge=0)]
 TopP = Annotated[float, Field(gt=0, le=1)]
+MinP = Annotated[float, Field(ge=0, le=1)]
 
 
 def _as_list(value: Any) -> Any:
@@ -22,5 +23,7 @@ class Cuts(Settings):
     """Draw among this many likeliest tokens. 0 is all."""
     top_p: TopP = 1.0
     """Draw among the fewest likeliest tokens whose probabilities add up to this."""
+    min_p: MinP = 0.0
+    """Draw among the tokens that have at least this share of the likeliest one's probability."""
     stop: Stop = ()
     """A string, or a list of them. An answer ends as soon as its text holds one."""

@@ -42,6 +42,8 @@ class MicroBatch:
 
     def hidden(self, model: LanguageModel) -> Tensor:
         """The final hidden state before each of `targets`. `inverse` leads from trained tokens to those."""
+        if model.dropout:
+            model.dropout.begin(self.tree.tokens)
         tokens_T = torch.from_numpy(self.tree.tokens).to(model.ranks.device, non_blocking=True)
         return model(tokens_T, model.context(self.tree), self.padded, self.routes).index_select(0, self.nodes)
 

@@ -45,6 +45,8 @@ class Optimizer:
     def updates(self, count: int) -> None:
         for state in self.adam.state.values():
             state["step"].fill_(count)
+        if self.model.dropout:
+            self.model.dropout.updates = count
 
     def tensors(self) -> dict[str, tuple[Tensor, Shard]]:
         """All that a resumed run needs of the optimizer, besides `updates`."""
@@ -83,6 +85,8 @@ class Optimizer:
             self.adam.param_groups[0]["lr"] = self.settings.rate(step) if lr is None else lr
             self.has_moved = True
             self.adam.step()
+            if self.model.dropout:
+                self.model.dropout.updates += 1
             # A weight whose square overflows is as lost as one that is infinite.
             if not math.isfinite(self._norm([parameter.detach() for parameter in self.parameters])):
                 raise Diverged(

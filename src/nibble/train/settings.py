@@ -1,14 +1,23 @@
 """The settings of `nibble sft`, `dpo`, `distill` and `rl`."""
 
 import math
-from typing import Annotated, Literal, Self
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from nibble.data.settings import RowSettings
 from nibble.model.settings import LoraSettings, ModelSettings
 from nibble.sampling.engine.settings import EngineSettings
-from nibble.sampling.settings import Stop, TopK, TopP
+from nibble.sampling.settings import MinP, Stop, TopK, TopP
 from nibble.sampling.sglang.settings import SglangSettings
 from nibble.tasks.settings import TaskSettings
 from nibble.train.tracker_settings import TrackerSettings
@@ -40,6 +49,8 @@ class TrainSettings(RowSettings, TrackerSettings):
     """The largest gradient norm."""
     warmup_steps: NonNegativeInt = 0
     """The rate rises in a line over this many steps."""
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of `steps` over which it rises, rounded up, in place of `warmup_steps`."""
     decay: Literal["none", "linear", "cosine"] = "none"
     """How the rate falls to zero at `steps`, if at all. A cosine starts after the warm-up."""
     micro_batch_tokens: Count = 4096
@@ -51,10 +62,30 @@ class TrainSettings(RowSettings, TrackerSettings):
     """Keep the adapter of every Nth step, in `adapters/step-N`."""
     evaluate_every: PositiveInt = 20
     """Steps between evaluations of what is held out."""
+    push_to_hub: str | None = None
+    """A repository of the Hugging Face Hub, as `user/name`. When the run ends, its last adapter goes there,
+    as PEFT loads it and with a model card. The token is `HF_TOKEN`, or that of `hf auth login`."""
+    hub_private_repo: bool = True
+    """Whether that repository is private, if it has to be made."""
     model: ModelSettings = ModelSettings()
     """How the model is held."""
     lora: LoraSettings = LoraSettings()
     """What is adapted."""
+
+    @field_validator("push_to_hub", mode="before")
+    @classmethod
+    def _names_a_repository(cls, value: Any) -> Any:
+        if value is None or value is False:
+            return None
+        if not (isinstance(value, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", value, re.ASCII)):
+            raise ValueError(f"takes the repository's name, as in push_to_hub=user/name, not {value!r:.60}")
+        return value
+
+    @model_validator(mode="after")
+    def _warms_up_once(self) -> Self:
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("both warmup_steps and warmup_ratio are given; set one")
+        return self
 
     def lasting(self, rows: int, rows_a_step: int) -> Self:
         """With `epochs` turned into `steps`. If both were given, the run ends with the first to run out."""
@@ -66,9 +97,10 @@ class TrainSettings(RowSettings, TrackerSettings):
         )
 
     def rate(self, step: int) -> float:
-        warm = min(step / max(self.warmup_steps, 1), 1.0)
-        if self.decay == "cosine" and step > self.warmup_steps:
-            done = (step - 1 - self.warmup_steps) / (self.steps - self.warmup_steps)
+        warmup = self.warmup_steps or math.ceil(round(self.warmup_ratio * self.steps, 6))
+        warm = min(step / max(warmup, 1), 1.0)
+        if self.decay == "cosine" and step > warmup:
+            done = (step - 1 - warmup) / (self.steps - warmup)
             return self.lr * (1 + math.cos(math.pi * done)) / 2
         return self.lr * min(warm, 1 - (step - 1) / self.steps if self.decay == "linear" else 1.0)
 
@@ -138,6 +170,9 @@ class RlSettings(TrainSettings, TaskSettings):
     """Draw among this many likeliest tokens. 0 is all."""
     top_p: TopP = 1.0
     """Draw among the fewest likeliest tokens whose probabilities add up to this."""
+    min_p: MinP = 0.0
+    """Draw among the tokens that have at least this share of the likeliest one's probability. It is refused
+    with SGLang."""
     stop: Stop = ()
     """A string, or a list of them. A sample ends as soon as its text holds one, or at a special token that
     one spells whole."""

@@ -57,7 +57,7 @@ class Trainer:
     def _through(self, units: Sequence[Unit], slopes: Slopes, temperature: float) -> float:
         batches, losses = self._batches(units), []
         is_whole = len(batches) == 1 and self.model.ranks.size == 1
-        known = None if is_whole else slopes(self._logprobs(batches, units, temperature))
+        known = None if is_whole else slopes(self._logprobs(batches, units, temperature, drops=True))
 
         def share(batch: MicroBatch) -> Tensor:
             logprobs_N = batch.score(temperature, entropy=False).logprobs
@@ -69,10 +69,12 @@ class Trainer:
         return losses[0]
 
     @torch.no_grad()
-    def _logprobs(self, batches: Sequence[MicroBatch], units: Sequence[Unit], temperature: float) -> Tensor:
+    def _logprobs(
+        self, batches: Sequence[MicroBatch], units: Sequence[Unit], temperature: float, drops: bool = False
+    ) -> Tensor:
         ranks = self.model.ranks
         logprobs_N = torch.zeros(sum(map(trained_tokens, units)), device=ranks.device)
-        with repeatable(self.model.settings):
+        with _passes(self.model, drops):
             for batch in batches:
                 logprobs_N[batch.span] = batch.score(temperature, entropy=False).logprobs
         return ranks.total(logprobs_N) / ranks.tp
@@ -84,7 +86,7 @@ class Trainer:
 def summed(model: LanguageModel, batches: Iterable[MicroBatch], share: Share) -> Tensor:
     """Over all ranks' micro-batches. Where gradients are enabled, it accumulates the loss's."""
     total = torch.zeros((), device=model.ranks.device)
-    with repeatable(model.settings):
+    with _passes(model, drops=torch.is_grad_enabled()):
         for batch in batches:
             figures = share(batch)
             if torch.is_grad_enabled():
@@ -92,6 +94,19 @@ def summed(model: LanguageModel, batches: Iterable[MicroBatch], share: Share) ->
             total = total + figures.detach()
             del figures  # The host takes its graph apart while the GPU still works.
     return model.ranks.total(total).cpu().double() / model.ranks.tp
+
+
+@contextmanager
+def _passes(model: LanguageModel, drops: bool) -> Iterator[None]:
+    """With the LoRA's dropout on, if it `drops`."""
+    if model.dropout:
+        model.dropout.is_on = drops
+    try:
+        with repeatable(model.settings):
+            yield
+    finally:
+        if model.dropout:
+            model.dropout.is_on = False
 
 
 def trained_tokens(examples: Iterable[Example]) -> int:

@@ -20,7 +20,8 @@ ROW_VALUES_A_PASS = 2**29
 
 
 def is_asked_for(settings: ModelSettings, lora: LoraSettings | None) -> bool:
-    return settings.fused and settings.backend in ("auto", "triton") and not (lora and lora.rank > MOST_RANK)
+    suits = not (lora and (lora.rank > MOST_RANK or lora.dropout))
+    return settings.fused and settings.backend in ("auto", "triton") and suits
 
 
 def runs(settings: ModelSettings, lora: LoraSettings | None, device: torch.device) -> bool:

@@ -4,11 +4,12 @@ First a run of tokens is drawn and then one within it, so that no sum over the v
 """
 
 import math
+from functools import reduce
 
 import torch
 from torch import Tensor
 
-from nibble.model.truncation import is_kept
+from nibble.model.truncation import is_kept, is_likely
 from nibble.nvfp4.cards import runs_triton
 
 LONGEST_RUN = 128
@@ -22,6 +23,7 @@ def draw(
     top_p_B: Tensor,
     candidates: int,
     padding: int = 0,
+    min_p_B: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The tokens at which the running sum of probabilities passes `luck_B`, and their log-probabilities.
 
@@ -33,9 +35,12 @@ def draw(
         logits_BV.shape[1] - padding,
         torch.finfo(logits_BV.dtype).min,
     )
-    if candidates:
+    if candidates or min_p_B is not None:
         logprobs_BV = (logits_BV / temperature_B1).log_softmax(-1)
-        kept_BV = is_kept(logprobs_BV, candidates, top_k_B.unsqueeze(1), top_p_B.float().unsqueeze(1))
+        tests = [] if min_p_B is None else [is_likely(logprobs_BV, min_p_B.float().unsqueeze(1))]
+        if candidates:
+            tests.append(is_kept(logprobs_BV, candidates, top_k_B.unsqueeze(1), top_p_B.float().unsqueeze(1)))
+        kept_BV = reduce(torch.logical_and, tests)
         if padding:
             kept_BV.scatter_(1, logits_BV[:, :known].argmax(-1, keepdim=True), True)
         logits_BV = logits_BV.where(kept_BV, least)

@@ -33,6 +33,8 @@ class Runner:
         self._runs_3B = torch.zeros_like(self._rows_FB[:3], dtype=torch.int64)
         self._drawn_2S = self._rows_FB.new_zeros(2, seats)
         self._padding = 0
+        self._min_p_S: Tensor | None = None
+        """Made when a row first asks for it, so that other steps do none of its work."""
         self.graphs = Graphs(model.ranks.is_first) if graphs and device.type == "cuda" else None
         if self.graphs and not runs_triton(device):
             self.graphs.give_up("they need Triton and a card of compute capability 8.0 or more")
@@ -41,9 +43,14 @@ class Runner:
         """Returns at once. Ranks that share experts call in step, even with an empty batch."""
         rows_FB, draws = self._lay_out(batch), len(batch.draws)
         vocabulary = self.model.architecture.vocabulary
-        known = [each.progress.request.sampling.known_tokens or vocabulary for each in batch.draws]
-        rows, candidates, padding = self.model.replica.largest_in_step(
-            batch.rows, int(rows_FB[FIELDS.index("top_k")].max()), vocabulary - min([vocabulary, *known])
+        samplings = [each.progress.request.sampling for each in batch.draws]
+        known = [sampling.known_tokens or vocabulary for sampling in samplings]
+        min_p = [sampling.min_p if sampling.temperature else 0.0 for sampling in samplings]
+        rows, candidates, padding, has_min_p = self.model.replica.largest_in_step(
+            batch.rows,
+            int(rows_FB[FIELDS.index("top_k")].max()),
+            vocabulary - min([vocabulary, *known]),
+            int(any(min_p)),
         )
         self._padding = padding = max(
             padding, self._padding
@@ -53,12 +60,16 @@ class Runner:
         for seat, slots in batch.found:
             _send(np.array(slots, np.int32), self.cache.slots_SL[seat, : len(slots)])
         _send(rows_FB, self._rows_FB)
+        if has_min_p and self._min_p_S is None:
+            self._min_p_S = torch.zeros_like(self._drawn_2S[0])
+        if self._min_p_S is not None:
+            _send(np.pad(np.array(min_p, float), (0, self.seats - draws)), self._min_p_S)
         if self.cache.state_shapes:
             _send(self._lay_out_runs(batch), self._runs_3B)
         if self.graphs:
             rows = padded_rows(rows)
             self.graphs.run(
-                (rows, candidates, padding),
+                (rows, candidates, padding, self._min_p_S is not None),
                 partial(self._step, rows, min(rows, self.seats), candidates, batch),
             )
         else:
@@ -125,7 +136,10 @@ class Runner:
         if draws:
             luck_B, temperature_B, top_k_B, top_p_B = self._rows_FB[4:, :draws]
             logits_BV = self.model.logits(hidden_BD[:draws], hidden_BD.dtype)
-            drawn = draw(logits_BV, luck_B, temperature_B, top_k_B, top_p_B, candidates, self._padding)
+            min_p_B = None if self._min_p_S is None else self._min_p_S[:draws]
+            drawn = draw(
+                logits_BV, luck_B, temperature_B, top_k_B, top_p_B, candidates, self._padding, min_p_B
+            )
             self._drawn_2S[0, :draws], self._drawn_2S[1, :draws] = drawn
             self.model.replica.agree(self._drawn_2S)
 

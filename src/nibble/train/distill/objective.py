@@ -1,5 +1,7 @@
 """How far the student lies from the teacher at each of N tokens, in nats. V is the vocabulary."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -27,5 +29,5 @@ def whole_kl(
 
     rows = max(LOGITS_A_CHUNK // width, 1)
     chunks = zip(ours_ND.split(rows), theirs_ND.split(rows), strict=True)
-    options = {"use_reentrant": False, "preserve_rng_state": False, "early_stop": False}
-    return torch.cat([checkpoint(of_chunk, *chunk, **options) for chunk in chunks])
+    recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False, early_stop=False)
+    return torch.cat([recomputed(of_chunk, *chunk) for chunk in chunks])

@@ -101,7 +101,9 @@ class Experience:
 
     def _score(self, batch: MicroBatch, entropy: bool = False) -> Scores:
         settings = self._settings
-        return batch.score(settings.temperature, entropy, Truncation(settings.top_k, settings.top_p))
+        return batch.score(
+            settings.temperature, entropy, Truncation(settings.top_k, settings.top_p, settings.min_p)
+        )
 
     def _log_ratios(self, batch: MicroBatch, logprobs: Tensor) -> Tensor:
         """What this micro-batch adds to each episode's mean."""

@@ -58,6 +58,7 @@ class Player:
             settings.top_p,
             stop,
             None if task.sees_special_tokens else template.known_tokens,  # Mario's study drew every id.
+            settings.min_p,
         )
         self.stopwatch = Stopwatch()
         self.prompts, self.held_out = prompts or task.prompts, held_out

@@ -13,6 +13,7 @@ from nibble.data.reading import READING
 from nibble.data.settings import RowSettings
 from nibble.data.template import Template
 from nibble.errors import Refusal
+from nibble.model.settings import LoraSettings
 from nibble.settings import flatten
 from nibble.system.progress import notice
 from nibble.tasks.settings import TaskSettings
@@ -27,13 +28,14 @@ FREE = (
     *(TaskSettings.model_fields.keys() - {"solved_reward"}),
     *("micro_batch_tokens", "scratch_gb", "patience_seconds", "engine", "sglang"),
     *("model.recompute", "model.recomputed_layers", "model.device", "model.fused", "model.deterministic"),
-    *("model.parallel", "mario.engine"),
+    *("model.parallel", "mario.engine", "push_to_hub", "hub_private_repo"),
 )
 ROWS = "the count of rows that fit max_length"
 # The saved tensors, or the run's place in its data, mean nothing under other values of these.
 FIXED = (
-    *("command", "seed", "lora", "batch_size", "group_size", "on_policy", "mario", ROWS),
+    *("command", "seed", "batch_size", "group_size", "on_policy", "mario", ROWS),
     *(RowSettings.model_fields.keys() - {"max_length"}),
+    *(f"lora.{name}" for name in LoraSettings.model_fields.keys() - {"dropout"}),
 )
 OF_THE_LOSS = {"beta", "loss_type", "sft_weight", "samples", "max_tokens", "temperature"}
 READER = "the version of the data's reader"

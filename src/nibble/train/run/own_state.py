@@ -50,7 +50,7 @@ def load(folder: Path, optimizer: Optimizer, base: str) -> int:
 def _made_for(optimizer: Optimizer, base: str) -> dict[str, Any]:
     lora = optimizer.model.lora
     assert lora
-    shape: dict[str, Any] = {"lora.rank": lora.rank, "lora.alpha / lora.rank": lora.alpha / lora.rank}
+    shape: dict[str, Any] = {"lora.rank": lora.rank, "the LoRA's scale": lora.plain_alpha / lora.rank}
     shape |= {"lora.targets": sorted(lora.targets), "lora.experts": lora.experts}
     return {"the base's digest": folder_digest(locate(base)), **shape}
 

@@ -20,7 +20,8 @@ FORMER_DEFAULTS = {
 
 # Their defaults follow the model or the data.
 _FOLLOWING = {"steps", "groups", "lora.rank", "lora.experts"}
-_LENGTH = {"steps", "epochs"}
+_EITHER = ({"steps", "epochs"}, {"warmup_steps", "warmup_ratio"})
+"""Giving one of these drops the stored value of the other."""
 _WHOLE = ("template_options", "columns")
 """Settings whose value is a mapping of the user's own."""
 
@@ -47,7 +48,7 @@ def as_begun[S: TrainSettings](
     if not states:  # There a state is keyed by its settings, so that a changed rig starts afresh.
         stored |= _stored(record, state, int(os.environ.get("WORLD_SIZE", gpus)))
     was_given = set((record or state).get("given", ()))
-    left_out = {"accept_new_reward", *typed, *(_LENGTH if _LENGTH & typed.keys() else ())}
+    left_out = {"accept_new_reward", *typed, *(x for two in _EITHER if two & typed.keys() for x in two)}
     kept = {
         name: value
         for name, value in stored.items()
