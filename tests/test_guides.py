@@ -49,11 +49,19 @@ def test_the_guides_from_fine_tuning_to_serving_run_and_end_as_they_show(glm, ni
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # Or PEFT asks the Hub about a local folder.
     compared = 0
-    for name in ("guide/fine-tune", "guide/rl", "guide/serve", "reference/python"):
+    for name in (
+        "guide/fine-tune",
+        "guide/rl",
+        "guide/dpo",
+        "guide/distill",
+        "guide/own-loop",
+        "guide/serve",
+        "reference/python",
+    ):
         found = [(kind, text.replace(MODEL, str(glm))) for kind, text in blocks(ROOT / f"docs/{name}.md")]
         scripts = [text for kind, text in found if kind == "python"]
         # A guide shows its command first, and then the files that the command reads.
-        for script in scripts if name in ("guide/fine-tune", "guide/rl") else ():
+        for script in scripts if name in ("guide/fine-tune", "guide/rl", "guide/dpo") else ():
             if file := re.match(r"# (\w+\.py)\n", script):
                 Path(file[1]).write_text(script)
             else:
@@ -64,6 +72,6 @@ def test_the_guides_from_fine_tuning_to_serving_run_and_end_as_they_show(glm, ni
             if not kind and "--show" not in words:
                 assert without_figures(text.splitlines()[-1]) in map(without_figures, printed.splitlines())
                 compared += 1
-        for script in scripts if name in ("guide/serve", "reference/python") else ():
+        for script in scripts if name in ("guide/own-loop", "guide/serve", "reference/python") else ():
             exec(script, {})
     assert compared == 7

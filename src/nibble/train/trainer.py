@@ -13,8 +13,9 @@ from nibble.train.batches import MicroBatch, Unit, unit_batches
 from nibble.train.budget import Budget
 from nibble.train.optimizer import Optimizer
 
-Share = Callable[[MicroBatch], Tensor]
-"""What a micro-batch adds to the loss. With several figures, the loss is the first."""
+type Share[Part] = Callable[[Part], Tensor]
+"""What a micro-batch adds to the loss, which is the first of several figures. One that has taken its own
+backward passes returns them detached."""
 Slopes = Callable[[Tensor], tuple[float, Tensor]]
 """From all the log-probabilities to a loss, and to its derivative by each."""
 
@@ -29,9 +30,13 @@ class Trainer:
         """Without gradients."""
         return self.budget.attempt(lambda: self._logprobs(self._batches(units), units, temperature))
 
-    def accumulate(self, units: Sequence[Unit], share: Share) -> list[float]:
+    def accumulate(self, units: Sequence[Unit], share: Share[MicroBatch]) -> list[float]:
         """For a loss that is a sum over units. It takes one pass, with gradients where they are enabled."""
-        return self.budget.attempt(lambda: summed(self.model, self._batches(units), share)).view(-1).tolist()
+        return self.accumulate_over(lambda: self._batches(units), share)
+
+    def accumulate_over[Part](self, parts: Callable[[], Iterable[Part]], share: Share[Part]) -> list[float]:
+        """For a caller that cuts its own micro-batches, by `budget.tokens`, and anew for each try."""
+        return self.budget.attempt(lambda: summed(self.model, parts(), share)).view(-1).tolist()
 
     def forward_backward(self, units: Sequence[Unit], slopes: Slopes, temperature: float = 1.0) -> float:
         """For any loss. Over several micro-batches, a pass without gradients comes first."""
@@ -83,13 +88,13 @@ class Trainer:
         return unit_batches(self.model, units, self.budget.tokens)
 
 
-def summed(model: LanguageModel, batches: Iterable[MicroBatch], share: Share) -> Tensor:
+def summed[Part](model: LanguageModel, batches: Iterable[Part], share: Share[Part]) -> Tensor:
     """Over all ranks' micro-batches. Where gradients are enabled, it accumulates the loss's."""
     total = torch.zeros((), device=model.ranks.device)
     with _passes(model, drops=torch.is_grad_enabled()):
         for batch in batches:
             figures = share(batch)
-            if torch.is_grad_enabled():
+            if figures.requires_grad:
                 (figures[0] if figures.ndim else figures).backward()
             total = total + figures.detach()
             del figures  # The host takes its graph apart while the GPU still works.

@@ -15,7 +15,15 @@ from made_up_models import CONFIGS, forking, made_up, scores_and_gradients, wors
 from tiny_models import relative_error
 from torch.nn.attention import flex_attention as library
 
+from nibble.model.other_loras import frozen_copy
 from nibble.train.batches import micro_batches
+from nibble.train.distill.objective import whole_kl
+from nibble.train.distill.teacher import LocalTeacher
+from nibble.train.dpo.data import Sides
+from nibble.train.dpo.loop import preference_loss
+from nibble.train.optimizer import Optimizer
+from nibble.train.settings import DpoSettings
+from nibble.train.trainer import Trainer
 
 pytest.importorskip("triton")
 
@@ -218,3 +226,21 @@ def test_under_torch_s_compiler_recompute_a_second_backward_and_new_lengths_take
     with torch.no_grad():
         batch.score()
     assert counter.frame_count == 2
+
+
+def test_dpo_and_distillation_score_with_another_lora_or_none(device):
+    config = CONFIGS["qwen3_moe"] | {"num_hidden_layers": 1, "mlp_only_layers": [], "num_experts": 4}
+    examples, found = forking(12 if device == "cpu" else 120)[:2], []
+    for settings in ({}, {"device": device, "fused": True}):
+        model = made_up(config, "experts", {"targets": MLP}, **settings)
+        other = frozen_copy(
+            made_up(config, "experts", {"rank": 4, "targets": ("down_proj", "o_proj")}, **settings)
+        )
+        trainer = Trainer(Optimizer(model, DpoSettings()))
+        loss = preference_loss(trainer, {}, DpoSettings(), [Sides(examples[:1], examples[1:])])["loss"]
+        [batch] = micro_batches(model, examples, 10**6)
+        theirs = LocalTeacher(model, other).hidden(batch)
+        (kl := whole_kl(model, batch.hidden(model), model, theirs, True).mean()).backward()
+        gradients = {name: held.parameter.grad for name, held in model.trainable.items()}
+        found.append(gradients | {"losses": torch.tensor([loss, kl.item()])})
+    assert model.is_fused and worst_error(found[1], found[0]) < 1e-3

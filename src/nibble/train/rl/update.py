@@ -18,6 +18,7 @@ from nibble.train.rl.guard import shrink_update
 from nibble.train.rl.own_loss import OwnLoss
 from nibble.train.rl.trajectory import Group
 from nibble.train.settings import RlSettings
+from nibble.train.trainer import Trainer
 
 
 class Policy:
@@ -30,7 +31,8 @@ class Policy:
         loss: OwnLoss | None = None,
     ) -> None:
         self.model, self.optimizer, self.settings = model, optimizer, settings
-        self._budget, self._loss = budget or Budget(optimizer), loss
+        self._trainer, self._loss = Trainer(optimizer, budget), loss
+        self._budget = self._trainer.budget
         self.reference = self.snapshot() if settings.kl_coefficient or (loss and loss.needs_reference) else []
         """The KL term pulls towards the adapter that the run started from."""
 
@@ -60,7 +62,7 @@ class Policy:
         # With no gradient, a step would only wear down Adam's estimates and make a later one too large.
         if not (experience.has_advantages or settings.extra_terms or self._loss):
             with torch.no_grad():
-                figures = self._budget.attempt(lambda: self._accumulate(experience, is_first=True))
+                figures = self._accumulate(experience, is_first=True)
             return figures | {"grad_norm": 0.0, "policy_grad_norm": 0.0}
         began = time.monotonic()
         before = self.snapshot() if settings.max_step_kl else []
@@ -75,7 +77,7 @@ class Policy:
         return figures
 
     def _descend(self, step: int, experience: Experience, is_first: bool) -> dict[str, float]:
-        figures = self._budget.attempt(lambda: self._accumulate(experience, is_first))
+        figures = self._accumulate(experience, is_first)
         figures |= self.optimizer.step(step, figures["loss"])
         if not self.settings.extra_terms:
             figures["policy_grad_norm"] = figures["grad_norm"]
@@ -83,8 +85,8 @@ class Policy:
 
     def _accumulate(self, experience: Experience, is_first: bool) -> dict[str, float]:
         """The loss with its figures, and where they are enabled, its gradients."""
-        sums = torch.zeros(5, device=self.model.ranks.device)
-        for tokens in experience.scored(is_first):
+
+        def share(tokens: objective.Tokens) -> Tensor:
             terms = objective.loss_terms(tokens, self.settings, self._loss)
             loss = torch.stack(list(terms.values())).sum()
             if len(terms) > 1 and self.settings.split_gradients and is_first:
@@ -94,12 +96,13 @@ class Policy:
             gap = (tokens.old_logprobs - tokens.sampler_logprobs).abs().sum()
             clipped = objective.is_clipped(tokens, self.settings).sum()
             kl = objective.kl_estimate(tokens.logprobs.detach(), tokens.reference_logprobs).sum()
-            sums += torch.stack((loss, tokens.entropy.sum(), gap, clipped, kl)).detach()
-        total, *others = experience.total(sums).tolist()
-        entropy, mean_gap, share, mean_kl = (value / experience.count for value in others)
+            return torch.stack((loss, tokens.entropy.sum(), gap, clipped, kl)).detach()
+
+        total, *others = self._trainer.accumulate_over(partial(experience.scored, is_first), share)
+        entropy, mean_gap, clipped, mean_kl = (value / experience.count for value in others)
         figures = {"loss": total, "entropy": entropy, "logprob_gap": mean_gap}
         figures |= {"kl": mean_kl} if self.settings.kl_coefficient else {}
-        return figures if is_first else figures | {"clipped": share}
+        return figures if is_first else figures | {"clipped": clipped}
 
     @torch.no_grad()
     def _assign(self, values: Sequence[Tensor]) -> None:

@@ -10,7 +10,7 @@ from nibble.data.template import Example
 from nibble.model.families import read_architecture
 from nibble.model.language_model import LanguageModel
 from nibble.model.load import load_model
-from nibble.train.batches import micro_batches
+from nibble.train.batches import MicroBatch, micro_batches
 from nibble.train.budget import Budget, Plan
 from nibble.train.optimizer import Optimizer
 from nibble.train.run.folder import Inputs, Run
@@ -20,7 +20,7 @@ from nibble.train.settings import SftSettings
 from nibble.train.sft.data import SftData
 from nibble.train.steps import batch_step
 from nibble.train.template import training_template
-from nibble.train.trainer import Trainer, summed, trained_tokens
+from nibble.train.trainer import Share, Trainer, summed, trained_tokens
 
 
 def train_sft(job: Job, chats: Sequence[Chat], settings: SftSettings, plan: Plan | None = None) -> None:
@@ -43,14 +43,21 @@ def sft_step(
 ) -> dict[str, Any]:
     def measure(chats: Sequence[Sequence[Example]], _: int) -> dict[str, Any]:
         examples = [example for chat in chats for example in chat]
-        loss = budget.attempt(lambda: mean_loss(optimizer.model, examples, budget.tokens))
+        [loss] = trainer.accumulate_over(
+            lambda: micro_batches(trainer.model, examples, budget.tokens), _cross_entropy(examples)
+        )
         return {"loss": loss, "tokens": sum(example.tokens for example in examples)}
 
-    held_out = [data.held_out] if data.held_out else []
-    return batch_step(Trainer(optimizer, budget), settings, data.chats, held_out, measure, step)
+    trainer, held_out = Trainer(optimizer, budget), [data.held_out] if data.held_out else []
+    return batch_step(trainer, settings, data.chats, held_out, measure, step)
 
 
 def mean_loss(model: LanguageModel, examples: Sequence[Example], budget: int) -> float:
-    """Over all trained tokens. Where gradients are enabled, it accumulates them too."""
-    tokens, batches = trained_tokens(examples), micro_batches(model, examples, budget)
-    return float(summed(model, batches, lambda batch: -batch.score(entropy=False)[0].sum() / tokens))
+    """A step's passes, with no retry. Where gradients are enabled, it accumulates them too."""
+    return float(summed(model, micro_batches(model, examples, budget), _cross_entropy(examples)))
+
+
+def _cross_entropy(examples: Sequence[Example]) -> Share[MicroBatch]:
+    """The mean over all trained tokens."""
+    tokens = trained_tokens(examples)
+    return lambda batch: -batch.score(entropy=False)[0].sum() / tokens
