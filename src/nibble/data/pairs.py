@@ -44,11 +44,11 @@ def open_pairs(data: Source, eval_data: Source | None, columns: Mapping[str, str
     shelf = Shelf[Pair]()
     for source, held_out in [(data, False), *([(eval_data, True)] if eval_data else [])]:
         reading, first, alike = ChatReading(source, None, held_out), len(shelf), []
+        has_answer = False
         with activity(f"reading {source}"):
             for row in Renaming(columns, keeps_old=False).read(source, [set(SIDES)]):
                 chosen, rejected = map(reading.chat, _as_two_rows(row))
-                if not any(map(teaches, chosen.messages)):
-                    raise row.refuse("chosen has no answer of the assistant's")
+                has_answer = has_answer or any(map(teaches, chosen.messages))
                 if not (differs := chosen.messages != rejected.messages):
                     alike.append(row.origin)
                 likeness = as_json((chosen.messages, rejected.messages, chosen.tools, chosen.options))
@@ -56,6 +56,8 @@ def open_pairs(data: Source, eval_data: Source | None, columns: Mapping[str, str
                 shelf.add(Pair(chosen, rejected), Label(content, likeness, held_out, differs))
         if len(alike) == len(shelf) - first:
             raise Refusal(f"{source} has no row whose chosen and rejected differ")
+        if not has_answer:
+            raise Refusal(f"{source} has no chosen answer to train on")
         if alike:
             more = f", and {len(alike) - 1:,} more" * (len(alike) > 1)
             notice(f"Warning: rows whose chosen and rejected are the same are left out: {alike[0]}{more}.")

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from nibble.errors import Refusal
 from nibble.memory import fit
+from nibble.memory.activations import LOGITS_A_CHUNK
 from nibble.memory.planner import GB, plan
 from nibble.memory.setup import Setup, read_setup
 from nibble.model.context import KEYS_WORTH_RECOMPUTING
-from nibble.model.language_model import LOGITS_A_CHUNK
 from nibble.model.settings import LoraSettings
 from nibble.train.distill.teacher import kind_of
 from nibble.train.run.disk import require_disk

@@ -155,7 +155,7 @@ def test_an_implicit_prompt_ends_between_words_and_its_turns_are_context():
         ({"chosen": "a", "rejected": "b"}, "do not begin alike"),
         ({"chosen": "a", "rejected": [user("a"), said("b")]}, "both be text"),
         ({"prompt": "a", "chosen": "b", "rejected": "b"}, "no row whose chosen and rejected differ"),
-        ({"prompt": "a", "chosen": " ", "rejected": "b"}, "chosen has no answer"),
+        ({"prompt": "a", "chosen": " ", "rejected": "b"}, "no chosen answer"),
         (WHOLE | {"rejected": [user("Sea?"), said("Blue")]}, "do not begin alike"),
         (WHOLE | {"rejected": [user("Sky?"), user("Sea?")]}, "rejected must go on with the assistant's"),
     ],

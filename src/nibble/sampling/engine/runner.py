@@ -44,13 +44,13 @@ class Runner:
         rows_FB, draws = self._lay_out(batch), len(batch.draws)
         vocabulary = self.model.architecture.vocabulary
         samplings = [each.progress.request.sampling for each in batch.draws]
-        known = [sampling.known_tokens or vocabulary for sampling in samplings]
-        min_p = [sampling.min_p if sampling.temperature else 0.0 for sampling in samplings]
+        kinds = {id(sampling): sampling for sampling in samplings}.values()  # Mostly one.
+        known = [sampling.known_tokens or vocabulary for sampling in kinds]
         rows, candidates, padding, has_min_p = self.model.replica.largest_in_step(
             batch.rows,
             int(rows_FB[FIELDS.index("top_k")].max()),
             vocabulary - min([vocabulary, *known]),
-            int(any(min_p)),
+            int(any(sampling.min_p for sampling in kinds)),
         )
         self._padding = padding = max(
             padding, self._padding
@@ -63,6 +63,7 @@ class Runner:
         if has_min_p and self._min_p_S is None:
             self._min_p_S = torch.zeros_like(self._drawn_2S[0])
         if self._min_p_S is not None:
+            min_p = [sampling.min_p if sampling.temperature else 0.0 for sampling in samplings]
             _send(np.pad(np.array(min_p, float), (0, self.seats - draws)), self._min_p_S)
         if self.cache.state_shapes:
             _send(self._lay_out_runs(batch), self._runs_3B)
