@@ -74,4 +74,4 @@ def test_the_guides_from_fine_tuning_to_serving_run_and_end_as_they_show(glm, ni
                 compared += 1
         for script in scripts if name in ("guide/own-loop", "guide/serve", "reference/python") else ():
             exec(script, {})
-    assert compared == 7
+    assert compared == 8
