@@ -277,7 +277,11 @@ def rl(
         if (before := evaluation["before"]) and (after := evaluation["after"]):
             name = "Held-out reward" if after["held_out"] else "Mean reward"
             means = f"{before['reward_mean']:.4g} before, {after['reward_mean']:.4g} after"
-            print(f"{name}: {means}, over {after['samples']:,} sample{'s' * (after['samples'] != 1)} each")
+            counts = before["samples"], after["samples"]
+            over = f"{counts[1]:,} sample{'s' * (counts[1] != 1)} each"
+            if counts[0] != counts[1]:
+                over = "{:,} and {:,} samples, since some were dropped".format(*counts)
+            print(f"{name}: {means}, over {over}")
         print(f"Wrote {out / 'adapter'}")
 
 

@@ -100,7 +100,7 @@ def _find_header(
     wanted = "; or ".join(" and ".join(sorted(header)) for header in headers[:4])
     raise Refusal(
         f"{file} has no header in its first {LAST_HEADER_LINE} lines with the columns {wanted}. "
-        "Name others as in columns.prompt=NAME"
+        'Name others as in columns.prompt=NAME. Plain text goes in rows of {"text": ...}'
     )
 
 

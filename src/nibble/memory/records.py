@@ -43,7 +43,10 @@ def single(model: str, setup: Setup, measured: bool) -> dict[str, Any]:
     if setup.device == "cuda":
         record["cards"] = [row["card"] for row in chosen]
     if setup.device == "cuda" and not measured:
-        record |= {"chosen": chosen, "leanest_layouts": _leanest_layouts(with_most_recompute(given))}
+        record |= {
+            "chosen": chosen,
+            "leanest_layouts": _leanest_layouts(with_most_recompute(replace(given, least_cache=True))),
+        }
     return record
 
 

@@ -35,7 +35,8 @@ def _lines(record: dict[str, Any]) -> Iterator[str]:
         for row in record["chosen"]:
             yield f"{row['card']:7}{row['tokens']:11}{row['recomputed_layers']:19}{_size(row['peak_gb'])}"
     if "leanest_layouts" in record:
-        yield "\nThe leanest layouts\nranks  tp  ep etp       peak  GPUs"
+        yield "\nThe leanest layouts, with as much recompute as may be, and no smaller micro-batch"
+        yield "ranks  tp  ep etp       peak  GPUs"
         for row in record["leanest_layouts"]:
             ways = "".join(f"{row[name]:4}" for name in record["layout"])
             yield f"{row['ranks']:5}{ways}{_size(row['peak_gb'])}  {_cards(row)}"

@@ -114,7 +114,7 @@ def _row(subject: Subject) -> dict[str, str]:
     if before and after:
         heading = "held-out reward" if after.held_out else "fresh samples"
         row[f"{heading}, before to after"] = f"{number(before.reward_mean)} to {number(after.reward_mean)}"
-        row["samples in each"] = f"{after.samples:,}"
+        row["samples in each"] = " and ".join(dict.fromkeys(f"{one.samples:,}" for one in (before, after)))
     if len(held_out := style.held_out(run)[1]):
         row["held-out loss, before to after"] = f"{number(held_out[0])} to {number(held_out[-1])}"
     return row | _failures(run)

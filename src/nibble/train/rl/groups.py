@@ -15,6 +15,7 @@ from nibble.system.stopwatch import Stopwatch
 from nibble.tasks import Dropped, Fallible, Prompt, Task
 from nibble.tasks.environment import EpisodicTask, Start
 from nibble.train.order import take
+from nibble.train.rl.company import with_company
 from nibble.train.rl.episode import Episode, Rules
 from nibble.train.rl.episodes import Episodes
 from nibble.train.rl.failures import Failures
@@ -66,8 +67,8 @@ class Player:
         self._said_late = False
         self.is_episodic = isinstance(task, EpisodicTask)
         self._failures = Failures(task, settings.max_failure_share) if isinstance(task, Fallible) else None
-        # A reward may need a whole group, as one that takes a deviation does. If it fails on a lone sample,
-        # it gets that again among so many others, which are drawn as in training and then forgotten.
+        # A reward may need a whole group, as one that takes a deviation does. It then gets a lone sample
+        # again among so many others, which are drawn as in training and then forgotten.
         self._others = (settings.group_size if settings.group_size > 1 else USUAL_GROUP_SIZE) - 1
         self._others_sampling = replace(self.sampling, temperature=settings.temperature or 1.0)
 
@@ -175,15 +176,16 @@ class Player:
                 continue
             cut = [not (sampling.has_stopped(r.tokens) or is_over(number, r.tokens)) for r in rollouts]
             groups.append(Group.of_answers(prompt, encoded[number], rollouts, texts, scores, cut))
-        if failed := _lone_and_unscored(groups):
-            seed = derive_seed("others", seed)
+
+        def among_others(places: Sequence[int]) -> list[Group]:
+            their_seed, their_prompts = derive_seed("others", seed), [prompts[n] for n in places]
             others = self.sampler.sample(
-                [encoded[n] for n in failed], self._others, self._others_sampling, seed
+                [encoded[n] for n in places], self._others, self._others_sampling, their_seed
             )
-            joined = [drawn[number] + more for number, more in zip(failed, others, strict=True)]
-            again = self._answer(task, [prompts[n] for n in failed], 1 + self._others, sampling, seed, joined)
-            return _with_firsts(groups, failed, again)
-        return groups
+            joined = [drawn[number] + more for number, more in zip(places, others, strict=True)]
+            return self._answer(task, their_prompts, 1 + self._others, sampling, their_seed, joined)
+
+        return with_company(groups, among_others) if count == 1 and self.can_fail else groups
 
     def _play_episodes(
         self, task: EpisodicTask, prompts: Sequence[Prompt], count: int, sampling: Sampling, seed: int
@@ -193,14 +195,14 @@ class Player:
         groups = self._converse(
             task, episodes, [episodes[n : n + count] for n in range(0, len(episodes), count)]
         )
-        if failed := _lone_and_unscored(groups):
-            size, seed = self._others, derive_seed("others", seed)
-            others = self._episodes([starts[n] for n in failed], size, self._others_sampling, seed)
-            joined = [
-                [episodes[n], *others[place * size : (place + 1) * size]] for place, n in enumerate(failed)
-            ]
-            return _with_firsts(groups, failed, self._converse(task, others, joined))
-        return groups
+
+        def among_others(places: Sequence[int]) -> list[Group]:
+            size, their_seed = self._others, derive_seed("others", seed)
+            others = self._episodes([starts[n] for n in places], size, self._others_sampling, their_seed)
+            joined = [[episodes[n], *others[at * size : (at + 1) * size]] for at, n in enumerate(places)]
+            return self._converse(task, others, joined)
+
+        return with_company(groups, among_others) if count == 1 else groups
 
     def _episodes(self, starts: Sequence[Start], count: int, sampling: Sampling, seed: int) -> list[Episode]:
         rules = Rules(
@@ -232,14 +234,3 @@ class Player:
 
     def _is_over(self, task: Task, prompts: Sequence[Prompt], number: int, tokens: Sequence[int]) -> bool:
         return task.is_over(prompts[number], self.template.decode(tokens, task.sees_special_tokens))
-
-
-def _lone_and_unscored(groups: Sequence[Group]) -> list[int]:
-    return [n for n, group in enumerate(groups) if len(group.dropped) == 1 and group.dropped[0].by_reward]
-
-
-def _with_firsts(groups: Sequence[Group], places: Sequence[int], whole: Sequence[Group]) -> list[Group]:
-    """Each of `whole` stands in at its place, by its first member alone."""
-    firsts = [Group(g.prompt, g.trajectories[:1], () if g.trajectories else g.dropped[:1]) for g in whole]
-    standing_in = dict(zip(places, firsts, strict=True))
-    return [standing_in.get(place, group) for place, group in enumerate(groups)]

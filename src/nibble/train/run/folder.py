@@ -267,6 +267,8 @@ class Run:
         self.optimizer.updates = record["updates"]
         self.counters.update(record["counters"])
         self._say(f"Resuming after step {self.step}.")
+        if self.step == self.settings.steps:
+            self._say("That was its last step, so nothing is trained. A higher --steps goes on.")
         if changes:
             self._take_changes(changes)
         return (folder / ownership.LOG).read_text(encoding="utf-8")

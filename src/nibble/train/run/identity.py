@@ -40,6 +40,7 @@ FIXED = (
 OF_THE_LOSS = {"beta", "loss_type", "sft_weight", "samples", "max_tokens", "temperature"}
 READER = "the version of the data's reader"
 REWARD = "the reward's content"
+START = "the starting adapter's content"
 DATA = "the data's content"
 SAMPLES_A_FILE = 32
 SAMPLE_BYTES = 2**16
@@ -79,6 +80,7 @@ class Identity:
             raise Refusal(
                 f"{self._out} holds another run: {found}. "
                 + "accept_new_reward=true goes on with this reward. " * (barred == [REWARD])
+                + "To resume it, give the --adapter that its run.json names. " * (START in barred)
                 + f"To go on from its weights, give --adapter {self._out / 'adapter'} and a new --out. "
                 "--fresh starts over, and sets that run aside"
             )

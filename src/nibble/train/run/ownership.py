@@ -91,6 +91,8 @@ def make_way(job: Job) -> Path | None:
     aside = next(path for number in count(1) if not os.path.lexists(path := out / f"earlier-{number}"))
     for folder, own in folders.items():
         files.move_from(folder, own, aside / folder.relative_to(out))
+    if _kept(aside):
+        files.remove_from(out / KEPT, ())
     for name in (*names, LOG, RECORD):  # The record last, since it vouches for the others.
         if (out / name).exists():
             (out / name).rename(aside / name)
