@@ -120,5 +120,11 @@ def test_another_trainers_name_is_answered_with_ours(kind, values, advice):
     "values", [{"clip_high": 1e300}, {"importance_cap": 1e300}, {"scratch_gb": 1e300}, {"groups": 2**70}]
 )
 def test_a_number_that_would_overflow_or_hang_is_refused(values):
-    with pytest.raises(Refusal, match=f"{next(iter(values))}: .*less than or equal"):
+    with pytest.raises(Refusal, match=f"{next(iter(values))}: .*(less than or equal|overflows fp32)"):
         RlSettings.parse(values)
+
+
+@pytest.mark.parametrize("name", ["lr", "entropy_bonus", "temperature", "clip_high", "lora.alpha"])
+def test_a_number_that_overflows_fp32_is_refused_by_name(name):
+    with pytest.raises(Refusal, match=rf"{name}: 1e\+39 overflows fp32"):
+        RlSettings.load(None, [f"{name}=1.0e+39"])

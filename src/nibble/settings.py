@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator, model_validator
 
 from nibble.errors import Refusal
 from nibble.system.text import MOST_NESTING, TOO_DEEP, read_text
 from nibble.system.trl_names import OTHERS_NAMES, RL_ADVICE, answer_to
 from nibble.system.yaml_text import parse_yaml
 
+LARGEST = 3e38
 LONGEST_SETTINGS = 250_000  # Characters.
 
 
@@ -52,6 +53,18 @@ class Settings(BaseModel):
             if isinstance(given, bool) and type(taken) in (int, float):
                 raise ValueError(f"needs a number, not {str(given).lower()}")
         return result
+
+    @field_validator("*")
+    @classmethod
+    def _keep_within_fp32(cls, value: Any, field: ValidationInfo) -> Any:
+        """A tensor would take it for infinity, and the run would blame its weights."""
+        if (
+            isinstance(value, float)
+            and abs(value) > LARGEST
+            and not str(field.field_name).endswith("seconds")
+        ):
+            raise ValueError(f"{value:g} overflows fp32, whose numbers end at about {LARGEST:g}")
+        return value
 
     @classmethod
     def load(cls, file: Path | None = None, overrides: Sequence[str] = (), **flags: Any) -> Self:

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from nibble.data.settings import TemplateSettings
 from nibble.sampling.engine.settings import EngineSettings
 from nibble.settings import Settings
-from nibble.train.settings import LARGEST, TrainSettings
+from nibble.train.settings import TrainSettings
 
 _READ = {
     *("seed", "lr", "betas", "weight_decay", "clip_grad", "micro_batch_tokens", "model", "lora"),
@@ -17,7 +17,7 @@ _READ = {
 
 class LoadSettings(TrainSettings):
     engine: EngineSettings = EngineSettings()
-    scratch_gb: Annotated[float, Field(ge=0, le=LARGEST)] = 1.0
+    scratch_gb: Annotated[float, Field(ge=0)] = 1.0
 
     @model_validator(mode="after")
     def _has_none_of_a_runs(self) -> Self:

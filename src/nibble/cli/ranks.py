@@ -1,7 +1,6 @@
 """torchrun, for a command with `--gpus`. All that bends torchrun is here."""
 
 import logging
-import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -21,11 +20,15 @@ def run_on_ranks(ranks: int, arguments: Sequence[str]) -> int:
     So the signals that ask for a save are passed on from here.
     """
     logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)  # Each rank has said why it ended.
-    os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGQUIT"
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _pass_on)
-    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    options = [
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+        "--signals-to-handle=SIGQUIT",
+    ]
     try:
         torchrun.run(torchrun.parse_args([*options, "-m", "--", "nibble", *arguments]))
     except SignalException as stop:

@@ -22,7 +22,6 @@ from nibble.sampling.sglang.settings import SglangSettings
 from nibble.tasks.settings import TaskSettings
 from nibble.train.tracker_settings import TrackerSettings
 
-LARGEST = 3e38  # In fp32.
 SAMPLES_A_STEP = 256
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -122,12 +121,12 @@ class SftSettings(BatchSettings):
 
 class DpoSettings(BatchSettings):
     lr: PositiveFloat = 1e-5
-    beta: Annotated[float, Field(gt=0, le=LARGEST)] = 0.1
+    beta: PositiveFloat = 0.1
     """The scale of the implicit reward. A higher one keeps the model nearer to where it began."""
     loss_type: Literal["sigmoid", "ipo", "sigmoid_norm"] = "sigmoid"
     """`sigmoid` is DPO's own. `sigmoid_norm` divides each answer's log-ratio by its length, and so does
     `ipo`, whose loss is a square."""
-    sft_weight: Annotated[float, Field(ge=0, le=LARGEST)] = 0.0
+    sft_weight: NonNegativeFloat = 0.0
     """The weight of SFT's loss on the chosen answers, which is added."""
 
 
@@ -148,7 +147,7 @@ class DistillSettings(BatchSettings):
     """Of sampling. Both models are scored at 1."""
     teacher_model: Annotated[str, Field(min_length=1)] | None = None
     """Its name on the teacher's server. Unset, it is the only one that the server lists."""
-    scratch_gb: Annotated[float, Field(ge=0, le=LARGEST)] = 1.0
+    scratch_gb: NonNegativeFloat = 1.0
     """On a CPU, hold up to this much of the weights unpacked while sampling. 0 holds none."""
     engine: EngineSettings = EngineSettings()
     """The embedded sampler."""
@@ -192,7 +191,7 @@ class RlSettings(TrainSettings, TaskSettings):
     """The most draws that dynamic sampling makes in a step."""
     clip_low: Fraction = 0.2
     """The ratio is clipped from below at 1 less this."""
-    clip_high: Annotated[float, Field(ge=0, le=LARGEST)] = 0.28
+    clip_high: NonNegativeFloat = 0.28
     """The ratio is clipped from above at 1 plus this."""
     token_level_loss: bool = True
     """Weigh all tokens alike, rather than all samples."""
@@ -218,7 +217,7 @@ class RlSettings(TrainSettings, TaskSettings):
     max_step_kl: PositiveFloat | None = 1.0
     """The most nats by which a step may move a sample, or 64 tokens of a longer one, on average. `null` sets
     no bound. See docs/reference/training.md#bounding-a-step."""
-    importance_cap: Annotated[float, Field(ge=1, le=LARGEST)] = 2.0
+    importance_cap: Annotated[float, Field(ge=1)] = 2.0
     """The cap of truncated importance sampling, for the gap between sampler and trainer."""
     split_gradients: bool = True
     """Log each term's gradient norm. With a bonus or KL, each term then costs a backward pass and a copy of
@@ -226,7 +225,7 @@ class RlSettings(TrainSettings, TaskSettings):
     evaluation_samples: Annotated[int, Field(ge=0, le=2**24)] = 64
     """Drawn before and after the run, when no prompt is held out. Held-out prompts are answered greedily,
     once each."""
-    scratch_gb: Annotated[float, Field(ge=0, le=LARGEST)] = 1.0
+    scratch_gb: NonNegativeFloat = 1.0
     """On a CPU, hold up to this much of the weights unpacked while drawing. 0 holds none."""
     overlong_tokens: NonNegativeInt = 0
     """DAPO's soft punishment rises over this many tokens before `max_tokens`."""

@@ -116,5 +116,5 @@ class Journal:
 
     def _advise(self, step: int, message: str | None) -> None:
         """It names the run, since several may share a terminal."""
-        if message:
+        if message and self._run.ranks.is_first:
             notice(f"Step {step} of {self._run.job.out}: {message}")
