@@ -32,7 +32,7 @@ def test_ranks_give_the_single_processs_loss_gradients_samples_and_update(result
     found, expected = results(LAYOUTS[layout]), results("1:1,1,1:" + LAYOUTS[layout].rpartition(":")[2])
     assert found.keys() == expected.keys()
     assert sum(".experts." in name and name.startswith("gradient") for name in expected) == 12
-    for name in expected:
+    for name in (name for name in expected if not name.endswith("seconds")):
         # Adam's first step is the gradient's sign, which rounding can flip where the gradient is near zero.
         assert relative_error(found[name], expected[name]) < (5e-3 if name.startswith("update") else 1e-4), (
             name
