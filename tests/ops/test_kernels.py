@@ -141,7 +141,7 @@ def test_attending_over_scattered_slots(
         dtype=torch.float32,
         ranks=SimpleNamespace(tp=1, device=device),
     )
-    (cache := Cache(model, seats=2, longest=48)).allocate(pages=6)
+    (cache := Cache(model, batch_slots=2, longest=48)).allocate(pages=6)
     cache.slots_SL[1:] = 1 + torch.randperm(96, device=device).view(2, 48)
     seats, positions = torch.tensor([[2, 1], [40, 3]], device=device)
     places = torch.stack((seats, seats, positions, cache.slots_SL[seats, positions].long()))
@@ -175,7 +175,7 @@ def test_a_delta_net_from_no_state_from_a_shared_one_and_in_place(normal, monkey
         dtype=torch.float32,
         ranks=SimpleNamespace(tp=1, device=device),
     )
-    (cache := Cache(model, seats=5, longest=8)).allocate(pages=1, states=6)
+    (cache := Cache(model, batch_slots=5, longest=8)).allocate(pages=1, states=6)
     # Three rows draw, two prompts are read, and one row pads.
     runs = [(1, 0, 1), (1, 0, 2), (1, 3, 3), (2, 4, 4), (0, -1, 0), (4, -1, 5), *[(0, -1, 0)] * 4]
     places = (

@@ -16,9 +16,11 @@ from nibble.sampling.engine.windows import Window, WindowPages
 class Machine:
     """Runs batches as the runner does, and checks that each row sees its own sequence and nothing else."""
 
-    def __init__(self, pages, seats, rows, looks_ahead=False, states=0, pool=None):
+    def __init__(self, pages, batch_slots, rows, looks_ahead=False, states=0, pool=None):
         self.recent, self.recent_tables = {}, {}
-        self.scheduler = Scheduler(pool or Pages(pages), seats, rows, States(states) if states else None)
+        self.scheduler = Scheduler(
+            pool or Pages(pages), batch_slots, rows, States(states) if states else None
+        )
         self.looks_ahead, self.states = looks_ahead, {NO_STATE: ()}
         self.cache, self.tables, self.batches, self.unseen, self.last = {}, {}, [], [], []
 
@@ -29,18 +31,18 @@ class Machine:
 
     def step(self):
         self.batches.append(batch := self.scheduler.schedule())
-        self.tables.update({seat: list(slots) for seat, slots in batch.found})
+        self.tables.update({batch_slot: list(slots) for batch_slot, slots in batch.found})
         rows = [
-            (fill.seat, fill.start + n, slot, token)
-            for fill in batch.fills
-            for n, (slot, token) in enumerate(zip(fill.slots, fill.tokens, strict=True))
+            (prefill.batch_slot, prefill.start + n, slot, token)
+            for prefill in batch.prefills
+            for n, (slot, token) in enumerate(zip(prefill.slots, prefill.tokens, strict=True))
         ]
-        rows += [(*d[1:4], d.token if d.token >= 0 else self.last[-1 - d.token]) for d in batch.draws]
+        rows += [(*d[1:4], d.token if d.token >= 0 else self.last[-1 - d.token]) for d in batch.decodes]
         assert len(rows) == batch.rows <= self.scheduler.most_rows
         assert len({slot for _, _, slot, _ in rows}) == len(rows)
-        for seat, position, slot, token in rows:
+        for batch_slot, position, slot, token in rows:
             assert 0 < slot <= self.scheduler.pages.count * PAGE
-            table = self.tables[seat] = [*self.tables.get(seat, [])[:position], slot]
+            table = self.tables[batch_slot] = [*self.tables.get(batch_slot, [])[:position], slot]
             assert len(table) == position + 1
             self.cache[slot] = (*(self.cache[table[-2]] if position else ()), token)
         if self.scheduler.states:
@@ -48,16 +50,16 @@ class Machine:
         if isinstance(self.scheduler.pages, WindowPages):
             self.move_windows(batch, rows)
         self.last = []
-        for draw in batch.draws:
-            seen = self.cache[draw.slot]
-            assert [self.cache[slot] for slot in self.tables[draw.seat]] == [
+        for decode in batch.decodes:
+            seen = self.cache[decode.slot]
+            assert [self.cache[slot] for slot in self.tables[decode.batch_slot]] == [
                 seen[: n + 1] for n in range(len(seen))
             ]
-            self.last.append(next_token(seen, draw.progress.request.seed))
-        drawn = list(zip(batch.draws, self.last, strict=True))
+            self.last.append(next_token(seen, decode.progress.request.seed))
+        sampled = list(zip(batch.decodes, self.last, strict=True))
         if self.looks_ahead:
-            drawn, self.unseen = self.unseen, drawn
-        for (progress, *_), token in drawn:
+            sampled, self.unseen = self.unseen, sampled
+        for (progress, *_), token in sampled:
             if not progress.done:
                 progress.tokens.append(token)
                 progress.rollout.tokens.append(token)
@@ -67,26 +69,32 @@ class Machine:
 
     def move_states(self, batch, rows):
         """A state holds the tokens that went into it. Sequences may run in any order, or all at once."""
-        assert len(batch.states) == len(batch.draws) + len(batch.fills)
-        for seat, (source, target) in batch.states.items():
+        assert len(batch.states) == len(batch.decodes) + len(batch.prefills)
+        for batch_slot, (source, target) in batch.states.items():
             assert 0 <= target < self.scheduler.states.count
-            assert not any(target in slots for other, slots in batch.states.items() if other != seat)
-            own = [(slot, token) for at, _, slot, token in rows if at == seat]
+            assert not any(target in slots for other, slots in batch.states.items() if other != batch_slot)
+            own = [(slot, token) for at, _, slot, token in rows if at == batch_slot]
             self.states[target] = (*self.states[source], *(token for _, token in own))
             assert self.states[target] == self.cache[own[-1][0]]
 
     def move_windows(self, batch, rows):
         """All rows are written before any attends, and then each must find its whole window."""
-        pool, slots = self.scheduler.pages, {seat: iter(own) for seat, own in batch.window_slots.items()}
-        for seat, start, found in batch.found_windows:
-            self.recent_tables[seat] = dict(enumerate(found, start))
-        for seat, position, slot, _ in rows:
-            twin = self.recent_tables.setdefault(seat, {})[position] = next(slots[seat])
+        pool, slots = (
+            self.scheduler.pages,
+            {batch_slot: iter(own) for batch_slot, own in batch.window_slots.items()},
+        )
+        for batch_slot, start, found in batch.found_windows:
+            self.recent_tables[batch_slot] = dict(enumerate(found, start))
+        for batch_slot, position, slot, _ in rows:
+            twin = self.recent_tables.setdefault(batch_slot, {})[position] = next(slots[batch_slot])
             assert 0 < twin <= pool.twin_count * PAGE
             self.recent[twin] = self.cache[slot]
-        for seat, position, _, _ in rows:
+        for batch_slot, position, _, _ in rows:
             for seen in range(max(position + 1 - pool.window.tokens, 0), position + 1):
-                assert self.recent[self.recent_tables[seat][seen]] == self.cache[self.tables[seat][seen]]
+                assert (
+                    self.recent[self.recent_tables[batch_slot][seen]]
+                    == self.cache[self.tables[batch_slot][seen]]
+                )
 
     def finish(self, *requests):
         while not all(progress.done for progress in requests):
@@ -121,9 +129,9 @@ def test_under_any_pressure_each_sequence_gets_what_it_would_alone_and_nothing_l
     preemptions = 0
     for seed in range(50 if slides else 200):
         chance = random.Random(seed)
-        seats, pages = chance.randint(1, 6), pages_to_finish(100) + chance.choice([0, 1, 4, 40])
+        batch_slots, pages = chance.randint(1, 6), pages_to_finish(100) + chance.choice([0, 1, 4, 40])
         states = FEWEST_STATES + chance.choice([0, 1, 4, 30]) if recurrent else 0
-        rows, pool = seats + chance.choice([0, 3, 40]), None
+        rows, pool = batch_slots + chance.choice([0, 3, 40]), None
         if slides:
             pool = with_window(
                 chance.choice([1, 5, 17, 40]),
@@ -131,7 +139,7 @@ def test_under_any_pressure_each_sequence_gets_what_it_would_alone_and_nothing_l
                 pages,
                 lambda window: window.fewest(pages_to_finish(100)) + chance.choice([0, 1, 8]),  # noqa: B023
             )
-        machine, requests = Machine(pages, seats, rows, looks_ahead, states, pool), []
+        machine, requests = Machine(pages, batch_slots, rows, looks_ahead, states, pool), []
         for _ in range(14):
             earlier = chance.choice(requests) if requests and chance.random() < 0.7 else None
             start = chance.choice([earlier.request.tokens, earlier.tokens])[:70] if earlier else [1]
@@ -155,14 +163,14 @@ def test_under_any_pressure_each_sequence_gets_what_it_would_alone_and_nothing_l
 
 
 def test_a_groups_prompt_is_computed_and_stored_once_even_if_its_members_come_later():
-    machine, prompt = Machine(pages=3 + 2 * 1 + 2, seats=2, rows=64), list(range(41))
+    machine, prompt = Machine(pages=3 + 2 * 1 + 2, batch_slots=2, rows=64), list(range(41))
     machine.finish(*(machine.submit(prompt, 5, seed) for seed in range(6)))
-    assert sum(len(fill.tokens) for batch in machine.batches for fill in batch.fills) == 40
-    assert [len(batch.draws) for batch in machine.batches] == [2] * 15
+    assert sum(len(prefill.tokens) for batch in machine.batches for prefill in batch.prefills) == 40
+    assert [len(batch.decodes) for batch in machine.batches] == [2] * 15
 
 
 def test_a_later_turn_computes_only_what_it_adds():
-    machine = Machine(pages=20, seats=2, rows=64)
+    machine = Machine(pages=20, batch_slots=2, rows=64)
     machine.finish(first := machine.submit(list(range(21)), 30))
     machine.batches.clear()
     machine.finish(machine.submit([*first.tokens, 7, 8, 9], 1))
@@ -171,26 +179,28 @@ def test_a_later_turn_computes_only_what_it_adds():
 
 @pytest.mark.parametrize("looks_ahead", [False, True])
 def test_a_waiting_sequence_takes_the_seat_of_a_finished_one_at_once(looks_ahead):
-    machine = Machine(pages=20, seats=2, rows=64, looks_ahead=looks_ahead)
+    machine = Machine(pages=20, batch_slots=2, rows=64, looks_ahead=looks_ahead)
     machine.finish(*(machine.submit([n], length) for n, length in enumerate([9, 2, 3, 4])))
-    assert [len(batch.draws) for batch in machine.batches][:9] == [2] * 9
+    assert [len(batch.decodes) for batch in machine.batches][:9] == [2] * 9
 
 
 def rows_read(machine):
-    return sum(len(fill.tokens) for batch in machine.batches for fill in batch.fills)
+    return sum(len(prefill.tokens) for batch in machine.batches for prefill in batch.prefills)
 
 
-@pytest.mark.parametrize("seats", [2, 6])
-def test_a_group_goes_on_from_one_state_at_its_prompts_end(seats):
-    machine = Machine(pages=40, seats=seats, rows=32, states=states_to_sample(6, seats))
+@pytest.mark.parametrize("batch_slots", [2, 6])
+def test_a_group_goes_on_from_one_state_at_its_prompts_end(batch_slots):
+    machine = Machine(pages=40, batch_slots=batch_slots, rows=32, states=states_to_sample(6, batch_slots))
     machine.finish(*(machine.submit([group] * 41, 5, seed) for group in range(3) for seed in range(6)))
     assert rows_read(machine) == 3 * 40
-    assert max(len(batch.draws) for batch in machine.batches) == seats
+    assert max(len(batch.decodes) for batch in machine.batches) == batch_slots
 
 
 @pytest.mark.parametrize("looks_ahead", [False, True])
 def test_many_later_turns_at_once_all_go_on_from_the_states_that_their_answers_left(looks_ahead):
-    machine = Machine(pages=400, seats=16, rows=512, looks_ahead=looks_ahead, states=states_to_sample(16, 16))
+    machine = Machine(
+        pages=400, batch_slots=16, rows=512, looks_ahead=looks_ahead, states=states_to_sample(16, 16)
+    )
     turns = [machine.submit(list(range(21)), 9, seed) for seed in range(16)]
     for _ in range(3):
         machine.finish(*turns)
@@ -201,14 +211,14 @@ def test_many_later_turns_at_once_all_go_on_from_the_states_that_their_answers_l
 
 
 def test_a_preempted_sequence_goes_on_from_its_state_if_its_pages_are_still_there():
-    machine = Machine(pages=3, seats=2, rows=64, states=8)
+    machine = Machine(pages=3, batch_slots=2, rows=64, states=8)
     machine.finish(machine.submit([1], 20), machine.submit([2], 20))
     assert machine.scheduler.preemptions and not rows_read(machine)
 
 
 def test_long_turns_of_many_episodes_fit_their_windows_and_compute_only_what_they_add():
     pool = with_window(32, 64, 400, lambda window: window.wanted(400, 4, 4))
-    machine = Machine(400, seats=4, rows=64, pool=pool)
+    machine = Machine(400, batch_slots=4, rows=64, pool=pool)
     turns = [machine.submit(list(range(150)), 40 + 30 * seed, seed) for seed in range(4)]
     machine.finish(*turns)
     assert rows_read(machine) == 149
@@ -223,7 +233,7 @@ def test_long_turns_of_many_episodes_fit_their_windows_and_compute_only_what_the
 
 def test_a_prompt_whose_window_is_gone_is_computed_again_once_for_its_whole_group():
     pool = with_window(32, 512, 400, lambda window: 20)
-    machine, prompt = Machine(400, seats=4, rows=512, pool=pool), list(range(100))
+    machine, prompt = Machine(400, batch_slots=4, rows=512, pool=pool), list(range(100))
     machine.finish(machine.submit(prompt, 400))
     machine.batches.clear()
     machine.finish(*(machine.submit(prompt, 5, seed) for seed in range(4)))

@@ -37,10 +37,10 @@ class Tally:
             self._touched += (inputs[1].view(-1, 1) == held_E).any(0).sum()
 
         def count_rows(batch: Batch) -> None:
-            held = [draw.progress.holding.slots for draw in batch.draws if draw.progress.seat]
+            held = [decode.progress.holding.slots for decode in batch.decodes if decode.progress.batch_slot]
             prompts = {
-                slots[0]: len(draw.progress.request.tokens) - 1
-                for slots, draw in zip(held, batch.draws, strict=True)
+                slots[0]: len(decode.progress.request.tokens) - 1
+                for slots, decode in zip(held, batch.decodes, strict=True)
             }
             counts[0] += batch.rows > 0
             counts[1] += sum(map(len, held))

@@ -35,13 +35,13 @@ class Step(Context):
         self, ops: Operations, replica: Replica, cache: Cache, rows_4B: Tensor, runs_3B: Tensor
     ) -> None:
         """A row is a token, its batch slot, position and cache slot. For runs, see `ops.recur.decoding`."""
-        tokens_B, self.seats_B, positions_B, self.slots_B = rows_4B
+        tokens_B, self.batch_slots_B, positions_B, self.slots_B = rows_4B
         super().__init__(ops, tokens_B, positions_B)
         self.cache, self.runs_3B, self._replica = cache, runs_3B, replica
-        self.live = replica.gather(self.seats_B > 0)
-        cache.slots_SL[self.seats_B, positions_B] = self.slots_B.int()
+        self.live = replica.gather(self.batch_slots_B > 0)
+        cache.slots_SL[self.batch_slots_B, positions_B] = self.slots_B.int()
         if cache.windowed:
-            self._window_slots_B = cache.window_slots_SL[self.seats_B, positions_B].long()
+            self._window_slots_B = cache.window_slots_SL[self.batch_slots_B, positions_B].long()
 
     def _slots_in(self, layer: int, name: str) -> Tensor:
         """Where the rows go in this store."""
@@ -149,17 +149,19 @@ class EagerStep(Step):
 
     def __init__(self, *arguments: Any, blocks: list[tuple[int, int]]) -> None:
         super().__init__(*arguments)
-        cache, seats_B, positions_B = self.cache, self.seats_B, self.positions
+        cache, batch_slots_B, positions_B = self.cache, self.batch_slots_B, self.positions
         self._shapes, self._slots, self._window_slots, self._visible = blocks, [], [], []
         self._narrowed: dict[int | None, list[Tensor]] = {}
-        for seats_NQ, positions_NQ in zip(self._split(seats_B), self._split(positions_B), strict=True):
+        for batch_slots_NQ, positions_NQ in zip(
+            self._split(batch_slots_B), self._split(positions_B), strict=True
+        ):
             places_L = torch.arange(int(positions_NQ.max()) + 1, device=positions_B.device)
             # Beyond its end a sequence repeats its last slot: a slot never written may hold NaN.
-            self._slots.append(cache.slots_SL[seats_NQ[:, :1], places_L.minimum(positions_NQ[:, -1:])])
+            self._slots.append(cache.slots_SL[batch_slots_NQ[:, :1], places_L.minimum(positions_NQ[:, -1:])])
             if cache.windowed:  # Before its window, likewise, it repeats the first.
                 last_N1, first_N1 = positions_NQ[:, -1:], positions_NQ[:, :1] + 1 - cache.window
                 self._window_slots.append(
-                    cache.window_slots_SL[seats_NQ[:, :1], places_L.clamp(first_N1, last_N1)]
+                    cache.window_slots_SL[batch_slots_NQ[:, :1], places_L.clamp(first_N1, last_N1)]
                 )
             self._visible.append(places_L <= positions_NQ.unsqueeze(2))
 
@@ -180,7 +182,7 @@ class EagerStep(Step):
 
     @cached_property
     def _pools(self) -> EagerPools:
-        return EagerPools(self.cache, self.seats_B, self.positions, self.slots_B, split=self._split)
+        return EagerPools(self.cache, self.batch_slots_B, self.positions, self.slots_B, split=self._split)
 
     def _take_chosen_pools(self, layer: int, size: int) -> None:
         self._narrowed[layer] = self._pools.chosen_tokens(layer, size, self._visible)
@@ -276,7 +278,7 @@ class KernelStep(Step):
         from nibble.ops.recur import decoding as recurrent
 
         super().__init__(*arguments)
-        self._kernels, self._all = paged, (self.cache.slots_SL, self.seats_B, self.positions + 1)
+        self._kernels, self._all = paged, (self.cache.slots_SL, self.batch_slots_B, self.positions + 1)
         self._chosen: dict[int | None, tuple[Tensor, Tensor, Tensor]] = {}
         self._recurrent = recurrent
         self._windows: dict[tuple[Mask, bool], tuple[Tensor, Tensor, Tensor]] = {}
@@ -289,13 +291,13 @@ class KernelStep(Step):
             q_BHI, weights_BH, self.cache.addresses[layer, "index"], *self._all
         )
         best_BK = scores_BL.argsort(dim=1, descending=True, stable=True)[:, :topk]  # As in `best_keys`.
-        slots_SL, seats_B, lengths_B = self._all
-        rows_B = torch.arange(len(seats_B), device=seats_B.device)
-        self._chosen[layer] = slots_SL[seats_B.unsqueeze(1), best_BK], rows_B, lengths_B.clamp(max=topk)
+        slots_SL, batch_slots_B, lengths_B = self._all
+        rows_B = torch.arange(len(batch_slots_B), device=batch_slots_B.device)
+        self._chosen[layer] = slots_SL[batch_slots_B.unsqueeze(1), best_BK], rows_B, lengths_B.clamp(max=topk)
 
     @cached_property
     def _pools(self) -> KernelPools:
-        return KernelPools(self.cache, self.seats_B, self.positions, self.slots_B)
+        return KernelPools(self.cache, self.batch_slots_B, self.positions, self.slots_B)
 
     def _take_chosen_pools(self, layer: int, size: int) -> None:
         self._chosen[layer] = self._pools.chosen_tokens(layer, size)
@@ -323,14 +325,16 @@ class KernelStep(Step):
 
     def _within(self, mask: Mask, is_windowed: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         """Each row gets a table of its own, as it does for an indexer's choice."""
-        slots_SL, seats_B, lengths_B = self._all
+        slots_SL, batch_slots_B, lengths_B = self._all
         if (reach := mask.reach(slots_SL.shape[1])) and (mask, is_windowed) not in self._windows:
             slots_SL = self.cache.window_slots_SL if is_windowed else slots_SL
-            rows_B, places_W = (torch.arange(n, device=seats_B.device) for n in (len(seats_B), reach))
+            rows_B, places_W = (
+                torch.arange(n, device=batch_slots_B.device) for n in (len(batch_slots_B), reach)
+            )
             first_B = mask.earliest(self.positions).clamp(min=0)
             places_BW = (first_B.unsqueeze(1) + places_W).clamp(max=slots_SL.shape[1] - 1)
             self._windows[mask, is_windowed] = (
-                slots_SL[seats_B.unsqueeze(1), places_BW],
+                slots_SL[batch_slots_B.unsqueeze(1), places_BW],
                 rows_B,
                 lengths_B - first_B,
             )

@@ -23,8 +23,13 @@ Table = tuple[Tensor, Tensor, Tensor]
 
 
 class _Pools:
-    def __init__(self, cache: Cache, seats_B: Tensor, positions_B: Tensor, slots_B: Tensor) -> None:
-        self._cache, self._seats_B, self._positions_B, self._slots_B = cache, seats_B, positions_B, slots_B
+    def __init__(self, cache: Cache, batch_slots_B: Tensor, positions_B: Tensor, slots_B: Tensor) -> None:
+        self._cache, self._batch_slots_B, self._positions_B, self._slots_B = (
+            cache,
+            batch_slots_B,
+            positions_B,
+            slots_B,
+        )
         self._lengths_B = positions_B + 1
 
     def _slots_of(self, store: Store) -> Tensor:
@@ -40,7 +45,7 @@ class EagerPools(_Pools):
         super().__init__(cache, *rows_B)
         self._split, self._blocks = (
             split,
-            list(zip(split(self._seats_B), split(self._positions_B), strict=True)),
+            list(zip(split(self._batch_slots_B), split(self._positions_B), strict=True)),
         )
         self._chosen: dict[int, list[Tensor]] = {}
 
@@ -48,7 +53,7 @@ class EagerPools(_Pools):
         """The inputs are in the store already."""
         last_P = self._last(pooling.size)
         places_PW = self._lengths_B[last_P].unsqueeze(1) + torch.arange(-pooling.span, 0).to(last_P)
-        slots_PW = self._slots_of(store)[self._seats_B[last_P].unsqueeze(1), places_PW.clamp(min=0)]
+        slots_PW = self._slots_of(store)[self._batch_slots_B[last_P].unsqueeze(1), places_PW.clamp(min=0)]
         inputs_PWX = functional.embedding(slots_PW, self._cache.stores[store])
         pools_PI = pools.pooled(inputs_PWX, places_PW >= 0, pooling, bias_SY)
         return pools_PI.new_zeros(len(inputs_BX), pools_PI.shape[1]).index_copy_(0, last_P, pools_PI)
@@ -82,7 +87,7 @@ class EagerPools(_Pools):
         window, size, scale = sight
         pooled = None if pools_BK is None else list(self._with((layer, "pools"), pools_BK, size))
         results, store = [], (layer, "keys")
-        for number, (q_NQHK, (seats_NQ, positions_NQ)) in enumerate(
+        for number, (q_NQHK, (batch_slots_NQ, positions_NQ)) in enumerate(
             zip(self._split(q_BHK), self._blocks, strict=True)
         ):
             reach = min(window, int(positions_NQ.max()) + 1)
@@ -90,7 +95,7 @@ class EagerPools(_Pools):
             back_NQL = positions_NQ.unsqueeze(2) - places_NL.unsqueeze(1)
             visible_NQL = (back_NQL >= 0) & (back_NQL < window) & (places_NL.unsqueeze(1) >= 0)
             slots_NL = self._slots_of(store)[
-                seats_NQ[:, :1], places_NL.clamp(min=0).minimum(positions_NQ[:, -1:])
+                batch_slots_NQ[:, :1], places_NL.clamp(min=0).minimum(positions_NQ[:, -1:])
             ]
             kv_NLK = functional.embedding(slots_NL, self._cache.stores[store])
             if pooled:
@@ -112,10 +117,10 @@ class EagerPools(_Pools):
         stride, last_P = self._stride(store, width := pools_BK.shape[1]), self._last(size)
         pools_RK = self._cache.stores[store][:-1].view(-1, width)
         pools_RK.index_copy_(0, (self._slots_B[last_P] - 1) // stride, pools_BK[last_P])
-        for seats_NQ, positions_NQ in self._blocks:
+        for batch_slots_NQ, positions_NQ in self._blocks:
             places_P = size * torch.arange(1, (int(positions_NQ.max()) + 1) // size + 1).to(positions_NQ) - 1
-            visible_NQP = (places_P <= positions_NQ.unsqueeze(2)) & (seats_NQ.unsqueeze(2) > 0)
-            rows_NP = (self._cache.slots_SL[seats_NQ[:, :1], places_P] - 1) // stride
+            visible_NQP = (places_P <= positions_NQ.unsqueeze(2)) & (batch_slots_NQ.unsqueeze(2) > 0)
+            rows_NP = (self._cache.slots_SL[batch_slots_NQ[:, :1], places_P] - 1) // stride
             exists_NP = visible_NQP[:, -1]  # A row that was never written may hold NaN.
             yield (
                 functional.embedding(rows_NP * exists_NP, pools_RK).where(exists_NP.unsqueeze(2), 0),
@@ -131,14 +136,14 @@ class KernelPools(_Pools):
 
         super().__init__(cache, *rows_B)
         self._paged, self._kernels = paged, paged_pools
-        self._rows_B = torch.arange(len(self._seats_B), device=self._seats_B.device)
+        self._rows_B = torch.arange(len(self._batch_slots_B), device=self._batch_slots_B.device)
         self._tables: dict[tuple[int, int], Table] = {}
         self._windows: dict[tuple[int, bool], Table] = {}
         self._chosen: dict[int, Tensor] = {}
 
     def pool(self, store: Store, pooling: Pooling, inputs_BX: Tensor, bias_SY: Tensor | None) -> Tensor:
         width = inputs_BX.shape[1] // (1 + (bias_SY is not None)) // (1 + pooling.overlaps)
-        table = self._slots_of(store), self._seats_B, self._lengths_B
+        table = self._slots_of(store), self._batch_slots_B, self._lengths_B
         return self._kernels.pooled(
             self._cache.addresses[store], *table, pooling, bias_SY, width, inputs_BX.dtype
         )
@@ -155,7 +160,7 @@ class KernelPools(_Pools):
         best_BN, slots_SL, lengths_B = self._chosen[layer], self._cache.slots_SL, self._lengths_B
         pools_BN1 = torch.cat((best_BN, lengths_B.unsqueeze(1) // size), 1).unsqueeze(2)
         places_BK = (size * pools_BN1 + torch.arange(size, device=lengths_B.device)).flatten(1)
-        table_BK = slots_SL[self._seats_B.unsqueeze(1), places_BK.clamp(max=slots_SL.shape[1] - 1)]
+        table_BK = slots_SL[self._batch_slots_B.unsqueeze(1), places_BK.clamp(max=slots_SL.shape[1] - 1)]
         return table_BK, self._rows_B, lengths_B.minimum(size * best_BN.shape[1] + lengths_B % size)
 
     def attend(
@@ -164,10 +169,10 @@ class KernelPools(_Pools):
         window, size, scale = sight
         addresses, more, store = self._cache.addresses, None, (layer, "keys")
         if pools_BK is not None and size <= self._cache.slots_SL.shape[1]:
-            rows_SP, seats_B, ended_B = table = self._with((layer, "pools"), pools_BK, size)
+            rows_SP, batch_slots_B, ended_B = table = self._with((layer, "pools"), pools_BK, size)
             if (best_BN := self._chosen.get(layer)) is not None:
                 table = (
-                    rows_SP[seats_B.unsqueeze(1), best_BN],
+                    rows_SP[batch_slots_B.unsqueeze(1), best_BN],
                     self._rows_B,
                     ended_B.clamp(max=best_BN.shape[1]),
                 )
@@ -179,7 +184,7 @@ class KernelPools(_Pools):
         if (kind := (window, store in self._cache.windowed)) not in self._windows:
             slots_SL, first_B = self._slots_of(store), (self._lengths_B - window).clamp(min=0)
             places_W = torch.arange(min(window, slots_SL.shape[1]), device=first_B.device)
-            table_BW = slots_SL[self._seats_B.unsqueeze(1), first_B.unsqueeze(1) + places_W]
+            table_BW = slots_SL[self._batch_slots_B.unsqueeze(1), first_B.unsqueeze(1) + places_W]
             self._windows[kind] = table_BW, self._rows_B, self._lengths_B - first_B
         return self._windows[kind]
 
@@ -191,5 +196,5 @@ class KernelPools(_Pools):
         )
         if (size, stride) not in self._tables:
             rows_SP = (self._cache.slots_SL[:, size - 1 :: size] - 1).clamp(min=0) // stride
-            self._tables[size, stride] = rows_SP.contiguous(), self._seats_B, self._lengths_B // size
+            self._tables[size, stride] = rows_SP.contiguous(), self._batch_slots_B, self._lengths_B // size
         return self._tables[size, stride]

@@ -1,7 +1,7 @@
 """Writing to a paged cache, attending over it, and the indexer's scores.
 
 A store is [slots, width]. Kernels read its address from a tensor, so that a captured graph outlives it.
-`slots_SL` gives the slot of each position of each seat, and a row names its seat.
+`slots_SL` gives the slot of each position of each batch slot, and a row names its batch slot.
 """
 
 from typing import Any
@@ -66,7 +66,7 @@ def attend(
     address: Tensor,
     layout: CacheLayout,
     slots_SL: Tensor,
-    seats_B: Tensor,
+    batch_slots_B: Tensor,
     lengths_B: Tensor,
     scale: float,
     sinks_H: Tensor | None = None,
@@ -74,7 +74,7 @@ def attend(
 ) -> Tensor:
     """With too few rows to fill the GPU, each row's keys are split among programs, and merged after.
 
-    `more` are the address, slots, seats and lengths of further keys, in another store of the same layout.
+    `more` are the address, slots, batch slots and lengths of further keys, in a store of the same layout.
     """
     (rows, heads, _), size = q_BHK.shape, layout.value_size
     blocks = layout.heads * triton.cdiv(heads // layout.heads, HEADS_A_PROGRAM)
@@ -107,7 +107,7 @@ def attend(
         )
         return parts_BHSV, logs_BHS
 
-    parts_BHSV, logs_BHS = found = over(address, slots_SL, seats_B, lengths_B, sinks_H)
+    parts_BHSV, logs_BHS = found = over(address, slots_SL, batch_slots_B, lengths_B, sinks_H)
     if more:
         parts_BHSV, logs_BHS = (torch.cat(pair, 2) for pair in zip(found, over(*more, None), strict=True))
     if logs_BHS is not None:
@@ -126,7 +126,7 @@ def _attend(
     q: tl.tensor,
     address: tl.tensor,
     slots: tl.tensor,
-    seats: tl.tensor,
+    batch_slots: tl.tensor,
     lengths: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
@@ -153,7 +153,7 @@ def _attend(
     head, is_head = row * HEADS + key_head * SHARERS + sharer, (sharer < SHARERS)[:, None]
     main, rest = tl.arange(0, PADDED), VALUE + tl.arange(0, PADDED_REST)
     store, length = _open(address, q), tl.load(lengths + row).to(tl.int32)
-    slots += tl.load(seats + row) * LONGEST
+    slots += tl.load(batch_slots + row) * LONGEST
     queries = tl.load(q + head[:, None] * KEY + main, is_head & (main < VALUE), 0.0)
     if KEY > VALUE:
         queries_rest = tl.load(q + head[:, None] * KEY + rest, is_head & (rest < KEY), 0.0)
@@ -214,7 +214,12 @@ def _merge(
 
 
 def index_scores(
-    q_BHI: Tensor, weights_BH: Tensor, address: Tensor, slots_SL: Tensor, seats_B: Tensor, lengths_B: Tensor
+    q_BHI: Tensor,
+    weights_BH: Tensor,
+    address: Tensor,
+    slots_SL: Tensor,
+    batch_slots_B: Tensor,
+    lengths_B: Tensor,
 ) -> Tensor:
     """[B, L], with minus infinity beyond each row's length."""
     (rows, heads, size), longest = q_BHI.shape, slots_SL.shape[1]
@@ -224,7 +229,7 @@ def index_scores(
         weights_BH,
         address,
         slots_SL,
-        seats_B,
+        batch_slots_B,
         lengths_B,
         scores_BL,
         longest,
@@ -243,7 +248,7 @@ def _score(
     weights: tl.tensor,
     address: tl.tensor,
     slots: tl.tensor,
-    seats: tl.tensor,
+    batch_slots: tl.tensor,
     lengths: tl.tensor,
     out: tl.tensor,
     longest: tl.tensor,
@@ -260,7 +265,7 @@ def _score(
         position < tl.load(lengths + row),
     )
     queries = tl.load(q + (row * HEADS + head) * SIZE + column, (head < HEADS) & (column < SIZE), 0.0)
-    slot = tl.load(slots + tl.load(seats + row) * longest + position, seen, 0).to(tl.int64)
+    slot = tl.load(slots + tl.load(batch_slots + row) * longest + position, seen, 0).to(tl.int64)
     keys = tl.load(_open(address, q) + slot[:, None] * SIZE + column, seen[:, None] & (column < SIZE), 0.0)
     scores = tl.maximum(dot(queries, keys.T, tl.zeros((PADDED_HEADS, KEYS), tl.float32)), 0.0)
     scores = tl.sum(scores * tl.load(weights + row * HEADS + head, head < HEADS, 0.0).to(tl.float32), 0)

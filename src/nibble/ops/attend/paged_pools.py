@@ -51,19 +51,22 @@ def _write(
 def pooled(
     address: Tensor,
     slots_SL: Tensor,
-    seats_B: Tensor,
+    batch_slots_B: Tensor,
     lengths_B: Tensor,
     pooling: Pooling,
     bias_SY: Tensor | None,
     width: int,
     dtype: torch.dtype,
 ) -> Tensor:
-    out_BI, span = slots_SL.new_empty(len(seats_B), width, dtype=dtype), triton.next_power_of_2(pooling.span)
+    out_BI, span = (
+        slots_SL.new_empty(len(batch_slots_B), width, dtype=dtype),
+        triton.next_power_of_2(pooling.span),
+    )
     block = min(max(VALUES_A_PROGRAM // span, 16), triton.next_power_of_2(width))
-    _pool[(len(seats_B), triton.cdiv(width, block))](
+    _pool[(len(batch_slots_B), triton.cdiv(width, block))](
         address,
         slots_SL,
-        seats_B,
+        batch_slots_B,
         lengths_B,
         bias_SY,
         out_BI,
@@ -82,7 +85,7 @@ def pooled(
 def _pool(
     address: tl.tensor,
     slots: tl.tensor,
-    seats: tl.tensor,
+    batch_slots: tl.tensor,
     lengths: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -103,7 +106,7 @@ def _pool(
         position, column = length - SPAN + place, place // SIZE * WIDTH + channel[None, :]
         exists = (place < SPAN) & (position >= 0)
         inside = exists & (channel < WIDTH)[None, :]
-        slot = tl.load(slots + tl.load(seats + row) * longest + position, exists, 0).to(tl.int64)
+        slot = tl.load(slots + tl.load(batch_slots + row) * longest + position, exists, 0).to(tl.int64)
         store = tl.load(address).to(out.dtype)
         if bias is None:
             total = tl.sum(tl.load(store + slot * VALUES + column, inside, 0.0).to(tl.float32), 0) / SPAN

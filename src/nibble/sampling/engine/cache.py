@@ -11,14 +11,16 @@ from nibble.sampling.engine.windows import Window
 
 
 class Cache:
-    def __init__(self, model: LanguageModel, seats: int, longest: int, window: Window | None = None) -> None:
+    def __init__(
+        self, model: LanguageModel, batch_slots: int, longest: int, window: Window | None = None
+    ) -> None:
         self.layouts, self.dtype = (
             model.stage.own(model.architecture.cache(model.ranks.tp, longest)),
             model.dtype,
         )
         self.state_shapes = model.stage.own(model.architecture.state(model.ranks.tp))
-        self.slots_SL = torch.zeros(1 + seats, longest, dtype=torch.int32, device=model.ranks.device)
-        """The slot of each position of each seat. Rows that pad a step have seat 0."""
+        self.slots_SL = torch.zeros(1 + batch_slots, longest, dtype=torch.int32, device=model.ranks.device)
+        """The slot of each position of each batch slot. Rows that pad a step have batch slot 0."""
         window = window or Window()
         self.windowed, self.window = window.stores, window.tokens
         self.window_slots_SL = torch.zeros_like(self.slots_SL) if self.windowed else self.slots_SL
@@ -28,7 +30,9 @@ class Cache:
         self._addresses = self.slots_SL.new_zeros(len(keys), 2, dtype=torch.int64)  # 16 bytes apart.
         self.addresses = dict(zip(keys, self._addresses, strict=True))
         self.looked_up = {
-            lookup: self.slots_SL.new_zeros(padded_rows(rows_a_step(seats)), lookup.width, dtype=self.dtype)
+            lookup: self.slots_SL.new_zeros(
+                padded_rows(rows_a_step(batch_slots)), lookup.width, dtype=self.dtype
+            )
             for lookup in model.modules()
             if isinstance(lookup, Lookup)
         }

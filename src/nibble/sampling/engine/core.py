@@ -11,7 +11,7 @@ from nibble.model.language_model import LanguageModel
 from nibble.sampling import Rollout, check_prompt
 from nibble.sampling.engine import sizes
 from nibble.sampling.engine.pages import PAGE, Pages, pages_to_finish
-from nibble.sampling.engine.runner import Drawn, Runner
+from nibble.sampling.engine.runner import Runner, Sampled
 from nibble.sampling.engine.scheduler import Batch, Progress, Request, Scheduler
 from nibble.sampling.engine.settings import EngineSettings
 from nibble.sampling.engine.states import States
@@ -37,7 +37,7 @@ class Engine:
         self.scheduler: Scheduler | None = None
         self.watchers: list[Callable[[Batch], None]] = []
         """Each is shown a step before it runs."""
-        self._unseen: tuple[Batch, Drawn] | None = None
+        self._unseen: tuple[Batch, Sampled] | None = None
         self._unfinished = self._longest = 0
         self.publish(0)
 
@@ -51,24 +51,26 @@ class Engine:
     def open(self, longest: int, pages: int, sequences: int | None = None) -> Iterator[None]:
         """Holds a cache of `pages`, or as many as there is room for, for sequences of up to `longest` tokens.
 
-        Recurrent states and sliding windows are for so many `sequences` at a time, or else for all seats.
+        Recurrent states and sliding windows are for so many `sequences`, or else for all batch slots.
         Every rank enters with the same sizes. Afterwards the memory is the trainer's, and the graphs stay.
         """
-        seats, width = (
+        batch_slots, width = (
             self.settings.seats,
             max(sizes.padded_length(longest), self.runner.longest if self.runner else 0),
         )
         try:
             with self.model.merged(self.scratch_bytes):
-                pages, states, twins = self._what_fits(longest, pages, sequences or seats, width)
+                pages, states, twins = self._what_fits(longest, pages, sequences or batch_slots, width)
                 window = self._window(width)
                 if self.runner is None or self.runner.longest < width:
                     self.runner = None  # Its graphs' memory goes first.
-                    self.runner = Runner(self.model, seats, width, self.settings.graphs, window)
+                    self.runner = Runner(self.model, batch_slots, width, self.settings.graphs, window)
                 self.runner.cache.allocate(pages, states, twins)
                 pool = WindowPages(pages, twins, window) if twins else Pages(pages)
                 self.scheduler, self._longest = (
-                    Scheduler(pool, seats, sizes.rows_a_step(seats), States(states) if states else None),
+                    Scheduler(
+                        pool, batch_slots, sizes.rows_a_step(batch_slots), States(states) if states else None
+                    ),
                     longest,
                 )
                 experts = self.model.expert_cache
@@ -129,15 +131,15 @@ class Engine:
             self.model.expert_cache.before_step()
         for watch in self.watchers:
             watch(batch)
-        started: tuple[Batch, Drawn] | None = batch, self.runner.run(batch)
+        started: tuple[Batch, Sampled] | None = batch, self.runner.run(batch)
         if self.looks_ahead:
             started, self._unseen = self._unseen, started
         return self._collect(*started) if started else []
 
-    def _collect(self, batch: Batch, wait: Drawn) -> Finished:
+    def _collect(self, batch: Batch, wait: Sampled) -> Finished:
         assert self.scheduler
         finished = []
-        for (progress, *_), token, logprob in zip(batch.draws, *wait(), strict=True):
+        for (progress, *_), token, logprob in zip(batch.decodes, *wait(), strict=True):
             if progress.done:  # It stopped while this step was on its way.
                 continue
             request, tokens = progress.request, progress.rollout.tokens
@@ -191,7 +193,7 @@ class Engine:
         return pages, states, twins
 
     def _free_bytes(self, width: int) -> float:
-        model, device, seats = self.model, self.model.ranks.device, self.settings.seats
+        model, device, batch_slots = self.model, self.model.ranks.device, self.settings.seats
         free = free_bytes(device)
         if device.type == "cuda":  # What the trainer has freed is still with torch's allocator.
             free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -199,8 +201,8 @@ class Engine:
             free //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         # Twice: the graphs keep theirs, and a step of a new size first runs outside them.
         working = 2 * sizes.working_bytes(
-            model.architecture, sizes.rows_a_step(seats), seats, width, model.dtype.itemsize
+            model.architecture, sizes.rows_a_step(batch_slots), batch_slots, width, model.dtype.itemsize
         )
-        tables = 4 * seats * width * (1 + bool(self._window(width).stores))
+        tables = 4 * batch_slots * width * (1 + bool(self._window(width).stores))
         room = SHARE_OF_FREE_MEMORY[device.type] * max(free - working - tables, 0)
         return room / model.stage.share_of_cache(model.ranks.tp, width)  # The sizes are of all stages.

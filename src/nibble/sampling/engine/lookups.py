@@ -14,12 +14,15 @@ def look_up(batch: Batch, sampled_S: Tensor, buffers: Mapping[Lookup, Tensor]) -
     if not batch.rows:
         return
     reach, rows = max(lookup.reach for lookup in buffers), []
-    sampled = sampled_S.tolist() if any(draw.token < 0 for draw in batch.draws) else []
+    sampled = sampled_S.tolist() if any(decode.token < 0 for decode in batch.decodes) else []
     runs = [
-        (d.seat, d.position, [d.token if d.token >= 0 else int(sampled[-1 - d.token])]) for d in batch.draws
+        (d.batch_slot, d.position, [d.token if d.token >= 0 else int(sampled[-1 - d.token])])
+        for d in batch.decodes
     ]
-    for seat, start, own in runs + [(fill.seat, fill.start, fill.tokens) for fill in batch.fills]:
-        before = batch.tokens[seat][max(start + 1 - reach, 0) : start]
+    for batch_slot, start, own in runs + [
+        (prefill.batch_slot, prefill.start, prefill.tokens) for prefill in batch.prefills
+    ]:
+        before = batch.tokens[batch_slot][max(start + 1 - reach, 0) : start]
         tokens = [BEFORE_THE_START] * (reach - 1 - len(before)) + before + own
         rows += [tokens[first : first + reach] for first in range(len(own))]
     latest_BN = np.array(rows)[:, ::-1]

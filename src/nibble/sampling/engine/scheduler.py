@@ -1,9 +1,9 @@
 """Who runs next. No tensor is here.
 
-A step is a list of rows, each one token of one sequence. A row that reads a prompt only fills the cache. The
-row of a sequence's newest token also draws the next. So one step serves prompts and answers alike.
+A step is a list of rows, each one token of one sequence. A row of prefill only writes to the cache. The row
+of a sequence's newest token decodes: it also samples the next. So one step serves prompts and answers alike.
 
-With a recurrent state, a sequence either fills or draws in one step, so no row waits for another's state.
+With a recurrent state, a sequence either prefills or decodes in a step, so no row waits for another's state.
 """
 
 from collections import deque
@@ -24,7 +24,7 @@ class Request:
     tokens: Sequence[int]
     sampling: Sampling
     seed: int | np.ndarray
-    """Or in its place the luck that a seed would give: a number from 0 to 1 for each token."""
+    """Or in its place the random state that a seed would give: a number from 0 to 1 for each token."""
     is_over: Callable[[Sequence[int]], bool] | None = None
 
     @property
@@ -41,27 +41,29 @@ class Progress:
 
     def __init__(self, request: Request, version: int) -> None:
         self.request, self.tokens, self.rollout = request, list(request.tokens), Rollout(version=version)
-        # Drawn beforehand, so that its luck does not depend on its neighbours or on being preempted.
+        # Fixed beforehand, so that it does not depend on its neighbours or on being preempted.
         seed, count = request.seed, request.sampling.max_tokens
-        self.luck = seed if isinstance(seed, np.ndarray) else np.random.default_rng(seed).random(count)
-        self.seat = 0
+        self.random_state = (
+            seed if isinstance(seed, np.ndarray) else np.random.default_rng(seed).random(count)
+        )
+        self.batch_slot = 0
         """From 1 while it runs."""
         self.row = 0
-        """Where in its last step it drew."""
+        """Where in its last step it decoded."""
         self.done = False
 
 
-class Draw(NamedTuple):
+class Decode(NamedTuple):
     progress: Progress
-    seat: int
+    batch_slot: int
     position: int
     slot: int
     token: int
-    """Or, if the host has not seen it yet, -1 minus the row that drew it in the step before."""
+    """Or, if the host has not seen it yet, -1 minus the row that sampled it in the step before."""
 
 
-class Fill(NamedTuple):
-    seat: int
+class Prefill(NamedTuple):
+    batch_slot: int
     start: int
     tokens: list[int]
     slots: list[int]
@@ -69,16 +71,16 @@ class Fill(NamedTuple):
 
 @dataclass
 class Batch:
-    draws: list[Draw] = field(default_factory=list)
-    fills: list[Fill] = field(default_factory=list)
+    decodes: list[Decode] = field(default_factory=list)
+    prefills: list[Prefill] = field(default_factory=list)
     found: list[tuple[int, list[int]]] = field(default_factory=list)
-    """The seats that were just taken, each with the slots of the prefix that was there already."""
+    """The batch slots that were just taken, each with the slots of the prefix that was there already."""
     states: dict[int, tuple[int, int]] = field(default_factory=dict)
-    """By seat, the slots of the recurrent states that its rows start from and end in."""
+    """By batch slot, the slots of the recurrent states that its rows start from and end in."""
     tokens: dict[int, list[int]] = field(default_factory=dict)
-    """By seat, those of its sequence that the host has seen."""
+    """By batch slot, those of its sequence that the host has seen."""
     window_slots: dict[int, list[int]] = field(default_factory=dict)
-    """By seat, the slots of its rows in the stores that hold only a window."""
+    """By batch slot, the slots of its rows in the stores that hold only a window."""
     found_windows: list[tuple[int, int, list[int]]] = field(default_factory=list)
     """As `found`, for those stores, with the position of the first slot."""
     rows: int = 0
@@ -87,20 +89,20 @@ class Batch:
 class Scheduler:
     """First come, first served. When pages run out, the youngest gives its own up and waits."""
 
-    def __init__(self, pages: Pages, seats: int, rows: int, states: States | None = None) -> None:
-        assert rows >= seats
+    def __init__(self, pages: Pages, batch_slots: int, rows: int, states: States | None = None) -> None:
+        assert rows >= batch_slots
         self.pages, self.states, self.most_rows = pages, states, rows
         self.waiting: deque[Progress] = deque()
         self.running: list[Progress] = []
         self.preemptions = 0
-        self._seats = list(range(seats, 0, -1))
+        self._batch_slots = list(range(batch_slots, 0, -1))
 
     def schedule(self) -> Batch:
         """At most one step's tokens may be unseen, that of the batch before."""
         if self.states:
             self.states.next_step()
         for progress in [p for p in self.running if len(p.holding.slots) == p.request.length]:
-            self._unseat(progress)  # Its last token is on its way.
+            self._evict(progress)  # Its last token is on its way.
         for progress in self.running:
             if isinstance(progress.holding, WindowHolding):
                 progress.holding.pass_on()
@@ -113,20 +115,20 @@ class Scheduler:
 
     def finish(self, progress: Progress) -> None:
         progress.done = True
-        if progress.seat:
-            self._unseat(progress)
+        if progress.batch_slot:
+            self._evict(progress)
         elif len(progress.rollout.tokens) < progress.request.sampling.max_tokens:
             self.waiting.remove(progress)  # It was preempted with its last token on the way.
 
     def cancel(self, progress: Progress) -> None:
         progress.done = True
-        if progress.seat:
-            self._unseat(progress)
+        if progress.batch_slot:
+            self._evict(progress)
         elif progress in self.waiting:  # Or its last token is on its way.
             self.waiting.remove(progress)
 
     def _admit(self, batch: Batch) -> bool:
-        if not (self.waiting and self._seats):
+        if not (self.waiting and self._batch_slots):
             return False
         progress = self.waiting[0]
         shared = self._find(progress.tokens[:-1])
@@ -138,13 +140,13 @@ class Scheduler:
             return False
         if self.states and not self._give_track(progress, self.states, shared, batch):
             return False
-        progress.seat, progress.holding = self._seats.pop(), self.pages.holding(shared)
+        progress.batch_slot, progress.holding = self._batch_slots.pop(), self.pages.holding(shared)
         self.running.append(self.waiting.popleft())
         if shared:
-            batch.found.append((progress.seat, progress.holding.slots.copy()))
+            batch.found.append((progress.batch_slot, progress.holding.slots.copy()))
         if shared and isinstance(progress.holding, WindowHolding):
             slots = progress.holding.window_slots.copy()
-            batch.found_windows.append((progress.seat, known - len(slots), slots))
+            batch.found_windows.append((progress.batch_slot, known - len(slots), slots))
         return True
 
     def _find(self, tokens: Sequence[int]) -> list[Page]:
@@ -159,17 +161,17 @@ class Scheduler:
 
     def _give_track(self, progress: Progress, states: States, shared: list[Page], batch: Batch) -> bool:
         found = self._state_after(shared)
-        fills = sum(page.length for page in shared) < len(progress.tokens) - 1
+        prefills = sum(page.length for page in shared) < len(progress.tokens) - 1
         is_idle = found is not None and not found.holders
-        if 1 + fills + is_idle > states.available:
+        if 1 + prefills + is_idle > states.available:
             return False
-        if fills and found and found.written == states.step:
+        if prefills and found and found.written == states.step:
             return False  # It could not start, and only the youngest may have a prompt left to read.
-        if fills and states.cheap < 2 and (batch.fills or states.read):
+        if prefills and states.cheap < 2 and (batch.prefills or states.read):
             return (
                 False  # Spent states are about to be let go. The others may be waiting for their next turn.
             )
-        progress.track = Track(states, found, 1 + fills)
+        progress.track = Track(states, found, 1 + prefills)
         return True
 
     def _advance(self, progress: Progress, batch: Batch) -> None:
@@ -181,8 +183,8 @@ class Scheduler:
             count = min(newest - start, self.most_rows - batch.rows)
             if not self._grow(progress, count, batch):
                 return
-            batch.fills.append(
-                Fill(progress.seat, start, tokens[start : start + count], holding.slots[start:])
+            batch.prefills.append(
+                Prefill(progress.batch_slot, start, tokens[start : start + count], holding.slots[start:])
             )
             if (start := start + count) == newest:
                 # The rest of its group can share it at once: a layer writes all rows before any attends.
@@ -193,31 +195,33 @@ class Scheduler:
                 return
         if self._grow(progress, 1, batch):
             token = tokens[start] if start == newest else -1 - progress.row
-            progress.row = len(batch.draws)
-            batch.draws.append(Draw(progress, progress.seat, start, holding.slots[start], token))
+            progress.row = len(batch.decodes)
+            batch.decodes.append(Decode(progress, progress.batch_slot, start, holding.slots[start], token))
 
     def _grow(self, progress: Progress, rows: int, batch: Batch) -> bool:
         """False if it had to be preempted itself."""
         needed = progress.holding.pages_to_grow(rows)
         while needed and needed > self.pages.room:
-            self._unseat(youngest := self.running[-1])
+            self._evict(youngest := self.running[-1])
             self.waiting.appendleft(youngest)
             self.preemptions += 1
             if youngest is progress:
                 return False
         progress.holding.grow(rows)
         batch.rows += rows
-        batch.tokens[progress.seat] = progress.tokens
+        batch.tokens[progress.batch_slot] = progress.tokens
         if rows and isinstance(progress.holding, WindowHolding):
-            batch.window_slots.setdefault(progress.seat, []).extend(progress.holding.window_slots[-rows:])
+            batch.window_slots.setdefault(progress.batch_slot, []).extend(
+                progress.holding.window_slots[-rows:]
+            )
         if progress.track:
-            batch.states[progress.seat] = progress.track.run()
+            batch.states[progress.batch_slot] = progress.track.run()
         return True
 
-    def _unseat(self, progress: Progress) -> None:
+    def _evict(self, progress: Progress) -> None:
         self.running.remove(progress)
         digest = progress.holding.release(progress.tokens)
         if progress.track:
             progress.track.release(digest)
-        self._seats.append(progress.seat)
-        progress.seat = 0
+        self._batch_slots.append(progress.batch_slot)
+        progress.batch_slot = 0

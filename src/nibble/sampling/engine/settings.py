@@ -7,7 +7,7 @@ from nibble.settings import Settings
 
 class EngineSettings(Settings):
     seats: PositiveInt = 256
-    """The most samples that one replica draws at a time. The others wait."""
+    """The batch slots: the most sequences that one replica samples at a time. The others wait."""
     cache_gb: PositiveFloat | None = None
     """The most memory for the cache. Unset, it goes by what is free."""
     graphs: bool = True

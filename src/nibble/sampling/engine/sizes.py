@@ -12,8 +12,8 @@ ROWS_TO_READ_PROMPTS = 512
 SHORTEST_TABLE = 64
 
 
-def rows_a_step(seats: int) -> int:
-    return max(seats, ROWS_TO_READ_PROMPTS)
+def rows_a_step(batch_slots: int) -> int:
+    return max(batch_slots, ROWS_TO_READ_PROMPTS)
 
 
 def padded_rows(rows: int) -> int:
@@ -35,10 +35,10 @@ def state_bytes(architecture: Architecture, tp: int) -> int:
     return 4 * sum(map(math.prod, architecture.state(tp).values()))
 
 
-def states_to_sample(samples: int, seats: int) -> int:
-    """One for each that draws, and some for the prompts that are being read or shared."""
-    seated = min(samples, seats)
-    return seated + seated // 4 + FEWEST_STATES
+def states_to_sample(samples: int, batch_slots: int) -> int:
+    """One for each that decodes, and some for the prompts that are being read or shared."""
+    running = min(samples, batch_slots)
+    return running + running // 4 + FEWEST_STATES
 
 
 def states_that_fit(room: float, wanted: int, state: int, pages_bytes: int, fewest_pages_bytes: int) -> int:
@@ -47,17 +47,17 @@ def states_that_fit(room: float, wanted: int, state: int, pages_bytes: int, fewe
     return max(int(min(share * wanted, (room - fewest_pages_bytes) // state)), FEWEST_STATES)
 
 
-def pages_to_sample(prompt_lengths: Sequence[int], samples: int, max_tokens: int, seats: int) -> int:
+def pages_to_sample(prompt_lengths: Sequence[int], samples: int, max_tokens: int, batch_slots: int) -> int:
     """So that nobody waits for a page. `prompt_lengths` are of the distinct prompts."""
-    seated = min(samples, seats)
-    prompts = sum(pages_for(length) + 1 for length in sorted(prompt_lengths, reverse=True)[:seated])
-    return prompts + seated * (pages_for(max_tokens) + 1)
+    running = min(samples, batch_slots)
+    prompts = sum(pages_for(length) + 1 for length in sorted(prompt_lengths, reverse=True)[:running])
+    return prompts + running * (pages_for(max_tokens) + 1)
 
 
-def working_bytes(architecture: Architecture, rows: int, draws: int, longest: int, value_bytes: int) -> int:
+def working_bytes(architecture: Architecture, rows: int, decodes: int, longest: int, value_bytes: int) -> int:
     """A step's temporaries, of which the logits are the most."""
     experts, parts = architecture.experts, architecture.kinds
-    logits = draws * architecture.vocabulary * 3 * 4
+    logits = decodes * architecture.vocabulary * 3 * 4
     states = 4 * architecture.copies + 2 * (experts.topk if experts else 1)
     layer = rows * architecture.hidden * value_bytes * states
     return max(logits, layer + rows * max(part.sampling_bytes(longest) for part in parts))

@@ -8,7 +8,7 @@ left is never written again. Whoever goes on from it reads it in one step, and w
 from dataclasses import dataclass
 
 FEWEST_STATES = 3
-"""For a sequence alone: the one that it goes on from, the one at its prompt's end, and the one that draws."""
+"""For a sequence alone: the one that it goes on from, the one at its prompt's end, and one to decode in."""
 NO_STATE = -1
 
 

@@ -52,10 +52,10 @@ class Window:
         """For one sequence, which has so many `pages` in the other layers."""
         return min(pages, self.most_held + SPARE_PAGES) if self.stores else 0
 
-    def wanted(self, pages: int, sequences: int, seats: int) -> int:
+    def wanted(self, pages: int, sequences: int, batch_slots: int) -> int:
         """So that nobody waits. Some are for sequences that have no batch slot between two turns."""
         each = pages_to_finish(self.tokens) + 1 + SPARE_PAGES
-        held = min(sequences, seats + seats // 4) * each + pages_for(self.rows)
+        held = min(sequences, batch_slots + batch_slots // 4) * each + pages_for(self.rows)
         return min(pages, held) if self.stores else 0
 
     def that_fit(self, room: float, wanted: int, pages: int, fewest_pages: int, page_bytes: int) -> int:
