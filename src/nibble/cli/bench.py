@@ -13,7 +13,7 @@ from nibble.system.records import holds_record, write_record
 commands = typer.Typer(help="Measure a part of nibble beside its peer.", no_args_is_help=True)
 
 Out = Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the figures to this JSON file.")]
-PARTS = ("sampling", "training", "rl", "trl")
+PARTS = ("sampling", "training", "prefill", "rl", "trl")
 
 
 @commands.command()
@@ -28,7 +28,8 @@ def steps(
     part: Annotated[
         list[str] | None,
         typer.Option(
-            help="sampling, training, rl, or trl for TRL's GRPO; may be repeated.  [default: the first two]"
+            help="sampling, training, prefill, rl, or trl for TRL's GRPO; may be repeated.  "
+            "[default: the first two]"
         ),
     ] = None,
     rows: Annotated[

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from nibble.bench.steps import sampling, training, with_transformers
+from nibble.bench.steps import prefill, sampling, training, with_transformers
 from nibble.bench.steps.rl import time_rl
 from nibble.bench.steps.variants import Variant
 from nibble.bench.steps.workload import RECIPES, Shape, copy_rate, open_shape
@@ -16,7 +16,7 @@ from nibble.system.progress import notice
 from nibble.system.provenance import provenance
 
 TABLES = ("sampling", "uneven", "agreement", "training", "rl")
-LATER_TABLES = ("variants", "trl")
+LATER_TABLES = ("variants", "trl", "prefill")
 """Earlier records lack these."""
 
 Found = dict[str, list[dict[str, Any]]]
@@ -105,6 +105,12 @@ def _measure_shape(
             notice(f"{shape.name}: transformers")
             with_transformers.add_peers(shape, found["sampling"], found["training"])
             yield {}
+    if "prefill" in parts:
+        notice(f"{shape.name}: prefill")
+        with shape.model() as model:
+            entry = prefill.measure(model, shape)
+        del model
+        yield {"prefill": [entry]}
     if "rl" in parts and is_whole:
         notice(f"{shape.name}: nibble rl")
         yield {"rl": [time_rl(shape)]}

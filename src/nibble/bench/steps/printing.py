@@ -14,6 +14,12 @@ def table(record: dict[str, Any]) -> str:
             f"{row['ms'] / row['floor_ms']:.2f} times "
             f"the floor of {row['floor_ms']:.2f}; {row['experts_touched']:.0%} of experts read{beside}"
         )
+    found += [
+        f"{row['shape']}, prefill of {row['tokens']:,} tokens: {row['seconds']:.2f} s, "
+        f"{row['seconds'] / row['forward_seconds']:.2f} times the trainer's forward pass"
+        + ("; episodes' {tokens:,} in {seconds:.2f} s".format(**row["episodes"]) if row["episodes"] else "")
+        for row in record["prefill"]
+    ]
     for row in record["uneven"]:
         equal, spread = row["tokens_per_second"].values()
         found.append(
