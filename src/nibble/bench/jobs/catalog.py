@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 TASK = '''
-import random, time
+import asyncio, random
 
 def sevens(completions, **_):
     return [text.count("7") / 100 for text in completions]
@@ -20,10 +20,10 @@ class Agent:
         self.chance, self.turn = random.Random(seed), 0
         return self.words(2000), {}
 
-    def step(self, action):
+    async def step(self, action):
         self.turn += 1
         self.chance.seed(action)
-        time.sleep(self.chance.uniform(0.1, 1) / SHRINK)
+        await asyncio.sleep(self.chance.uniform(0.1, 1) / SHRINK)
         return self.words(600), action.count("7") / 100, self.turn == 10, False, {}
 
     def words(self, count):
