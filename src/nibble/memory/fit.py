@@ -185,8 +185,9 @@ def with_most_savings(setup: Setup) -> Setup:
     if not _is_long(setup := with_most_recompute(setup)):
         return setup
     if setup.device == "cuda" and not setup.settings.model.offloaded(setup.architecture.sparse_layers):
-        pinned = 1 << (input_bytes(setup) - 1).bit_length()  # torch pins in powers of 2.
-        setup = replace(setup, on_host=int(min(len(setup.stage.layers), setup.host_room / pinned)))
+        setup = replace(
+            setup, on_host=int(min(len(setup.stage.layers), setup.host_room / input_bytes(setup)))
+        )
     return min(setup, replace(setup, tile=tiles.TOKENS_A_TILE), key=lambda each: plan(each).peak)
 
 

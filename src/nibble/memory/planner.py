@@ -17,6 +17,7 @@ from nibble.train.settings import RlSettings
 
 GB = 1e9
 CUBLAS_WORKSPACES = 2 * 33 * 2**20  # One for the forward pass's thread, and one for autograd's.
+SLACK_OF_SLABS = 1.125  # Inputs of unequal sizes do not fill their pinned memory.
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,13 @@ def offloaded_bytes(setup: Setup) -> list[int]:
         if weight.experts and len(weight.shape) == 2 and (layer := layer_of(name)) in sizes:
             sizes[layer] += weight_bytes(setup, name)
     return list(sizes.values())
+
+
+def host_need(setup: Setup) -> int:
+    """What offloading takes of the host's memory: the experts, and a wave's inputs to each layer."""
+    if not (experts := sum(offloaded_bytes(setup))):
+        return 0
+    return experts + int(SLACK_OF_SLABS * len(setup.stage.layers) * activations.wave_bytes(setup))
 
 
 def weight_bytes(setup: Setup, name: str) -> int:

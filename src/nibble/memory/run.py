@@ -7,8 +7,7 @@ from pathlib import Path
 
 from nibble.errors import Refusal
 from nibble.memory import fit
-from nibble.memory.activations import wave_bytes
-from nibble.memory.planner import GB, offloaded_bytes, plan
+from nibble.memory.planner import GB, host_need, offloaded_bytes, plan
 from nibble.memory.setup import Setup, read_setup
 from nibble.model.loading.placement import require_host
 from nibble.model.parallel.ranks import least_of_all
@@ -99,9 +98,8 @@ class RunPlan:
     def _require_host(self, asked: Setup) -> None:
         if not (on_host := offloaded_bytes(self._setup)):
             return
-        inputs = 2 * len(self._setup.stage.layers) * wave_bytes(self._setup)  # torch pins in powers of 2.
         try:
-            require_host(len(on_host), sum(on_host) + inputs)
+            require_host(len(on_host), host_need(self._setup))
         except Refusal as refusal:
             resident = fit.with_most_recompute(asked.changed("model", offload=None, offloaded_layers=0))
             remedy = fit.advice(resident, self._ranks, self.room, new_adapter=self._job.adapter is None)

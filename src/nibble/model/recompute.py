@@ -5,15 +5,17 @@ Its other, reentrant form does not serve `torch.autograd.grad`, and loses the gr
 """
 
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import save_on_cpu
+from torch.autograd.graph import saved_tensors_hooks
 
 from nibble.model.block import Block
 from nibble.model.contexts.interface import Context
 from nibble.model.layers.residual import Stream
+from nibble.system.pinned import parked
 
 
 class Savings(NamedTuple):
@@ -31,7 +33,8 @@ def recomputed(block: Block, stream: Stream, context: Context, on_host: bool = F
     stream = stream.settled()  # So that one tensor is kept.
     factors = [factor for each in block.projections if (lora := each.lora) for factor in (lora.a, lora.b)]
     given = list(context.carried.values())
-    with save_on_cpu(pin_memory=stream.x.is_cuda) if on_host else nullcontext():
+    back = partial(Tensor.to, device=stream.x.device, non_blocking=True)
+    with saved_tensors_hooks(parked, back) if on_host else nullcontext():
         x_SD, added_SD, *left = _Recomputed.apply(block, context, stream.scale, stream.x, *given, *factors)
     context.carried.update(zip(list(context.carried)[len(given) :], left, strict=True))
     return stream._replace(x=x_SD, added=added_SD)
