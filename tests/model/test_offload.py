@@ -112,6 +112,8 @@ def test_the_experts_that_stay_are_the_most_used():
         cache.bring(layer, torch.tensor([chosen]))
     with cache.holding(2.5 * size):
         assert cache._slots.keys() == {(0, 1), (3, 4)}
+        cache.bring(3, torch.tensor([[4, 5], [5, 6]]))
+    assert cache.take_fetched_bytes() == (10 + 2) * size
 
 
 def test_the_kernel_copies_the_touched_experts_from_wherever_they_lie(triton_device):

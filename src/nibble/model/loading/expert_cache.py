@@ -25,12 +25,16 @@ class ExpertCache:
         """By layer and expert."""
         self._stores: dict[Key, Tensor] = {}
         self._steps = 0
+        self._tallied_LE, self._fetched = self._uses_LE.clone(), 0
         self._addresses = {layer: self._table(layer).to(offload.device) for layer in offload.layers}
 
     @contextmanager
     def holding(self, room: float) -> Iterator[None]:
         """Within, up to `room` bytes of experts stay. The counts outlive it, and so do captured graphs."""
         offload = self._offload
+        if offload.device.type == "cuda":  # The gaps between torch's tensors are too small for a store.
+            torch.cuda.empty_cache()
+            room = max(room - torch.cuda.memory_reserved() + torch.cuda.memory_allocated(), 0)
         kinds = offload.host[offload.layers[0]]
         count = min(int(room // sum(x[0].nbytes for x in kinds.values())), self._uses_LE.numel())
         try:
@@ -40,8 +44,14 @@ class ExpertCache:
             self._choose()
             yield
         finally:
+            self._tally()
             self._stores, self._slots = {}, {}
             self._publish()
+
+    def take_fetched_bytes(self) -> int:
+        """Of the experts that steps touched and did not find on the GPU, since the last call."""
+        fetched, self._fetched = self._fetched, 0
+        return fetched
 
     def before_step(self) -> None:
         self._offload.forget()
@@ -65,7 +75,16 @@ class ExpertCache:
                     on_host[expert] if slot is None else self._stores[key][slot]
                 )
 
+    def _tally(self) -> None:
+        """Before the slots change."""
+        missed_LE = (self._uses_LE - self._tallied_LE).round().tolist()
+        self._tallied_LE.copy_(self._uses_LE)
+        for layer, missed_E in zip(self._offload.layers, missed_LE, strict=True):
+            count = sum(uses for expert, uses in enumerate(missed_E) if (layer, expert) not in self._slots)
+            self._fetched += int(count) * sum(x[0].nbytes for x in self._offload.host[layer].values())
+
     def _choose(self) -> None:
+        self._tally()
         offload, room = self._offload, min(map(len, self._stores.values()), default=0)
         ranked = [
             (uses * (ADVANTAGE if (layer, expert) in self._slots else 1), (layer, expert))
@@ -75,7 +94,7 @@ class ExpertCache:
             if uses
         ]
         wanted = [each for _, each in sorted(ranked, reverse=True)[:room]]
-        self._uses_LE.mul_(FADING)
+        self._tallied_LE.copy_(self._uses_LE.mul_(FADING))
         self._slots = {each: self._slots[each] for each in wanted if each in self._slots}
         free = list(set(range(room)).difference(self._slots.values()))
         for layer, expert in (each for each in wanted if each not in self._slots):
