@@ -1,11 +1,15 @@
 import json
 
 import pytest
+from made_up_models import CONFIGS
 
-from nibble.bench.jobs import choose, keep_tokenizer
+from nibble.bench.jobs import choose, host, keep_tokenizer, measure
 from nibble.bench.jobs.catalog import Case
+from nibble.bench.jobs.made_up import making_up
 from nibble.data.vocabulary import Vocabulary
 from nibble.experiment.base.tokenizer import write_tokenizer
+from nibble.model.load import load_model
+from nibble.model.settings import ModelSettings
 
 
 @pytest.mark.slow
@@ -17,6 +21,27 @@ def test_jobs_run_through_the_command_line_and_are_added_to_the_record(nibble, g
     assert sft["command"] == "nibble sft --data=chats.jsonl --steps=8 --model=model --out=out"
     assert (sft["status"], sft["sampling_seconds"], len(sft["each_step"]["seconds"])) == (0, None, 8)
     assert agent["status"] == 0 < agent["sampling_seconds"] < agent["step_seconds"] < agent["seconds"]
+
+
+@pytest.mark.slow
+def test_a_job_beyond_the_gpu_offloads_made_up_weights_and_says_that_layers_share(glm, monkeypatch):
+    monkeypatch.setattr(host, "host_bytes", lambda: 0)
+    [record] = measure([Case("sft-glm52", str(glm))], layers=3, shrink=64)
+    [row] = record["jobs"]
+    assert (row["status"], row["layers_share_host_memory"], row["folder_gb"]) == (0, True, None)
+    assert row["each_step"]["tokens"] == [32 * (3 + 11 + 3)] * 2 and row["step_seconds"]
+
+
+def test_layers_that_share_host_memory_give_the_same_model(tmp_path):
+    config = CONFIGS["qwen3_moe"] | {"num_hidden_layers": 3, "mlp_only_layers": []}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    hosts = []
+    for shares in (False, True):
+        with making_up(shares):
+            hosts.append(load_model(tmp_path, settings=ModelSettings(offloaded_layers=3)).offload.host)
+    places = [len({x.data_ptr() for layer in each.values() for x in layer.values()}) for each in hosts]
+    assert places == [3 * 6, 6]
+    assert all(x.equal(hosts[1][layer][key]) for layer in range(3) for key, x in hosts[0][layer].items())
 
 
 def test_the_longest_chat_runs_at_the_shape_that_has_the_positions_for_it():

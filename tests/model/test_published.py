@@ -113,6 +113,7 @@ def test_a_release_has_exactly_the_weights_that_its_family_reads_stored_as_its_c
     ("name", "release"),
     [
         ("qwen3.5-35b", "Qwen--Qwen3.5-35B-A3B"),
+        ("qwen3-235b", "nvidia--Qwen3-235B-A22B-NVFP4"),
         ("gpt-oss-20b", "openai--gpt-oss-20b"),
         ("gemma4-26b", "nvidia--Gemma-4-26B-A4B-NVFP4"),
     ],

@@ -20,8 +20,8 @@ def memory(
     model: Annotated[
         str,
         typer.Argument(
-            help="A folder, a Hub name, glm52, qwen3-30b, qwen3.5-35b, gpt-oss-20b or gemma4-26b. "
-            "No weight is read."
+            help="A folder, a Hub name, glm52, qwen3-30b, qwen3-235b, qwen3.5-35b, gpt-oss-20b or "
+            "gemma4-26b. No weight is read."
         ),
     ],
     tp: Annotated[int | None, typer.Option(help="Tensor parallelism.")] = None,

@@ -9,24 +9,35 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+import psutil
 import torch
 
-from nibble.bench.jobs.catalog import CASES, JOBS, SHAPES, USUAL_SHAPE, Case, Files
+from nibble.bench.jobs import host
+from nibble.bench.jobs.catalog import BEYOND_THE_GPU, CASES, JOBS, SHAPES, USUAL_SHAPE, Case, Files
 from nibble.bench.steps.rl import write_model, write_words
-from nibble.bench.steps.workload import open_shape
+from nibble.bench.steps.workload import ONE_GPU, Shape, open_shape
+from nibble.checkpoint import locate
+from nibble.checkpoint.folder import CONFIG, read_json
 from nibble.errors import Refusal
 from nibble.memory.planner import GB
+from nibble.memory.setup import SHAPES as KNOWN_SHAPES
+from nibble.memory.setup import read_setup
+from nibble.model.families import cut
+from nibble.system.files import write_json
 from nibble.system.progress import activity, notice
 from nibble.system.provenance import provenance
 from nibble.system.terminal import aligned
+from nibble.train.settings import SftSettings
 
 SECONDS_BETWEEN_LOOKS = 0.1
+MEMORY_NOTICES = ("To fit", "Memory ran", "The experts of")
+MADE_UP = "nibble.bench.jobs.made_up"
 COLUMNS = {
     **{"job": "job", "shape": "shape", "held_to_gb": "held to GB", "status": "status"},
     **{"seconds_to_first_step": "first step s", "step_seconds": "step s", "tokens_per_second": "tokens/s"},
@@ -57,23 +68,46 @@ def measure(cases: Sequence[Case], layers: int | None, shrink: int) -> Iterator[
     """The record, each time that it has grown."""
     if any(case.held_to_gb for case in cases) and not torch.cuda.is_available():
         raise Refusal("holding a job to a size needs a GPU; without one, name --job and --shape")
-    shapes = {name: open_shape(name, layers, ()) for name in dict.fromkeys(case.shape for case in cases)}
+    kinds = {case: (case.shape, case.job in BEYOND_THE_GPU) for case in cases}
+    shapes = {
+        (name, is_made_up): _on_one_gpu(name, layers) if is_made_up else open_shape(name, layers, ())
+        for name, is_made_up in dict.fromkeys(kinds.values())
+    }
     rows: list[dict[str, Any]] = []
-    for name, shape in shapes.items():
+    for (name, is_made_up), shape in shapes.items():
         with tempfile.TemporaryDirectory(prefix="nibble-bench-") as place:
             with activity(f"writing random weights of {shape.name}"):
-                write_model(model := Path(place, "model"), shape)
+                (_write_config if is_made_up else write_model)(model := Path(place, "model"), shape)
                 files = Files(Path(place), len(write_words(model, shape)), shrink)
                 keep_tokenizer(model)
-            origin = provenance()
-            for case in (case for case in cases if case.shape == name):
+            for case in (case for case in cases if kinds[case] == (name, is_made_up)):
+                rate = round(host.rate_to_gpu() / GB, 1) if torch.cuda.is_available() else None
+                origin, arguments = provenance(), [*JOBS[case.job](files), "--model=model", "--out=out"]
+                if layers and (is_made_up or case.job.endswith("-12gb")):  # A few layers would fit.
+                    arguments.append(f"--set=model.offloaded_layers={layers}")
                 with _held_to(case.held_to_gb), activity(case.job):
-                    figures = _run([*JOBS[case.job](files), "--model=model", "--out=out"], files.folder)
+                    folder = files.folder
+                    figures = _run_made_up(name, arguments, folder) if is_made_up else _run(arguments, folder)
+                figures["host_to_gpu_gb_per_second"] = rate
                 sizes = {"shape": shape.name, "layers": shape.setup.architecture.layers, "shrink": shrink}
                 made_by = {"commit": origin["commit"], "measured_by": origin["command"]}
                 notice(f"{case.job} ended with status {figures['status']} after {figures['seconds']} s.")
                 rows.append(case._asdict() | sizes | figures | made_by)
                 yield {"format_version": 1, "card": origin["hardware"].get("gpu"), **origin, "jobs": rows}
+
+
+def _on_one_gpu(name: str, layers: int | None) -> Shape:
+    """With its experts packed, as NVIDIA's copies are, whether or not it fits."""
+    setup = read_setup(name, settings := SftSettings(), settings.micro_batch_tokens, layers)
+    folder = KNOWN_SHAPES / name if (KNOWN_SHAPES / name).is_dir() else locate(name, weights=False)
+    config = cut(read_json(folder / CONFIG), setup.architecture.layers)
+    return Shape(Path(name).name, config, ONE_GPU, setup.repacked("experts"))
+
+
+def _write_config(folder: Path, shape: Shape) -> None:
+    folder.mkdir()
+    packing = {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}
+    write_json(folder / CONFIG, shape.config | {"quantization_config": packing})
 
 
 def keep_tokenizer(model: Path) -> None:
@@ -110,19 +144,35 @@ def _held_to(size_gb: float | None) -> Iterator[None]:
     del ballast
 
 
-def _run(arguments: list[str], folder: Path) -> dict[str, Any]:
+def _run_made_up(shape: str, arguments: list[str], folder: Path) -> dict[str, Any]:
+    """A trial of a few layers shares the host's memory if the whole model would have to."""
+    shares = host.must_share(planned := host.planned_host_bytes(shape))
+    figures = _run(arguments, folder, [MADE_UP, *["--share-host"] * shares])
+    return figures | {
+        **dict.fromkeys(("folder_gb", "seconds_after_last_step")),
+        "weights": "made up in memory, and the run saves nothing",
+        "layers_share_host_memory": shares,
+        "planned_host_gb": round(planned / GB, 1),
+    }
+
+
+def _run(arguments: list[str], folder: Path, module: Sequence[str] = ("nibble",)) -> dict[str, Any]:
     out, began, logged_at = folder / "out", time.monotonic(), list[float]()
-    log = out / "metrics.jsonl"
+    log, resident = out / "metrics.jsonl", 0
 
     def lines() -> list[str]:
         return log.read_text().split("\n")[:-1] if log.exists() else []
 
     with (folder / "said").open("w+") as file:
-        command = [sys.executable, "-m", "nibble", *arguments]
+        command = [sys.executable, "-m", *module, *arguments]
         with subprocess.Popen(command, cwd=folder, stdout=file, stderr=file) as job:
             while job.poll() is None:
                 time.sleep(SECONDS_BETWEEN_LOOKS)
-                logged_at += [time.monotonic() - began] * (len(lines()) - len(logged_at))
+                with suppress(psutil.Error):
+                    resident = max(resident, psutil.Process(job.pid).memory_info().rss)
+                for step in map(json.loads, lines()[len(logged_at) :]):
+                    logged_at.append(time.monotonic() - began)
+                    notice(f"Step {step['step']} took {step['seconds']} s, and ended at {logged_at[-1]:.0f}.")
         whole = time.monotonic() - began
         file.seek(0)
         said = file.read()
@@ -135,6 +185,7 @@ def _run(arguments: list[str], folder: Path) -> dict[str, Any]:
         (float(a), float(b))
         for a, b in re.findall(r"in ([\d.]+) s, of which training waited (\d+\.\d)", said)
     ]
+    offloaded = re.search(r"experts of (\d+) of \d+ layers stay in host memory, and take (\S+) GB", said)
     size = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
     shutil.rmtree(out, ignore_errors=True)
 
@@ -149,6 +200,10 @@ def _run(arguments: list[str], folder: Path) -> dict[str, Any]:
         **{name: usual(name) for name in ("sampling_seconds", "update_seconds", "bound_seconds")},
         "tokens_per_second": usual("tokens_per_second"),
         "peak_gb": steps[-1]["peak_gb"] if steps else None,
+        "peak_host_gb": round(resident / GB, 1),
+        "offloaded_layers": int(offloaded[1]) if offloaded else None,
+        "offloaded_gb": float(offloaded[2]) if offloaded else None,
+        "fetched_gb": usual("fetched_gb"),
         "folder_gb": round(size / GB, 2),
         "save_seconds": max((took for took, _ in saves), default=None),
         "save_wait_seconds": max((waited for _, waited in saves), default=None),
@@ -159,5 +214,5 @@ def _run(arguments: list[str], folder: Path) -> dict[str, Any]:
             for name in ("seconds", "tokens", "step_kl", "step_scale", "logprob_gap")
             if any(name in step for step in steps)
         },
-        "memory_notices": [line for line in said.splitlines() if line.startswith(("To fit", "Memory ran"))],
+        "memory_notices": [line for line in said.splitlines() if line.startswith(MEMORY_NOTICES)],
     }

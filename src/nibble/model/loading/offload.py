@@ -39,7 +39,7 @@ class Offload:
                 # With any padding behind its rows, so that each copy is of one block of memory.
                 whole = tensor.data.as_strided((*tensor.shape[:2], tensor.stride(1)), tensor.stride())
                 key = f"{name}.{part}", whole.shape, whole.dtype
-                self.host[layer][key] = pinned_copy(whole)
+                self.host[layer][key] = self._pinned(key, whole)
                 tensor.data = self.stage(layer).setdefault(key, whole)[..., : tensor.shape[2]]
 
     def stage(self, layer: int) -> dict[Key, Tensor]:
@@ -67,6 +67,9 @@ class Offload:
         self._send(0)
         torch.cuda.synchronize()
         return (time.perf_counter() - began) * len(self.layers)
+
+    def _pinned(self, key: Key, whole: Tensor) -> Tensor:
+        return pinned_copy(whole)
 
     def _send(self, number: int) -> None:
         if self._holds[stage := number % STAGES] == (layer := self.layers[number]):
