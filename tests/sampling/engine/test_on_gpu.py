@@ -44,6 +44,8 @@ WIDE_LATENT = {
     "qk_rope_head_dim": 16,
     "v_head_dim": 32,
 }
+WIDE_SHARED = WIDE | {"shared_expert_intermediate_size": 128}
+WIDE_MAMBA = {"mamba_head_dim": 64, "ssm_state_size": 128, "moe_shared_expert_intermediate_size": 256}
 
 
 class Lively(RandomWeights):
@@ -114,11 +116,17 @@ def signed_gaps(oracle, prompts, groups):
         "qwen3_5_text",
         "glm5_next",
         "deepseek_v4",
+        "qwen4",
+        "qwen4_exp",
+        "qwen4_moe",
+        "nemotron_h",
+        "experts at full width",
     ],
 )
 def test_a_step_through_the_kernels_gives_the_trainers_logprobs(name):
     model, prompts = build(name, "cuda"), [random_tokens(n, seed=n).tolist() for n in (1, 10)]
-    groups = EmbeddedSampler(model).sample(prompts, 1, Sampling(40, frozenset()), 0)
+    groups = (sampler := EmbeddedSampler(model)).sample(prompts, 1, Sampling(40, frozenset()), 0)
+    assert sampler.engine.runner.graphs.captured
     assert gaps(build(name, "cpu"), prompts, groups).max() < 3e-5
 
 
@@ -129,7 +137,10 @@ def test_a_step_through_the_kernels_gives_the_trainers_logprobs(name):
         ("qwen3_moe", WIDE, "all", {"rank": 6, "targets": ("up_proj", "o_proj")}),
         ("qwen3_moe", WIDE | {"moe_intermediate_size": 96}, "all", {}),
         ("qwen3_moe", WIDE, "experts", {"targets": ("q_proj", "v_proj", "lm_head", "embed_tokens")}),
-        ("qwen3_5_moe_text", WIDE | {"shared_expert_intermediate_size": 128}, "experts", {"rank": 16}),
+        ("qwen3_5_moe_text", WIDE_SHARED, "experts", {"rank": 16}),
+        ("qwen4_exp", WIDE_SHARED | {"indexer_head_dim": 64, "indexer_budget": 128}, "experts", {"rank": 16}),
+        ("nemotron_h", WIDE | WIDE_MAMBA | {"moe_latent_size": 128}, "experts", {"rank": 16}),
+        ("nemotron_h", WIDE | WIDE_MAMBA | {"moe_latent_size": None}, "all", {"rank": 16}),
         ("gpt_oss", {"hidden_size": 320, "intermediate_size": 320, "head_dim": 64}, "experts", {"rank": 16}),
         ("gemma4_text", WIDE | {"global_head_dim": 512, "sliding_window": 20}, "experts", {"rank": 16}),
         ("glm", WIDE | WIDE_LATENT | {"index_topk": 64}, "all", {"rank": 64, "experts": "shared-outer"}),
@@ -154,6 +165,17 @@ def test_graphs_in_bf16_follow_updates_and_a_new_cache_with_no_new_capture(name,
         graphs.append(dict(sampler.engine.runner.graphs.captured))
         clutter += [torch.full((n,), torch.nan, device="cuda") for n in range(1000, 200_000, 1000)]
     assert graphs[0] and graphs[0] == graphs[1]
+
+
+@pytest.mark.parametrize("name", ["qwen4_exp", "nemotron_h"])
+def test_under_graphs_a_second_turn_goes_on_from_the_states_of_the_first(name):
+    sampler, oracle = EmbeddedSampler(build(name, "cuda"), 0, EngineSettings(seats=5)), build(name, "cpu")
+    prompts = [random_tokens(n, seed=n).tolist() for n in (3, 40, 9)]
+    for turn in range(2):
+        groups = sampler.sample(prompts, 3, Sampling(20, frozenset(range(0, 320, 32))), turn)
+        assert gaps(oracle, prompts, groups).max() < 1e-4
+        prompts = [[*prompt, *group[0].tokens, 3] for prompt, group in zip(prompts, groups, strict=True)]
+    assert sampler.engine.runner.graphs.captured
 
 
 @pytest.mark.parametrize("cuts", [{}, {"top_k": 20, "top_p": 0.9}, {"top_p": 0.5}])
