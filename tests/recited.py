@@ -5,7 +5,8 @@ from types import SimpleNamespace
 from nibble.sampling import Rollout
 
 ALONE = SimpleNamespace(
-    ranks=SimpleNamespace(from_first=lambda work: work()), architecture=SimpleNamespace(max_positions=9999)
+    ranks=SimpleNamespace(from_first=lambda work: work(), device=SimpleNamespace(type="cpu")),
+    architecture=SimpleNamespace(max_positions=9999),
 )
 
 

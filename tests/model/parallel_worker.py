@@ -87,7 +87,7 @@ def work(rank, base, folder, job):
     results |= {f"rl {name}": torch.tensor(value) for name, value in figures.items()}
     results |= {f"rl gradient {name}": value for name, value in whole("exp_avg").items()}
 
-    rules = RlSettings(max_tokens=3, max_turns=3, patience_seconds=600)
+    rules = RlSettings(max_tokens=3, max_turns=3)
     task = EnvironmentTask([UserCode.open(Echo)], (), None, None)
     [group] = Collector(sampler, Template(Path(base), {}), task, rules, model).play(task.prompts, 5, seed=0)
     assert bool(Echo.steps) == (rank == 0), "only the first rank plays"

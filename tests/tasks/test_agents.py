@@ -17,7 +17,7 @@ from nibble.errors import Refusal
 from nibble.sampling import Rollout
 from nibble.tasks.user import relay
 from nibble.tasks.user.lane import Lane
-from nibble.train.rl import episodes
+from nibble.train.rl import patience
 from nibble.train.rl.credit import token_advantages
 
 STRICT = {"reward_retries": 0, "max_failure_share": 0}
@@ -187,8 +187,8 @@ def test_an_agent_that_failed_is_given_the_same_answers_again(collector):
     assert (trajectory.text, set(heard)) == ("a", {"a"}) and len(heard) > 1
 
 
-def test_agents_that_wait_for_one_another_all_finish(collector, monkeypatch):
-    monkeypatch.setattr(episodes, "SECONDS_TO_START", 0.05)
+def test_agents_that_wait_for_one_another_all_finish(collector, monkeypatch, capsys):
+    monkeypatch.setattr(patience, "SHARE_OF_THE_LIMIT", 0.005)
     sandbox = asyncio.Lock()
 
     async def agent(base_url):
@@ -197,6 +197,7 @@ def test_agents_that_wait_for_one_another_all_finish(collector, monkeypatch):
         return 1
 
     assert [len(each.turns) for each in played(collector(agent, **STRICT), 3).trajectories] == [2] * 3
+    assert capsys.readouterr().err.count("some may be waiting for others") == 1
 
 
 def test_a_reward_function_may_judge_an_agent_and_may_have_a_column_named_base_url(collector):
@@ -252,7 +253,6 @@ def test_an_agent_learns_on_the_engine_and_a_run_repeats(small_llama, tmp_path):
             agent,
             None,
             tmp_path / name,
-            patience_seconds=60,
             model={"device": "cpu"},
             **settings,
         )

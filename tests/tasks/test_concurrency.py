@@ -169,7 +169,7 @@ def test_an_async_environment_that_is_slow_does_not_stall_the_others(collector):
             finished.extend([self] * (action == "bb"))
             return "On.", 1, action == "bb", False, {}
 
-    assert rewards(play(collector(Game, patience_seconds=0.05, reward_seconds=20), 4)) == [[2] * 4]
+    assert rewards(play(collector(Game, model={"deterministic": False}, reward_seconds=20), 4)) == [[2] * 4]
     assert finished[-1] is waiting[0]
 
 

@@ -126,7 +126,6 @@ sighted:
     max_tokens: 1
     max_turns: 150
     max_length: 64
-    patience_seconds: 60 # So that a busy machine gives the same run.
     evaluation_samples: 32
     save_seconds: 30
     max_step_kl: null

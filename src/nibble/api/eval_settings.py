@@ -14,7 +14,7 @@ LEAST_SEEDS = 64
 _READ = {
     *("seed", "held_out", "max_length", "micro_batch_tokens", "model", "lora", "engine", "scratch_gb"),
     *("template_options", "chat_template", "allow_control_tokens", "group_size", "evaluation_samples"),
-    *("temperature", "top_k", "top_p", "min_p", "stop", "max_tokens", "max_turns", "patience_seconds"),
+    *("temperature", "top_k", "top_p", "min_p", "stop", "max_tokens", "max_turns"),
     *(
         "reward_seconds",
         "solved_reward",

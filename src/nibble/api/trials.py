@@ -46,7 +46,7 @@ class TaskTrial:
     ) -> None:
         if isinstance(task, EpisodicTask) and task.has_tools:
             template.require_calls()
-        self._task, self._settings, self._template = task, settings, template
+        self._task, self._settings, self._template, self._limit = task, settings, template, limit
         self.rows = shelve_prompts(task.prompts, isinstance(task, EpisodicTask))
         chosen = settings.chosen(self.rows.keys)
         self._prompts = FittedPrompts(task, self.rows, chosen, template, limit, settings.max_tokens).kept(
@@ -60,7 +60,7 @@ class TaskTrial:
         task.remember_in({})
         task.begin_step(settings.steps, settings.steps, 1.0)  # A reward on a schedule is as it ends.
         sampler = EmbeddedSampler(model, settings.scratch_gb, settings.engine)
-        collector = Collector(sampler, self._template, task, settings, model)
+        collector = Collector(sampler, self._template, task, settings, model, limit=self._limit)
         repeats = settings.groups_a_prompt(len(rows))
         prompts, stride = [p for p in rows for _ in range(repeats)], max(EPISODES_AT_ONCE // size, 1)
         units: list[Unit] = []

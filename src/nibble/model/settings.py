@@ -98,9 +98,10 @@ class ModelSettings(Settings):
     fused: bool = True
     """On a GPU, train with FlexAttention and fused kernels. See
     docs/reference/kernels.md#the-fused-training-step."""
-    deterministic: bool = True
-    """On a GPU, train with torch's deterministic algorithms, so that a run repeats and resumes bit for bit.
-    On a CPU it does so anyway."""
+    deterministic: bool | None = None
+    """Unless it is false, a GPU trains with deterministic algorithms, so that a run repeats and resumes bit
+    for bit. That also takes waiting for a slow environment, which a CPU does unless it is false, and a GPU
+    only if it is true. See docs/guide/environments.md#repeating-a-run."""
     parallel: ParallelSettings = ParallelSettings()
     """How the model is divided among ranks. Ranks left over are data-parallel."""
 

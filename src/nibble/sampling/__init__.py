@@ -77,6 +77,10 @@ class Asker(Protocol):
         """
         ...
 
+    def take_ended(self) -> list[int]:
+        """The episodes that have ended since the last call. Nothing need be kept for them."""
+        ...
+
 
 class Sampler(Protocol):
     def publish(self, version: int) -> None:

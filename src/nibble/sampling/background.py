@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol, runtime_checkable
 
-from nibble.sampling import IsOver, Rollout, Sampling
+from nibble.sampling import Asker, IsOver, Rollout, Sampling
 
 Pending = Callable[[], list[list[Rollout]] | None]
 """Waits for the rollouts. It gives None if sampling them failed, and `sample` then mends that or says why."""
@@ -23,4 +23,8 @@ class BackgroundSampler(Protocol):
 
         Every rank calls, and calls the result.
         """
+        ...
+
+    def start_conversing(self, asker: Asker, episodes: int) -> Callable[[], bool]:
+        """The same for `converse`. Another thread uses the `asker`. The result says whether all went well."""
         ...

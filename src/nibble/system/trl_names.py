@@ -34,6 +34,7 @@ RL_ADVICE = {
         "and cispo is surrogate=cispo"
     ),
     "samples": "evaluation_samples is how many are evaluated, and group_size how many share a prompt",
+    "patience_seconds": "a CPU waits for slow episodes, and a GPU does with model.deterministic=true",
     "reward_funcs": "nibble calls that 'reward'",
     "per_device_train_batch_size": "a step takes `groups` prompts, with `group_size` samples of each",
 }

@@ -140,6 +140,8 @@ class EpisodicTask(Problems, Fallible, Protocol):
     """It calls the model itself, and replies with those calls."""
     takes_turns: bool
     """It answers one request at a time, so that none can overtake a slow one."""
+    is_apart: bool
+    """All of the user's code is in other processes. It works while nobody listens, and any thread may ask."""
 
     def ask(self, episode: int, request: Request) -> None: ...
 

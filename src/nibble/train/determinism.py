@@ -1,4 +1,4 @@
-"""Training that gives the same bits every time on a card, where many of torch's sums have no fixed order."""
+"""Training that gives the same bits every time on a GPU, where many of torch's sums have no fixed order."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,9 +11,9 @@ from nibble.model.settings import ModelSettings
 
 @contextmanager
 def repeatable(settings: ModelSettings) -> Iterator[None]:
-    """Not for sampling, since some deterministic algorithms wait for the card, and no graph can hold that."""
+    """Not for sampling, since some deterministic algorithms wait for the GPU, and no graph can hold that."""
     on_gpu = settings.device != "cpu" and torch.cuda.is_available()
-    if not (settings.deterministic and on_gpu) or torch.are_deterministic_algorithms_enabled():
+    if settings.deterministic is False or not on_gpu or torch.are_deterministic_algorithms_enabled():
         yield
         return
     options: Any = torch.utils.deterministic

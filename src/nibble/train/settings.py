@@ -183,8 +183,6 @@ class RlSettings(TrainSettings, TaskSettings):
     """Unset, all of an episode's tokens get its advantage in the group. Set, each turn is judged by its own
     reward and the discounted ones after it, against all turns of the group. What reward functions add belongs
     to the last turn."""
-    patience_seconds: NonNegativeFloat = 0.5
-    """How long, in all, a round waits for slow episodes while others could go on."""
     dynamic_sampling: bool = True
     """Replace groups whose rewards are all equal."""
     max_draws: PositiveInt = 4
@@ -213,7 +211,7 @@ class RlSettings(TrainSettings, TaskSettings):
     """The weight of a KL term, which pulls towards the adapter that the run started from."""
     max_lag: Annotated[int, Field(ge=0, le=1)] = 0
     """At 1, a step's first round is made during the update before it. See
-    docs/reference/sglang.md#sampling-while-training. It is refused with an environment."""
+    docs/reference/sglang.md#sampling-while-training."""
     max_step_kl: PositiveFloat | None = 1.0
     """The most nats by which a step may move a sample, or 64 tokens of a longer one, on average. `null` sets
     no bound. See docs/reference/training.md#bounding-a-step."""

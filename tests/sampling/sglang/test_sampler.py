@@ -380,3 +380,27 @@ def test_episodes_go_on_where_they_were_when_the_server_forgets_the_adapter(nibb
     nibble(*arguments, "--fresh")
     assert [(row["rewards"], row["info/steps"]) for row in metrics()] == unbroken
     assert len(mock.loaded) > 2 * loaded
+
+
+def test_the_next_episodes_are_played_during_the_update_or_failing_that_in_their_own_step(
+    nibble, rl, metrics, mock, glm, monkeypatch
+):
+    """A round has nine turns. The second round's last meets the update, and the third round fails."""
+    meeting, update = threading.Barrier(2, timeout=60), Policy.update
+
+    def meet(request, meta):
+        if len(mock.samples) == 18:
+            meeting.wait()
+        elif len(mock.samples) == 23:
+            abort(meta)
+
+    def meet_and_update(policy, step, groups):
+        if step == 1:
+            meeting.wait()
+        return update(policy, step, groups)
+
+    mock.on_sample = meet
+    monkeypatch.setattr(Policy, "update", meet_and_update)
+    output = nibble(*rl(glm, mock.url, 3, LAGGED | {"sglang.in_flight": 1, "sglang.retries": 0}, "Echo"))
+    assert [(row["lag"], row["turns"]) for row in metrics()] == [(0, 3), (1, 3), (0, 3)]
+    assert output.count("sampling ahead failed") == 1 and metrics()[1]["logprob_gap"] > 1e-3

@@ -1,8 +1,12 @@
+import asyncio
 import json
+import random
+import re
 import signal
 import subprocess
 import sys
 import threading
+import time
 from dataclasses import replace
 
 import adapter_files
@@ -19,14 +23,16 @@ from nibble.data.sources import open_source
 from nibble.data.template import Template
 from nibble.errors import Refusal
 from nibble.model.lora.adapters import extract_adapter
+from nibble.sampling.engine.pages import Pages, Reservations
 from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.train.optimizer import Optimizer
 from nibble.train.rl.command_settings import RlCommandSettings
 from nibble.train.rl.groups import Collector
+from nibble.train.rl.patience import Patience
 from nibble.train.rl.update import Policy
 from nibble.train.trainer import Trainer
 
-QUICK = {"max_tokens": 3, "group_size": 4, "evaluation_samples": 0, "patience_seconds": 600}
+QUICK = {"max_tokens": 3, "group_size": 4, "evaluation_samples": 0}
 QUICK |= {"lora": {"rank": 8}, "model": {"device": "cpu"}}
 
 
@@ -147,6 +153,34 @@ def test_an_episode_that_outgrows_a_limit_is_cut(collector, limit):
     assert not any(trajectory.cut for trajectory in play(collector(Scripted))[0].trajectories)
 
 
+@pytest.mark.parametrize(
+    ("words", "size"),
+    [
+        (20, r"\d+ tokens, with the latest observation,"),
+        (90_000, r"\d+ tokens and an observation of 450,000 characters"),
+    ],
+)
+def test_the_first_episode_that_cannot_fit_is_named_with_the_sizes(collector, capsys, words, size):
+    class Wordy(Scripted):
+        def step(self, action):
+            return "more " * words, 1.0, False, False, {}
+
+    collector = collector(Wordy, max_length=60)
+    assert {each.cut_by for _ in range(2) for each in play(collector)[0].trajectories} == {"max_length"}
+    assert len(re.findall(f"turn 1: {size} leave no room within max_length=60", capsys.readouterr().err)) == 1
+
+
+def test_a_cache_too_small_for_the_limit_serves_short_episodes_and_refuses_a_long_one(collector):
+    class Long(Scripted):
+        def reset(self, *, seed, options):
+            return "more " * 400, {}
+
+    small = {"engine": {"cache_gb": 1.5e-4}, "max_turns": 2}
+    assert len(play(collector(Scripted, **small))[0].trajectories) == 4
+    with pytest.raises(Refusal, match=r"up to 2,005 tokens, prompt included, needs a cache of .* enough for"):
+        play(collector(Long, **small))
+
+
 def test_on_threads_a_slow_environment_does_not_stall_the_others(collector):
     """The first to step waits until the other three have played all their turns."""
     is_first, others = threading.Lock(), threading.Semaphore(0)
@@ -160,8 +194,67 @@ def test_on_threads_a_slow_environment_does_not_stall_the_others(collector):
                 others.release()
             return "more", 0.0, self.turn == 3, False, {}
 
-    [group] = play(collector(Slow, patience_seconds=0.1, task_threads=4))
+    [group] = play(collector(Slow, model={"device": "cpu", "deterministic": False}, task_threads=4))
     assert [len(trajectory.turns) for trajectory in group.trajectories] == [3] * 4
+
+
+def test_on_a_gpu_the_sampler_stops_waiting_for_a_slow_environment_and_says_so_once(collector, capsys):
+    class Slow(Scripted):
+        async def step(self, action):
+            self.turn += 1
+            if not waiting:
+                waiting.append(self)
+                while len(ended) < 3:
+                    await asyncio.sleep(0.01)
+            ended.extend([self] * (self.turn == 3))
+            return "more", 0.0, self.turn == 3, False, {}
+
+    collector = collector(Slow)
+    collector._patience = Patience(collector.task, collector.settings, on_cpu=False, on_server=False)
+    for _ in range(2):
+        waiting, ended = [], []
+        play(collector)
+        assert ended[-1] is waiting[0] and len(ended) == 4
+    assert capsys.readouterr().err.count("go on as their replies come") == 1
+
+
+@pytest.mark.parametrize("way", ["async", "threads"])
+def test_episodes_repeat_to_the_bit_however_their_replies_are_delayed(collector, way):
+    """Turns differ in length, and one reply takes longer than a GPU would wait."""
+    delays = []
+
+    class Threads(Scripted):
+        def step(self, action):
+            time.sleep(delays.pop() if delays else 0)
+            return super().step(action)
+
+    class Async(Scripted):
+        async def step(self, action):
+            await asyncio.sleep(delays.pop() if delays else 0)
+            return super().step(action)
+
+    settings = {"max_turns": 3, "task_threads": 1 if way == "async" else 6}
+    collector, played = collector(Async if way == "async" else Threads, **settings), []
+    collector.sampling = replace(collector.sampling, max_tokens=20, stop_tokens=frozenset(range(0, 320, 9)))
+    for slowest in (0, 0.6):
+        delays[:] = [*(slowest * random.Random(n).random() / 6 for n in range(12)), slowest]
+        played.append([(each.tokens, each.logprobs) for each in play(collector, 6)[0].rollouts])
+    assert played[0] == played[1] and len({len(tokens) for tokens, _ in played[0]}) > 3
+
+
+def test_the_pages_of_ended_episodes_give_way_before_those_of_one_that_has_waited_longer():
+    pages = Pages(7)
+    reserved, prompt = Reservations(pages), [0] * 16
+    for episode in (1, 2, 3):
+        tokens = prompt + [episode] * 32
+        holding = pages.holding(pages.find(tokens))
+        holding.grow(48 - len(holding.slots))
+        holding.release(tokens)
+        reserved.keep(episode, tokens)
+    for episode in (2, 3):
+        reserved.keep(episode, ())
+    pages.holding([]).grow(4 * 16)
+    assert [len(pages.find(prompt + [episode] * 32)) for episode in (1, 2, 3)] == [3, 1, 1]
 
 
 class Letters:
@@ -250,6 +343,19 @@ def test_a_failure_in_mid_episode_names_the_place_and_loses_nothing(nibble, comm
     assert "Resuming after step 2" in nibble(*command, f"--out={tmp_path}/broken")
     assert log_of(tmp_path / "broken") == log_of(tmp_path / "whole")
     assert weights(tmp_path / "broken") == weights(tmp_path / "whole")
+
+
+def test_episodes_played_ahead_are_a_step_old_and_outlast_a_stop(packed_glm, tmp_path, log_of):
+    def run(out, steps):
+        settings = {"max_lag": 1, "max_turns": 2, "dynamic_sampling": False, "discount": 0.5, "lr": 0.01}
+        api.rl(packed_glm, Scripted, None, tmp_path / out, steps=steps, **QUICK, **settings)
+        return log_of(tmp_path / out), weights(tmp_path / out)
+
+    log, _ = whole = run("whole", 3)
+    assert [line["lag"] for line in log] == [0, 1, 1]
+    assert log[0]["logprob_gap"] < 1e-4 < 1e-2 < log[1]["logprob_gap"]
+    run("parts", 2)
+    assert run("parts", 3) == whole
 
 
 def test_a_failure_that_passes_leaves_no_trace_in_the_weights(nibble, command, tmp_path, log_of):

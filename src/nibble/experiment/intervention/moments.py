@@ -24,6 +24,7 @@ def read_finished(folder: Path) -> tuple[RunLog, RlCommandSettings]:
         raise Refusal(str(error)) from None
     # A setting that was left unset may mean more than its stored value says.
     kept = {*DECIDED, *(name.partition(".")[0] for name in run.record.given)} - OUTWARD
+    kept &= RlCommandSettings.model_fields.keys()
     settings = RlCommandSettings.parse({k: v for k, v in run.record.settings.items() if k in kept})
     if not settings.entropy_bonus:
         raise Refusal(f"{folder} has no entropy_bonus to take away")

@@ -19,7 +19,6 @@ from nibble.train.rl.trajectory import Trajectory
 from nibble.train.settings import RlSettings
 
 LONGEST_TURN = 256  # Tokens of its prompt.
-PATIENCE_SECONDS = 600  # So that a busy machine gives the same games.
 
 
 def play_policy(
@@ -34,7 +33,6 @@ def play_policy(
         max_tokens=settings.max_tokens,
         max_turns=settings.max_turns,
         max_length=LONGEST_TURN + settings.max_tokens,
-        patience_seconds=PATIENCE_SECONDS,
     )
     prompts = [Prompt(str(row), (), row) for row in rows]
     with closing(EnvironmentTask([UserCode.open(SightedMario)], (), None, prompts)) as task:

@@ -35,23 +35,25 @@ class Page:
     length: int = 0
     holders: int = 0
     name: Name | None = None
+    reservations: int = 0
+    """Of episodes that will go on from it."""
 
 
 class Pages:
-    """A sealed page that nobody holds stays to be found, until its room is needed."""
+    """A sealed page that nobody holds stays to be found, until its room is needed. Reserved ones go last."""
 
     def __init__(self, count: int) -> None:
         self.count = count
         self._unused = 0
         """The number of the first page that was never taken."""
         self._free: list[int] = []
-        self._idle: dict[Page, None] = {}
-        """The longest idle first."""
+        self._idle: dict[bool, dict[Page, None]] = {False: {}, True: {}}
+        """By whether they are reserved, with the longest idle first."""
         self._named: dict[Name, Page] = {}
 
     @property
     def available(self) -> int:
-        return self.count - self._unused + len(self._free) + len(self._idle)
+        return self.count - self._unused + len(self._free) + len(self._idle[False]) + len(self._idle[True])
 
     @property
     def room(self) -> int:
@@ -93,23 +95,31 @@ class Pages:
         if self._unused < self.count:
             self._unused += 1
             return Page(slots_in(self._unused - 1), holders=1)
-        oldest = next(iter(self._idle))
+        oldest = next(iter(self._idle[False] or self._idle[True]))
         assert oldest.name is not None
-        del self._idle[oldest], self._named[oldest.name]
+        del self._idle[oldest.reservations > 0][oldest], self._named[oldest.name]
         self._forget(oldest)
         return Page(oldest.first_slot, holders=1)
 
     def hold(self, page: Page) -> None:
         page.holders += 1
-        self._idle.pop(page, None)
+        self._idle[page.reservations > 0].pop(page, None)
 
     def release(self, page: Page) -> None:
         page.holders -= 1
         if not page.holders and page.name:
-            self._idle[page] = None
+            self._idle[page.reservations > 0][page] = None
         elif not page.holders:
             self._free.append(page.first_slot)
             self._forget(page)
+
+    def reserve(self, pages: Sequence[Page], change: int) -> None:
+        """With 1, for an episode that waits for its environment. -1 takes that back."""
+        for page in reversed(pages):  # So a prefix outlasts what follows it.
+            idle, page.reservations = self._idle[page.reservations > 0], page.reservations + change
+            if page in idle:
+                del idle[page]
+                self._idle[page.reservations > 0][page] = None
 
     def name(self, page: Page, name: Name) -> None:
         """If another page has the same tokens already, this one stays private."""
@@ -118,6 +128,19 @@ class Pages:
 
     def _forget(self, page: Page) -> None:
         """Nobody will find it again."""
+
+
+class Reservations:
+    """The pages of episodes that go on. Those of ended ones give way first, however recent they are."""
+
+    def __init__(self, pages: Pages) -> None:
+        self._pool, self._reserved = pages, dict[int, list[Page]]()
+
+    def keep(self, episode: int, tokens: Sequence[int]) -> None:
+        """In place of what it kept before."""
+        earlier, self._reserved[episode] = self._reserved.get(episode, []), self._pool.find(tokens)
+        self._pool.reserve(earlier, -1)
+        self._pool.reserve(self._reserved[episode], 1)
 
 
 class Holding:

@@ -10,9 +10,9 @@ import torch
 
 from nibble.errors import Refusal
 from nibble.model.language_model import LanguageModel
-from nibble.sampling import Asker, IsOver, Question, Rollout, Sampling, Watch, check_prompt
+from nibble.sampling import Answer, Asker, IsOver, Question, Rollout, Sampling, Watch, check_prompt
 from nibble.sampling.engine.core import Engine, Finished
-from nibble.sampling.engine.pages import pages_to_finish
+from nibble.sampling.engine.pages import Reservations, pages_to_finish
 from nibble.sampling.engine.scheduler import Request
 from nibble.sampling.engine.settings import EngineSettings
 from nibble.sampling.engine.sizes import pages_to_sample
@@ -51,7 +51,7 @@ class EmbeddedSampler:
             lengths = [len(prompt) for prompt in {tuple(prompts[n // count]) for n in share}]
             return pages_to_sample(lengths, len(share), sampling.max_tokens, engine.settings.seats)
 
-        drawn: dict[Request, Rollout] = {}
+        sampled: dict[Request, Rollout] = {}
         with engine.open(max(map(len, prompts)) + sampling.max_tokens - 1, max(map(pages, shares)), size):
             uniforms_NL = uniforms(seed, total, sampling.max_tokens)
             mine = [
@@ -65,13 +65,13 @@ class EmbeddedSampler:
             numbers = dict(zip(mine, shares[self.replica.number], strict=True))
             groups: dict[int, dict[int, Rollout]] = defaultdict(dict)
             while engine.busy:
-                drawn.update(finished := engine.step())
+                sampled.update(finished := engine.step())
                 if watch and self.ranks.is_first:
                     for request, rollout in finished:
                         groups[numbers[request] // count][numbers[request]] = rollout
                     whole = [n for n, group in groups.items() if len(group) == count]
                     watch({n: [rollout for _, rollout in sorted(groups.pop(n).items())] for n in whole})
-        rollouts = self.replica.join([drawn[request] for request in mine])
+        rollouts = self.replica.join([sampled[request] for request in mine])
         _check_finite(rollouts)
         return [rollouts[start : start + count] for start in range(0, total, count)]
 
@@ -84,12 +84,20 @@ class EmbeddedSampler:
         engine, share = self.engine, -(-episodes // self.ranks.dp)
         mine: dict[Request, int] = {}
         finished: Finished = []
-        questions, length = self.ranks.from_first(partial(asker.exchange, [])), FIRST_LENGTH
+
+        def exchange(answers: Sequence[Answer]) -> tuple[list[Question] | None, list[int]]:
+            return self.ranks.from_first(lambda: (asker.exchange(answers), asker.take_ended()))
+
+        (questions, _), length = exchange([]), FIRST_LENGTH
         while questions is not None:
-            while length < min(_length_to_answer(questions), longest):
+            while length < (needed := min(_length_to_answer(questions), longest)):
                 length *= 4
-            length = min(length, longest)
-            with engine.open(length - 1, share * pages_to_finish(length), share):
+            length = max(engine.longest_that_fits(min(length, longest)), needed)
+            # Each turn leaves pages part empty, which counts for much in a short episode.
+            pages = pages_to_finish(max(length, min(2 * length, FIRST_LENGTH)))
+            with engine.open(length - 1, share * pages, share):
+                assert engine.scheduler
+                reserved = Reservations(engine.scheduler.pages)
                 while questions is not None and min(_length_to_answer(questions), longest) <= length:
                     for question in questions:
                         check_prompt(question.tokens, engine.model.architecture.vocabulary)
@@ -99,9 +107,13 @@ class EmbeddedSampler:
                             engine.submit(request)
                     for _ in range(STEPS_BETWEEN_EXCHANGES):
                         finished += engine.step() if engine.busy else []
-                    answers = self.replica.join([(mine.pop(request), drawn) for request, drawn in finished])
+                    for request, rollout in finished:
+                        reserved.keep(mine[request], [*request.tokens, *rollout.tokens])
+                    answers = self.replica.join([(mine.pop(each), rollout) for each, rollout in finished])
                     _check_finite([rollout for _, rollout in answers])
-                    questions, finished = self.ranks.from_first(partial(asker.exchange, answers)), []
+                    (questions, ended), finished = exchange(answers), []
+                    for episode in ended:
+                        reserved.keep(episode, ())
                 while questions is not None and engine.busy:
                     finished += engine.step()
 

@@ -64,35 +64,24 @@ class SglangSampler:
         seed: int,
         is_over: IsOver | None = None,
     ) -> Pending:
-        generate = self._generating(prompts, count, sampling, seed, is_over)
-        self._persist(lambda: self._keep_up(self._proven(prompts[0])))
-        self._ask(lambda link: link.start(generate))
-
-        def finish() -> list[list[Rollout]] | None:
-            if (sampled := self._ask(Link.finish)) is None:  # Whatever answers next must prove itself anew.
-                self._probe = self._served = None
-            return sampled
-
-        return finish
+        return self._start(prompts[0], self._generating(prompts, count, sampling, seed, is_over))
 
     def converse(self, asker: Asker, episodes: int, longest: int) -> None:
-        questions = self.model.ranks.from_first(partial(asker.exchange, [])) or []
-        if not questions:
+        if not (questions := self.model.ranks.from_first(partial(asker.exchange, []))):
             return
-        conversation = OpenTurns(asker, questions, min(self.settings.in_flight, episodes))
-
-        def generate(link: Link, question: Question) -> Rollout:
-            check_prompt(question.tokens, self.model.architecture.vocabulary)
-            rollout = link.client.generate_one(
-                question.tokens, question.seed, question.sampling, link.adapter
-            )
-            return self._accept(rollout, question.sampling, self._version)
+        answer = self._answering(asker, questions, episodes)
 
         def keep_up_and_answer() -> None:
             self._keep_up(self._proven(questions[0].tokens))
-            self._ask(lambda link: conversation.answer_all(partial(generate, link)))
+            self._ask(answer)
 
         self._persist(keep_up_and_answer)
+
+    def start_conversing(self, asker: Asker, episodes: int) -> Callable[[], bool]:
+        if not (questions := self.model.ranks.from_first(partial(asker.exchange, []))):
+            return lambda: True
+        finish = self._start(questions[0].tokens, self._answering(asker, questions, episodes))
+        return lambda: bool(finish())
 
     def prove(self, prompt: Sequence[int]) -> Probe:
         """Refuses a server that has another base or drops part of an adapter. `sample` starts with this."""
@@ -100,6 +89,36 @@ class SglangSampler:
 
     def server_version(self) -> str:
         return self._persist(lambda: self._ask(lambda link: str(link.client.info().get("version"))))
+
+    def _start[T](self, prompt: Sequence[int], work: Callable[[Link], T]) -> Callable[[], T | None]:
+        self._persist(lambda: self._keep_up(self._proven(prompt)))
+        self._ask(lambda link: link.start(work))
+
+        def finish() -> T | None:
+            if (result := self._ask(Link.finish)) is None:  # Whatever answers next must prove itself anew.
+                self._probe = self._served = None
+            return result
+
+        return finish
+
+    def _answering(
+        self, asker: Asker, questions: Sequence[Question], episodes: int
+    ) -> Callable[[Link], bool]:
+        """The first rank's part, as `_generating` is."""
+        turns, version = OpenTurns(asker, questions, min(self.settings.in_flight, episodes)), self._version
+
+        def generate(link: Link, question: Question) -> Rollout:
+            check_prompt(question.tokens, self.model.architecture.vocabulary)
+            rollout = link.client.generate_one(
+                question.tokens, question.seed, question.sampling, link.adapter
+            )
+            return self._accept(rollout, question.sampling, version)
+
+        def answer(link: Link) -> bool:
+            turns.answer_all(partial(generate, link))
+            return True
+
+        return answer
 
     def _generating(
         self,

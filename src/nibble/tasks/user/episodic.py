@@ -58,6 +58,7 @@ class EnvironmentTask(Judged, EpisodicTask):
         self.is_agent = traits.is_agent
         self.has_tools, self._gives_reward = traits.has_tools, traits.gives_reward
         self.takes_turns = settings.task_threads == 1 and not traits.is_async
+        self.is_apart = all(isinstance(source.code, UserProcess) for source in (*cast, *rewards))
         if not (rewards or self._gives_reward):
             raise Refusal(f"nothing gives a reward: add a reward function, or step or get_reward to {title}")
         if not classes and not (prompts and all(prompt.messages for prompt in prompts)):

@@ -82,6 +82,8 @@ class AgentEpisode(Episode):
         except Refusal as refusal:
             limit = LIMITS.get(refusal.code) if isinstance(refusal, Rejected) else None
             self._cut_by, self._last_refusal = limit or self._cut_by, f" Its last was refused: {refusal}"
+            if limit == "max_length":
+                self.outgrew = f"{self._where}: {str(refusal).removesuffix('.')}"
             answer = ModelAnswer(as_json(error_body(refusal)), JSON, status_of(refusal), bool(limit))
         self._unsampled += 1
         if self._unsampled <= MOST_CALLS_UNSAMPLED:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from nibble.data import lengths
 from nibble.data.template import Template
 from nibble.endpoint.served import surely_fills
 from nibble.errors import Refusal
@@ -31,9 +32,13 @@ class Rules:
     template: Template
     sampling: Sampling
     max_turns: int
-    longest: int
-    """Tokens in a sequence."""
+    limit: lengths.Limit
     sees_special_tokens: bool = False
+
+    @property
+    def longest(self) -> int:
+        """Tokens in a sequence."""
+        return self.limit.tokens
 
 
 class Episode:
@@ -54,6 +59,8 @@ class Episode:
         self._cut_by: Limit | None = None
         self._cut_a_call: Limit | None = None
         self.dropped: Dropped | None = None
+        self.outgrew: str | None = None
+        """Where it no longer fitted, with the sizes."""
 
     def hear(self, reply: Reply | Dropped) -> Question | Action | Stop | None:
         """What to ask next, of the model or of the environment."""
@@ -67,8 +74,7 @@ class Episode:
         try:
             return self._open(reply) if isinstance(reply, Opening) else self._go_on(reply)
         except Refusal as refusal:
-            where = f"{self.start.prompt.name}, seed {self.start.seed}, turn {len(self._turns)}"
-            self.dropped = Dropped(f"{where}: {refusal}", f"observation {type(reply)}")
+            self.dropped = Dropped(f"{self._where}: {refusal}", f"observation {type(reply)}")
             return Stop(is_dropped=True)
 
     def act(self, rollout: Rollout) -> Action | Question:
@@ -97,6 +103,10 @@ class Episode:
         turns = [replace(turn, reward=reward) for turn, reward in zip(self._turns, rewards, strict=True)]
         return Trajectory(turns, score, self._cut_a_call or self._cut_by)
 
+    @property
+    def _where(self) -> str:
+        return f"{self.start.prompt.name}, seed {self.start.seed}, turn {len(self._turns)}"
+
     def _open(self, opening: Opening) -> Question:
         self._opening, self._seen = opening, opening.messages
         rules = self._rules
@@ -108,10 +118,7 @@ class Episode:
                 if is_huge
                 else f"{len(self._tokens)} tokens"
             )
-            raise Refusal(
-                f"the first observation's {size} leave no room within "
-                f"{rules.longest}, the lesser of max_length and the model's own limit"
-            )
+            raise Refusal(f"the first observation's {size} leave no room within {rules.limit.name}")
         return self._question()
 
     def _go_on(self, feedback: Feedback) -> Question | Stop:
@@ -120,16 +127,18 @@ class Episode:
             self._cut_by = self._limit_of_last_turn(feedback)
         elif len(self._turns) >= self._rules.max_turns:
             self._cut_by = "max_turns"
-        elif not self._read(feedback.messages):
-            self._cut_by = "max_length"
+        elif size := self._read(feedback.messages):
+            self._cut_by, limit = "max_length", self._rules.limit.name
+            self.outgrew = f"{self._where}: {size} leave no room within {limit}"
         return Stop() if feedback.is_last or self._cut_by else self._question()
 
-    def _read(self, messages: Messages) -> bool:
-        """Whether they leave room for a turn."""
+    def _read(self, messages: Messages) -> str | None:
+        """If they leave no room for a turn, the size of what the model would see."""
         rules, opening, last = self._rules, self._opening, self._turns[-1].tokens
         continues = opening.keeps_history or messages[0]["role"] == "tool"
         if surely_fills(rules.template, _text_of(messages), rules.longest - continues * len(self._tokens)):
-            return False
+            earlier = f"{len(self._tokens):,} tokens and " * continues
+            return f"{earlier}an observation of {len(_text_of(messages)):,} characters"
         self._seen = messages
         if continues:
             self._known = len(self._tokens)
@@ -137,7 +146,9 @@ class Episode:
         else:
             standing = [m for m in opening.messages if m["role"] == "system" != messages[0]["role"]]
             self._known, self._tokens = 0, rules.template.prompt([*standing, *messages], opening.tools)
-        return len(self._tokens) < rules.longest
+        if len(self._tokens) < rules.longest:
+            return None
+        return f"{len(self._tokens):,} tokens, with the latest observation,"
 
     def _limit_of_last_turn(self, feedback: Feedback) -> Limit | None:
         limit = self._limit_reached(self._turns[-1].tokens)

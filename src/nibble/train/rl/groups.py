@@ -1,13 +1,17 @@
 """Groups of scored episodes: sampling them, and refilling uniform ones."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
+from nibble.data.lengths import Limit
 from nibble.data.template import Template
+from nibble.errors import Refusal
 from nibble.model.language_model import LanguageModel
 from nibble.sampling import Rollout, Sampler, Sampling
-from nibble.sampling.background import BackgroundSampler, Pending
+from nibble.sampling.background import BackgroundSampler
 from nibble.sampling.stops import StopStrings
 from nibble.system.progress import activity, notice
 from nibble.system.seeds import derive_seed
@@ -21,18 +25,17 @@ from nibble.train.rl.episode import Episode, Rules
 from nibble.train.rl.episodes import Episodes
 from nibble.train.rl.failures import Failures
 from nibble.train.rl.metrics import scored
+from nibble.train.rl.patience import Patience
 from nibble.train.rl.scoring import AnswerScoring, EpisodeScoring
-from nibble.train.rl.trajectory import Group
+from nibble.train.rl.trajectory import Group, Judged
 from nibble.train.settings import RlSettings
 
 SEEDS = 2**31  # NumPy's `seed` and many a simulator take no more.
-LATE = (
-    "Some episodes were slow, and the others went on without them. Such a run repeats only up to rounding; "
-    "a larger patience_seconds makes it exact."
-)
 USUAL_GROUP_SIZE = 8
 
 Sampled = list[list[Rollout]]
+Ahead = Sequence[list[Rollout] | Judged]
+"""For each prompt of a round that was made ahead, its answers or its episodes."""
 
 
 class Collector:
@@ -47,8 +50,12 @@ class Collector:
         model: LanguageModel,
         prompts: Sequence[Prompt] = (),
         held_out: Sequence[Prompt] = (),
+        limit: Limit | None = None,
     ) -> None:
-        """`sample_step` goes through `prompts`, which are all of the task's unless given."""
+        """`sample_step` goes through `prompts`, which are all of the task's unless given.
+
+        Episodes are cut at the `limit`, which is otherwise that of the settings and the model.
+        """
         self.sampler, self.template, self.task, self.settings = sampler, template, task, settings
         self.ranks = model.ranks
         stop = StopStrings.of(settings.stop, template, task.sees_special_tokens)
@@ -64,8 +71,10 @@ class Collector:
         )
         self.stopwatch = Stopwatch()
         self.prompts, self.held_out = prompts or task.prompts, held_out
-        self._longest = settings.longest(model.architecture.max_positions)
-        self._said_late = False
+        self._limit, self._has_said_cut = limit or Limit(settings, model.architecture.max_positions), False
+        if isinstance(task, EpisodicTask):
+            on_cpu, on_server = self.ranks.device.type == "cpu", isinstance(sampler, BackgroundSampler)
+            self._patience = Patience(task, settings, on_cpu, on_server)
         self.is_episodic = isinstance(task, EpisodicTask)
         self._failures = Failures(task, settings.max_failure_share) if isinstance(task, Fallible) else None
         # A reward may need a whole group, as one that takes a deviation does. It then gets a lone sample
@@ -92,9 +101,7 @@ class Collector:
             self._observe(groups)
         return groups
 
-    def sample_step(
-        self, groups_so_far: int, ahead: Sampled | None = None
-    ) -> tuple[list[Group], list[Group]]:
+    def sample_step(self, groups_so_far: int, ahead: Ahead | None = None) -> tuple[list[Group], list[Group]]:
         """A step's groups: all that were sampled, and those to train on. `ahead` is from `start_sampling`.
 
         Dynamic sampling replaces uniform groups, in at most `max_draws` rounds. Then the step makes do with
@@ -123,17 +130,47 @@ class Collector:
             : settings.groups
         ]
 
-    def start_sampling(self, groups_so_far: int) -> Pending:
-        """The rollouts that `sample_step` would begin with, from the weights as they are now."""
+    def start_sampling(self, groups_so_far: int) -> Callable[[], Ahead | None]:
+        """The round that `sample_step` would begin with, from the weights as they are now.
+
+        The function that it returns waits for that. It gives None if the round failed in the background.
+        """
         prompts, seed = self._next(groups_so_far, self.settings.groups)
-        assert not isinstance(self.task, EpisodicTask)
+        if isinstance(self.task, EpisodicTask):
+            return self._start_playing(self.task, prompts, seed)
         is_over = partial(self._is_over, self.task, prompts) if self.task.ends_early else None
         request = self._encode(prompts), self.settings.group_size, self.sampling, seed, is_over
         with self.stopwatch.timing("sampling"):
             if isinstance(self.sampler, BackgroundSampler):
-                return self.sampler.start(*request)
+                return self.stopwatch.timing("sampling")(self.sampler.start(*request))
             sampled = self.sampler.sample(*request)
         return lambda: sampled
+
+    def _start_playing(
+        self, task: EpisodicTask, prompts: Sequence[Prompt], seed: int
+    ) -> Callable[[], Ahead | None]:
+        """A user's code in this process has to stay on its thread, and so cannot run beside the update."""
+        count = self.settings.group_size
+        if not (isinstance(self.sampler, BackgroundSampler) and task.is_apart):
+            groups = self._play(prompts, count, self.sampling, seed)
+            return lambda: [Judged(group.trajectories, group.dropped) for group in groups]
+        episodes = self._episodes(_starts(prompts, seed), count, self.sampling, seed)
+        scoring = EpisodeScoring(task, episodes, _in_groups(episodes, count))
+        with self.stopwatch.timing("sampling"):
+            asker = Episodes(task, episodes, self._patience, scoring.note_end)
+            has_ended = self.sampler.start_conversing(asker, len(episodes))
+
+        def finish() -> Ahead | None:
+            with self.stopwatch.timing("sampling"), activity("playing episodes"):
+                is_whole = has_ended()
+            # The weights have moved, so a refusal now could not save the run. The next step meets it again.
+            with suppress(Refusal):
+                if is_whole:
+                    return [Judged(x.trajectories, x.dropped) for x in self._judge(scoring, episodes)]
+            task.close()
+            return None
+
+        return finish
 
     def _play(
         self,
@@ -141,13 +178,14 @@ class Collector:
         count: int,
         sampling: Sampling,
         seed: int,
-        sampled: Sampled | None = None,
+        ahead: Ahead | None = None,
     ) -> list[Group]:
-        """`sampled` are the answers, if they were sampled ahead."""
         try:
-            if isinstance(self.task, EpisodicTask):
-                return self._play_episodes(self.task, prompts, count, sampling, seed)
-            return self._answer(self.task, prompts, count, sampling, seed, sampled)
+            if not isinstance(self.task, EpisodicTask):
+                return self._answer(self.task, prompts, count, sampling, seed, cast(Sampled | None, ahead))
+            if ahead:
+                return [Group(p, *cast(Judged, each)) for p, each in zip(prompts, ahead, strict=True)]
+            return self._play_episodes(self.task, prompts, count, sampling, seed)
         except BaseException:
             self.task.close()
             raise
@@ -200,11 +238,8 @@ class Collector:
     def _play_episodes(
         self, task: EpisodicTask, prompts: Sequence[Prompt], count: int, sampling: Sampling, seed: int
     ) -> list[Group]:
-        starts = [Start(prompt, derive_seed("start", seed, n) % SEEDS) for n, prompt in enumerate(prompts)]
-        episodes = self._episodes(starts, count, sampling, seed)
-        groups = self._converse(
-            task, episodes, [episodes[n : n + count] for n in range(0, len(episodes), count)]
-        )
+        episodes = self._episodes(starts := _starts(prompts, seed), count, sampling, seed)
+        groups = self._converse(task, episodes, _in_groups(episodes, count))
 
         def among_others(places: Sequence[int]) -> list[Group]:
             size, their_seed = self._others, derive_seed("others", seed)
@@ -217,9 +252,9 @@ class Collector:
     def _episodes(self, starts: Sequence[Start], count: int, sampling: Sampling, seed: int) -> list[Episode]:
         kind = AgentEpisode if isinstance(self.task, EpisodicTask) and self.task.is_agent else Episode
         rules = Rules(
-            self.template, sampling, self.settings.max_turns, self._longest, self.task.sees_special_tokens
+            self.template, sampling, self.settings.max_turns, self._limit, self.task.sees_special_tokens
         )
-        states = [derive_seed("luck", seed, n) for n in range(len(starts) * count)]
+        states = [derive_seed("luck", seed, n) for n in range(len(starts) * count)]  # As stored runs name it.
         return [
             kind(n, replace(starts[n // count], random_state=random_state), rules)
             for n, random_state in enumerate(states)
@@ -230,12 +265,17 @@ class Collector:
     ) -> list[Group]:
         """Plays `episodes`. Any other member of `groups` is over already."""
         scoring = EpisodeScoring(task, episodes, groups)
-        asker = Episodes(task, episodes, self.settings.patience_seconds, scoring.note_end)
+        asker = Episodes(task, episodes, self._patience, scoring.note_end)
         with self.stopwatch.timing("sampling"), activity("playing episodes"):
-            self.sampler.converse(asker, len(episodes), self._longest)
-        if asker.was_late and self.settings.patience_seconds and not self._said_late:
-            self._said_late = True
-            notice(LATE)
+            self.sampler.converse(asker, len(episodes), self._limit.tokens)
+        return self._judge(scoring, episodes)
+
+    def _judge(self, scoring: EpisodeScoring, episodes: Sequence[Episode]) -> list[Group]:
+        if not self._has_said_cut and (why := next(filter(None, (e.outgrew for e in episodes)), None)):
+            self._has_said_cut = True
+            notice(
+                f"Warning: {why}. That episode is cut, and keeps its reward. More like it are only counted."
+            )
         with self.stopwatch.timing("reward"), activity("scoring"):
             return self.ranks.from_first(scoring.finish)
 
@@ -248,3 +288,11 @@ class Collector:
 
     def _is_over(self, task: Task, prompts: Sequence[Prompt], number: int, tokens: Sequence[int]) -> bool:
         return task.is_over(prompts[number], self.template.decode(tokens, task.sees_special_tokens))
+
+
+def _starts(prompts: Sequence[Prompt], seed: int) -> list[Start]:
+    return [Start(prompt, derive_seed("start", seed, n) % SEEDS) for n, prompt in enumerate(prompts)]
+
+
+def _in_groups(episodes: Sequence[Episode], size: int) -> list[Sequence[Episode]]:
+    return [episodes[start : start + size] for start in range(0, len(episodes), size)]

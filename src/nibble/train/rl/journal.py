@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from nibble.sampling import Rollout
 from nibble.system import files
 from nibble.system.progress import activity, notice
 from nibble.train.rl import lag, metrics
 from nibble.train.rl.best import Best
 from nibble.train.rl.diagnosis import Detector, Fall, diagnose, limits_that_cut_all
 from nibble.train.rl.evaluation import evaluate
-from nibble.train.rl.groups import Collector
+from nibble.train.rl.groups import Ahead, Collector
 from nibble.train.rl.showing import shown_episodes
 from nibble.train.rl.trajectory import Group
 from nibble.train.run.folder import FORMAT_VERSION, Run
@@ -39,7 +38,7 @@ class Journal:
         return self._counters["groups"]
 
     @property
-    def sampled_ahead(self) -> list[list[Rollout]] | None:
+    def sampled_ahead(self) -> Ahead | None:
         return lag.restore(self._counters.get("ahead"))
 
     def begin(self, step: int) -> None:

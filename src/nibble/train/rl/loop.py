@@ -5,8 +5,6 @@ from functools import partial
 from typing import Any
 
 from nibble.checkpoint import locate
-from nibble.data.template import Template
-from nibble.errors import Refusal
 from nibble.tasks import Task
 from nibble.tasks.environment import EpisodicTask
 from nibble.train.budget import Plan
@@ -33,8 +31,8 @@ def train_rl(
     loss = OwnLoss(given) if (given := job.loss or settings.loss) else None
     template = training_template(locate(job.model), settings)
     is_episodic = isinstance(task, EpisodicTask)
-    if isinstance(task, EpisodicTask):
-        _check_episodic(task, template, settings)
+    if isinstance(task, EpisodicTask) and task.has_tools:
+        template.require_calls()
     data = RlData(task, template, settings, *length_limits(job, plan))
     settings = settings.filling_steps(len(data.prompts)) if job.data else settings
     settings = settings.lasting(len(data.prompts), settings.groups)
@@ -45,8 +43,9 @@ def train_rl(
     policy = Policy(trainer, settings, loss)
     with run, open_sampler(job, trainer, settings, is_episodic) as sampler, closing(task):
         sampler.publish(run.step)
-        bounded = settings.model_copy(update={"max_length": data.longest})
-        collector = Collector(sampler, template, task, bounded, trainer.model, data.prompts, data.held_out)
+        collector = Collector(
+            sampler, template, task, settings, trainer.model, data.prompts, data.held_out, data.limit
+        )
         journal = Journal(run, collector, Best(run))
         run.train(partial(take_step, collector, policy, journal))
         return journal.close()
@@ -64,10 +63,3 @@ def take_step(collector: Collector, policy: Policy, journal: Journal, step: int)
     if ahead:
         metrics |= journal.keep_ahead(ahead(), lag.mean_lag(kept, step - 1))
     return metrics | journal.describe(step, sampled)
-
-
-def _check_episodic(task: EpisodicTask, template: Template, settings: RlSettings) -> None:
-    if settings.max_lag:
-        raise Refusal("max_lag is for tasks of one turn; an environment's episodes are not sampled ahead")
-    if task.has_tools:
-        template.require_calls()

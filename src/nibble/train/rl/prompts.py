@@ -43,7 +43,7 @@ class RlData:
             raise Refusal(f"no prompt to train on leaves room for its answer within {limit.name}")
         self.held_out = list(fitted.kept(held_out).values())
         self.longest = limit.tokens if isinstance(task, EpisodicTask) else fitted.longest
-        self.digest = str(rows.digest)
+        self.limit, self.digest = limit, str(rows.digest)
 
 
 class FittedPrompts(Fitting[Prompt, Prompt]):

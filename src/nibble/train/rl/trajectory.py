@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -58,6 +58,13 @@ class Trajectory:
         starts = [number for number, turn in enumerate(self.turns) if not turn.continues]
         ends = [*starts[1:], len(self.turns)]
         return [_joined(self.turns[start:end]) for start, end in zip(starts, ends, strict=True)]
+
+
+class Judged(NamedTuple):
+    """A group without its prompt."""
+
+    trajectories: Sequence[Trajectory]
+    dropped: Sequence[Dropped]
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from nibble.train.tracker_settings import TrackerSettings
 FREE = (
     *("steps", "epochs", "save_seconds", "keep_every", "accept_new_reward", *TrackerSettings.model_fields),
     *(TaskSettings.model_fields.keys() - {"solved_reward"}),
-    *("micro_batch_tokens", "scratch_gb", "speculative", "patience_seconds", "engine", "sglang"),
+    *("micro_batch_tokens", "scratch_gb", "speculative", "engine", "sglang"),
     *("model.recompute", "model.recomputed_layers", "model.device", "model.fused", "model.deterministic"),
     *("model.parallel", "model.offload", "model.offloaded_layers", "push_to_hub", "hub_private_repo"),
     *(name for plugin in plugins() for name in plugin.free_settings),
