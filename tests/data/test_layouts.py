@@ -142,6 +142,11 @@ def test_what_is_not_used_is_named_once(capsys, extra, said):
     assert capsys.readouterr().err.count(said) == 1
 
 
+def test_preference_rows_point_to_dpo(capsys):
+    read_chats([{"prompt": Q, "chosen": A, "rejected": "No."}])
+    assert "`nibble dpo`" in capsys.readouterr().err
+
+
 def test_notes_on_a_row_get_no_message(capsys):
     read_chats([{"messages": CHAT, "id": 7, "source": "web", "tools": None, "train": True}])
     assert capsys.readouterr().err == ""

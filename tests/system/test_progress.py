@@ -145,3 +145,10 @@ def test_a_terminal_keeps_the_finished_bar_and_gets_its_cursor_back():
     assert b"steps [####################] 100% end  in 0:00:" in seen and b"job took 0:00:" in seen
     assert b"long end" in seen, "a line that is wider than the terminal is folded"
     assert seen.rindex(b"\x1b[?25h") > seen.rindex(b"\x1b[?25l")
+
+
+def test_ranks_print_the_same_refusal_once_and_another_too(tmp_path, monkeypatch, capsys):
+    for rank, cause in enumerate(("pp=3 is too many", "pp=3 is too many", "the disk is full")):
+        monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", str(tmp_path / str(rank) / "error.json"))
+        print_error(Refusal(cause))
+    assert capsys.readouterr().err == "nibble: pp=3 is too many\nnibble: the disk is full\n"

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import nibble as api
+from nibble.report.logs import read_run
 
 PROMPTS = [{"prompt": f"q{n}"} for n in range(4)]
 RL = {"steps": 2, "groups": 1, "group_size": 4, "max_tokens": 3, "evaluation_samples": 0, "lr": 1e-3}
@@ -26,8 +27,10 @@ def test_a_callback_sees_the_log_and_stops_a_run_that_then_resumes(small_llama, 
     assert api.sft(small_llama, chats, tmp_path / "out", callbacks=stopping, **settings).is_dir()
     logged = [line["loss"] for line in log_of(tmp_path / "out")]
     assert len(seen) == 2 and [line["loss"] for line in seen] == pytest.approx(logged)
+    assert read_run(tmp_path / "out").fault is None
     with pytest.raises(ZeroDivisionError):
         api.sft(small_llama, chats, tmp_path / "out", callbacks=lambda log: 1 / 0)
+    assert "cut off after 3 of 4 steps" in read_run(tmp_path / "out").fault
     api.sft(small_llama, chats, tmp_path / "out", callbacks=[seen.append])
     api.sft(small_llama, chats, tmp_path / "alone", **settings)
     assert [line["step"] for line in seen] == [1, 2, 4]

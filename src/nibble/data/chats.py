@@ -118,10 +118,10 @@ class ChatReading:
         if not has_answer:
             raise Refusal(f"{self._source} has no assistant message to train on")
         if unread := [f"{name!r:.40}" for name in self._unread if name not in _NOTES]:
-            notice(
-                f"These columns of {self._source} are not trained on: {', '.join(unread[:20])}. "
-                "The setting `columns` can give one a part, such as columns.reasoning=NAME."
-            )
+            advice = "The setting `columns` can give one a part, such as columns.reasoning=NAME."
+            if "rejected" in self._unread:
+                advice = "SFT learns only the chosen answers. `nibble dpo` learns to prefer them."
+            notice(f"These columns of {self._source} are not trained on: {', '.join(unread[:20])}. {advice}")
         self.name_oddities()
 
     def name_oddities(self) -> None:

@@ -2,12 +2,14 @@
 
 import atexit
 import errno
+import fcntl
 import os
 import re
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 from nibble.errors import Refusal
@@ -121,4 +123,25 @@ def print_error(error: BaseException) -> None:
     """A refusal or a failed system call as one line, and anything else with its traceback."""
     is_expected = isinstance(error, Refusal | OSError)
     text = f"nibble: {error}\n" if is_expected else "".join(traceback.format_exception(error))
-    print(inert(text), end="", file=Unbreakable(sys.stderr), flush=True)
+    with _once_among_ranks(text) if is_expected else nullcontext(True) as is_new:
+        if is_new:
+            print(inert(text), end="", file=Unbreakable(sys.stderr), flush=True)
+
+
+@contextmanager
+def _once_among_ranks(text: str) -> Iterator[bool]:
+    """Whether no other rank on this node has said it. Most refusals reach all, but any rank may be alone.
+
+    torchrun gives each rank a folder for errors, within one of the run's own. It ends all ranks when one
+    exits, so the others wait while the first speaks.
+    """
+    with ExitStack() as exits:
+        is_new = True
+        if own := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+            with suppress(OSError, IndexError):
+                file = exits.enter_context((Path(own).parents[1] / "nibble-refusals").open("a+b", 0))
+                fcntl.flock(file, fcntl.LOCK_EX)
+                file.seek(0)
+                is_new = (said := text.encode(errors="replace")) not in file.read()
+                file.write(said)
+        yield is_new

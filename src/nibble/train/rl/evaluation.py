@@ -21,7 +21,8 @@ def evaluate(collector: Collector) -> dict[str, Any] | None:
     )
     if not prompts:
         return None
-    with activity(f"evaluating {len(prompts):,} {'held-out ' * greedy}prompts"):
+    what = "held-out prompts" if greedy else "episodes" if collector.is_episodic else "samples"
+    with activity(f"evaluating {len(prompts) * size:,} {what}"):
         groups = collector.play(prompts, size, derive_seed("evaluation", settings.seed, 0), greedy)
     if not (samples := sum(len(group.scores) for group in groups)):
         return None

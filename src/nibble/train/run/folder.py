@@ -140,6 +140,8 @@ class Run:
                     self._save_and_stop(SystemExit(self._stop.status))
                 if self.job.callbacks and self._call_back(line):
                     self._say(f"A callback ends the run after step {self.step}.")
+                    if self.ranks.is_first:
+                        self._records.note_early_end(self.step)
                     break
                 if is_late:
                     self._save_and_stop(Refusal("stopped before the job's time limit, with every step saved"))

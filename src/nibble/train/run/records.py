@@ -1,7 +1,7 @@
 """The files that tell of a run: run.json, the log and the episodes. A failure to write them ends no run."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from nibble.system import files
@@ -20,6 +20,7 @@ class Records:
     def __init__(self, job: Job, samples: Samples) -> None:
         self._job, self._samples, self._file = job, samples, job.out / ownership.LOG
         self._lines: list[str] = []
+        self._record: dict[str, Any] = {}
         self._is_behind = False
 
     @property
@@ -29,7 +30,7 @@ class Records:
     def begin(self, kind: str, settings: TrainSettings, log: str, **more: Any) -> None:
         """`log` is that of the steps that are already taken."""
         job, self._lines = self._job, [log]
-        record = {
+        self._record = {
             "format_version": FORMAT_VERSION,
             "kind": kind,
             "seed": settings.seed,
@@ -44,7 +45,7 @@ class Records:
             "given": job.given,
             "settings": settings.model_dump(mode="json"),
         }
-        files.write_json(job.out / ownership.RECORD, record)
+        files.write_json(job.out / ownership.RECORD, self._record)
         files.write_text(self._file, log)
         if log:  # The file may be of steps after the state.
             self._samples.write()
@@ -58,6 +59,11 @@ class Records:
                 with self._file.open("a", encoding="utf-8") as log:
                     log.write(self._lines[-1])
             self._samples.write()
+
+    def note_early_end(self, step: int) -> None:
+        """So that a report does not take the short log for a damaged one."""
+        with suppress(OSError):
+            files.write_json(self._job.out / ownership.RECORD, self._record | {"ended_by_callback": step})
 
     @contextmanager
     def _catching_up_later(self) -> Iterator[None]:
