@@ -22,6 +22,9 @@ def test_the_portable_kernels_pass_their_tests_in_tritons_interpreter():
     files += [
         f"{here.parent}/model/test_offload.py::test_the_kernel_copies_the_touched_experts_from_wherever_they_lie"
     ]
+    recurrence = f"{here.parent}/ops/test_recurrence.py::test_the_kernels_"
+    files += [f"{recurrence}give_each_sequence_its_own_results_and_gradients"]
+    files += [f"{recurrence}go_on_from_a_state_and_pass_back_the_gradients_of_the_last_ones"]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not gpu", *files]
     environment = {**os.environ, "TRITON_INTERPRET": "1"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)

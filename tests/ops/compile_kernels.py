@@ -25,7 +25,7 @@ from nibble.ops.experts import activation, decoding_kernels, fetch, lora, permut
 from nibble.ops.experts.reference import GEGLU, SWIGLU, Activation
 from nibble.ops.experts.tiles import Rank
 from nibble.ops.linear import unpacked
-from nibble.ops.recur import convolution
+from nibble.ops.recur import chunks, convolution
 from nibble.ops.recur import decoding as recurrent
 from nibble.ops.rope import decoding as rows
 from nibble.ops.rope.fused import rope
@@ -221,6 +221,13 @@ def small_kernels(batch=32, hidden=2048):
     portable.weight_gradient(empty(TOKENS, 768), empty(TOKENS, 16), empty(128, dtype=torch.int32))
 
 
+def delta_rule():
+    layout = chunks.lay_out([([range(TOKENS)], [0])], torch.device("meta"))
+    q, k, v = empty(TOKENS, 64, 128).requires_grad_().split((16, 16, 32), 1)
+    rates = empty(TOKENS, 32, dtype=torch.float32), empty(TOKENS, 32)
+    chunks.DeltaRule.apply(layout, None, q, k, v, *rates)[0].sum().backward()
+
+
 def pools_and_channels(batch=32):
     numbers, address = empty(batch, dtype=torch.int64), empty(1, dtype=torch.int64)
     rows, floats = (
@@ -290,6 +297,7 @@ CASES = {
     "decoding qwen3.5": [partial(decoding, 2048, 512, 256, 8, 16, 16, CacheLayout(2, 256, 256, 512))],
     "decoding glm52": [partial(decoding, 6144, 1024, 64, 64, 16, 16, CacheLayout(1, 576, 512))],
     "decoding gpt-oss": [partial(decoding, 2880, 2880, 32, 16, 16, 64, CacheLayout(8, 64, 64, 512), True)],
+    "delta rule": [delta_rule],
     "pools and channels": [pools_and_channels],
     "copies and no gate": [copies_and_no_gate],
     "deepseek-v4": [deepseek_v4],

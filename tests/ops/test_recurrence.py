@@ -18,7 +18,7 @@ from nibble.ops.recur.reference import TOKENS_A_CHUNK
 from nibble.ops.recur.waves import TreeRecurrence, waves
 from nibble.ops.tree import TokenTree
 
-# Without the wrapper, which on a card would give flash-linear-attention's kernels.
+# Without the wrapper, which on a GPU would give flash-linear-attention's kernels.
 token_by_token = inspect.unwrap(modeling_qwen3_next.torch_recurrent_gated_delta_rule)
 
 
@@ -75,31 +75,30 @@ def test_the_convolution_sees_a_tokens_ancestors_and_nothing_before_its_root():
         torch.testing.assert_close(found[path], expected)
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("tree", [forked(1, 20), TokenTree([[1, 2, 3], [2, 1]])], ids=["forked", "one wave"])
-def test_waves_reach_flash_linear_attention_in_a_form_that_it_accepts(monkeypatch, tree):
-    """Its own function checks the arguments. Its reference form then stands in for its kernels."""
-    chunk = pytest.importorskip("fla.ops.gated_delta_rule.chunk")
-    from fla.ops.gated_delta_rule.naive import naive_recurrent_gated_delta_rule
+@pytest.mark.parametrize(
+    ("tree", "size"),
+    [(forked(1, 80), 8), (TokenTree([[1] * 64, [2] * 130, [3]]), 24)],
+    ids=["forked", "one wave"],
+)
+def test_the_kernels_give_each_sequence_its_own_results_and_gradients(triton_device, monkeypatch, tree, size):
+    from nibble.ops.recur import chunks
 
-    def apply(*arguments):
-        given = inspect.signature(chunk.ChunkGatedDeltaRuleFunction.forward).bind(None, *arguments).arguments
-        assert given["use_qk_l2norm_in_kernel"] and given["output_final_state"] and not given["state_v_first"]
-        named = {name: given[name] for name in ("v", "g", "beta")}
-        named |= {name: functional.normalize(given[name], dim=-1).repeat_interleave(2, 2) for name in "qk"}
-        runs = [
-            naive_recurrent_gated_delta_rule(
-                **{name: x[:, slice(*given["cu_seqlens"][n : n + 2])] for name, x in named.items()},
-                scale=given["scale"],
-                initial_state=state[None],
-                output_final_state=True,
-            )
-            for n, state in enumerate(given["initial_state"])
-        ]
-        return torch.cat([out for out, _ in runs], 1), torch.cat([state for _, state in runs])
+    monkeypatch.setattr(chunks, "VALUES_A_PROGRAM", 16)
+    check(tree, size, triton_device, tolerance=1e-5 if str(triton_device) == "cpu" else 1e-2, slow=())
 
-    monkeypatch.setattr(chunk.ChunkGatedDeltaRuleFunction, "apply", apply)
-    check(tree, 8, slow=())
+
+def test_the_kernels_go_on_from_a_state_and_pass_back_the_gradients_of_the_last_ones(triton_device):
+    torch.manual_seed(0)
+    tree = TokenTree([[1] * 5 + [2] * 4, [1] * 5 + [3] * 4])
+    inputs = [torch.randn(1, 2, 8, 16), *(torch.randn(13, 1, 8) for _ in "qk"), torch.randn(13, 2, 16)]
+    inputs = [x.to(triton_device).requires_grad_() for x in (*inputs, -torch.rand(13, 2), torch.rand(13, 2))]
+
+    def results(slow):
+        out, last = TreeRecurrence(tree, torch.device(triton_device), slow).go_on(*inputs)
+        return out, last, *torch.autograd.grad(out.square().sum() + last.sin().sum(), inputs)
+
+    tolerance = 1e-5 if str(triton_device) == "cpu" else 1e-2
+    assert max(map(relative_error, results(()), results(("recur",)))) < tolerance
 
 
 def test_a_rank_reads_its_part_of_each_section_from_a_stored_state(tmp_path):
@@ -114,5 +113,5 @@ def test_a_rank_reads_its_part_of_each_section_from_a_stored_state(tmp_path):
 
 
 @pytest.mark.gpu
-def test_on_a_card_in_bf16():
+def test_on_a_gpu_in_bf16():
     check(forked(0, 300), 128, "cuda", torch.bfloat16, 2e-2, slow=())

@@ -25,7 +25,7 @@ from nibble.ops.sinkhorn import reference as sinkhorn
 
 KERNELS = {
     **dict.fromkeys(("add_norm", "rope", "route", "experts", "score", "convolve"), "Triton"),
-    **{"attend": "FlexAttention", "recur": "flash-linear-attention"},
+    **{"attend": "FlexAttention", "recur": "Triton"},
 }
 """Those of training."""
 

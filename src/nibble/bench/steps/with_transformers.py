@@ -10,7 +10,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from nibble.bench.steps.training import timed
 from nibble.bench.steps.workload import GROUP, PROMPT_TOKENS, Shape, seconds
-from nibble.ops.recur.fla import lacks_gated_backward
 
 SHORT, LONG = 2, 10
 
@@ -27,8 +26,15 @@ def add_peers(shape: Shape, sampling: list[dict[str, Any]], training: list[dict[
 def can_train(shape: Shape) -> bool:
     """On a GPU transformers takes flash-linear-attention's kernels, even where they have no backward."""
     setup = shape.setup
-    is_barred = setup.device == "cuda" and setup.architecture.state(1) and lacks_gated_backward()
+    is_barred = setup.device == "cuda" and setup.architecture.state(1) and _lacks_gated_backward()
     return bool(find_spec("peft")) and not is_barred
+
+
+def _lacks_gated_backward() -> bool:
+    """Triton before 3.7.1 compiles it wrongly for Hopper, so the library refuses to run it."""
+    from fla import utils
+
+    return utils.IS_NVIDIA_HOPPER and not utils.TRITON_ABOVE_3_7_1
 
 
 def if_it_fits(work: Callable[[], Any]) -> Any:
@@ -83,7 +89,7 @@ def with_lora(model: Any, shape: Shape) -> Any:
 def _train(model: Any, shape: Shape) -> dict[str, Any]:
     """With recompute, without which it does not fit a GPU at the shapes that come with nibble."""
     settings, recipe = shape.setup.settings, shape.recipe
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     tuned = with_lora(model, shape).train()
     adam = torch.optim.AdamW([p for p in tuned.parameters() if p.requires_grad], settings.lr, fused=True)
     tokens = torch.tensor(shape.tokens(recipe.sequences, recipe.length), device=model.device)

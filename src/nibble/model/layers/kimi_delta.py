@@ -13,7 +13,7 @@ from nibble.model.contexts.interface import Context
 from nibble.model.loading.loader import Loader
 from nibble.model.part import Mixer, Weight
 from nibble.ops.cost import FP32, Cost, Load
-from nibble.ops.recur.memory import recurring
+from nibble.ops.recur.memory import TOKENS_A_KERNELS_CHUNK, recurring
 from nibble.ops.recur.reference import TOKENS_A_CHUNK, TOKENS_BY_CHANNEL
 
 WIDE, NARROW = ("q_proj", "k_proj", "v_proj"), ("f_a_proj", "g_a_proj", "b_proj")
@@ -76,6 +76,8 @@ class KimiDeltaAttention(Mixer):
             pairs = (
                 4 * FP32 * min(TOKENS_A_CHUNK[load.device], tokens) * TOKENS_BY_CHANNEL * heads * self.size
             )
+        else:  # flash-linear-attention keeps a triangle for each chunk.
+            kept += tokens * heads * TOKENS_A_KERNELS_CHUNK * load.size
         return Cost(kept + rule.kept, max(rule.passing + pairs, v + tokens * load.hidden + out.copy))
 
 

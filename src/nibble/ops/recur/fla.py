@@ -1,4 +1,4 @@
-"""flash-linear-attention's kernels for the delta rule. All that bends that library is here.
+"""flash-linear-attention's kernels for Kimi's delta rule. All that bends that library is here.
 
 At first use it compiles every tiling of each kernel in turn, well over a hundred, to time them. That
 holds up a first step for many minutes, so each kernel is left two.
@@ -9,19 +9,26 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
+from torch import Tensor
+
 USUAL_BLOCK, USUAL_WARPS, USUAL_STAGES = 64, 4, 2
 
 
+def kimis_rule(inputs: list[Tensor], states_NHKV: Tensor, bounds: Tensor, bounds_on_host: Tensor) -> Any:
+    """The results of runs that lie end to end, and the states after them."""
+    options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    runs = {"cu_seqlens": bounds, "cu_seqlens_cpu": bounds_on_host}
+    return rule()(*(x.unsqueeze(0) for x in inputs), initial_state=states_NHKV, **options, **runs)
+
+
 @cache
-def rules() -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """The gated delta rule, and Kimi's."""
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+def rule() -> Callable[..., Any]:
     from fla.ops.kda import chunk_kda
 
     for tuner in set(tuners()):
         # After the library's own pruning, which leaves out tilings that are known to be wrong.
         tuner.prune_configs = lambda arguments, prune=tuner.prune_configs: few_of(prune(arguments))
-    return chunk_gated_delta_rule, chunk_kda
+    return chunk_kda
 
 
 def tuners() -> Iterator[Any]:
@@ -48,10 +55,3 @@ def few_of(tilings: Sequence[Any]) -> list[Any]:
 
     usual, small = nearest(USUAL_BLOCK, USUAL_STAGES), nearest(USUAL_BLOCK // 2, 1)
     return [usual] if usual is small else [usual, small]
-
-
-def lacks_gated_backward() -> bool:
-    """Triton before 3.7.1 compiles it wrongly for Hopper, so flash-linear-attention refuses to run it."""
-    from fla import utils
-
-    return utils.IS_NVIDIA_HOPPER and not utils.TRITON_ABOVE_3_7_1

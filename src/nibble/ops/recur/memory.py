@@ -13,6 +13,7 @@ def recurring(load: Load, heads: int, key_size: int, value_size: int, inputs: in
         chunk = min(TOKENS_A_CHUNK[load.device], tokens)
         one = chunk * heads * (5 * chunk + 6 * key_size + 5 * value_size) + 3 * matrix
         return Cost(-(-tokens // chunk) * matrix * FP32, inputs + FP32 * one)
-    # The kernels keep a triangle for each chunk. Backward has each one's state, and its gradient.
-    backward = 2 * -(-tokens // TOKENS_A_KERNELS_CHUNK) * matrix + 8 * tokens * heads * value_size
-    return Cost(tokens * heads * TOKENS_A_KERNELS_CHUNK * load.size, backward * load.size)
+    # Backward has two triangles for each chunk, its state and that one's gradient, and six values a token.
+    chunk, chunks = TOKENS_A_KERNELS_CHUNK, -(-tokens // TOKENS_A_KERNELS_CHUNK)
+    backward = 2 * chunks * (matrix + heads * chunk * chunk) + 3 * tokens * heads * (key_size + value_size)
+    return Cost(0, backward * load.size)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from nibble.ops.recur.fla import lacks_gated_backward, rules
+from nibble.ops.recur.fla import kimis_rule
 from nibble.ops.recur.reference import TOKENS_A_CHUNK, advance
 from nibble.ops.tree import TokenTree
 
@@ -78,6 +78,10 @@ class TreeRecurrence:
 
     def go_on(self, states_NHKV: Tensor | None, *inputs_T: Tensor) -> tuple[Tensor, Tensor]:
         """From one state before the roots, or from zeros. With the states after the last wave's runs."""
+        if self._has_kernels and inputs_T[3].ndim == 2:
+            from nibble.ops.recur.chunks import DeltaRule
+
+            return DeltaRule.apply(self._layout, states_NHKV, *inputs_T)
         in_waves, results = [self._in_order(x).split(self._sizes) for x in inputs_T], []
         if states_NHKV is None:
             _, k_TGK, v_THV, decay_TH, _ = inputs_T
@@ -85,7 +89,7 @@ class TreeRecurrence:
         for number, (origins_N, *inputs) in enumerate(zip(self._origins, *in_waves, strict=True)):
             states_NHKV = states_NHKV[origins_N]
             if self._has_kernels:
-                out, states_NHKV = _with_kernels(inputs, states_NHKV, *self._bounds[number])
+                out, states_NHKV = kimis_rule(inputs, states_NHKV, *self._bounds[number])
             else:
                 inputs = [x.unflatten(0, (len(origins_N), -1)) for x in inputs]
                 out, states_NHKV = checkpoint(
@@ -106,28 +110,13 @@ class TreeRecurrence:
         return functional.embedding(self._order, padded_TX).unflatten(1, x_T.shape[1:])
 
     @cached_property
+    def _layout(self) -> Any:
+        from nibble.ops.recur.chunks import lay_out
+
+        return lay_out(self._waves, self._device)
+
+    @cached_property
     def _bounds(self) -> list[tuple[Tensor, Tensor]]:
         """Of each wave's runs: on the GPU, and on the host so that it need not wait."""
         bounds = [torch.tensor([0, *accumulate(map(len, wave.runs))]) for wave in self._waves]
         return [(on_host.to(self._device), on_host) for on_host in bounds]
-
-
-def _with_kernels(
-    inputs: list[Tensor], states_NHKV: Tensor, bounds: Tensor, bounds_on_host: Tensor
-) -> tuple[Tensor, Tensor]:
-    chunk_gated_delta_rule, chunk_kda = rules()
-    options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
-    runs = {"cu_seqlens": bounds, "cu_seqlens_cpu": bounds_on_host}
-    inputs = [x.unsqueeze(0) for x in inputs]
-    if inputs[3].ndim == 4:  # A decay for each channel.
-        return chunk_kda(*inputs, initial_state=states_NHKV, **options, **runs)
-    if not lacks_gated_backward():
-        return chunk_gated_delta_rule(*inputs, initial_state=states_NHKV, **options, **runs)
-
-    def by_channel(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, rate: Tensor, states: Tensor) -> Any:
-        """Kimi's rule has kernels of its own, and a decay for each channel. With equal ones, it is ours."""
-        decay = decay.unsqueeze(3).expand(*decay.shape, k.shape[3])
-        return chunk_kda(q, k, v, decay, rate, initial_state=states, **options, **runs)
-
-    # It would keep all those decays for backward.
-    return checkpoint(by_channel, *inputs, states_NHKV, use_reentrant=False, preserve_rng_state=False)
