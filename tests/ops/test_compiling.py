@@ -27,7 +27,7 @@ KERNELS = {
     "sm89": ["qwen3-30b", "glm52", "no lora", "decoding qwen3-30b", "decoding qwen3.5", "small kernels"],
     "sm90": ["qwen3-30b", "glm52", "no lora", "gate and up", "odd widths", "options", "decoding glm52"],
     "sm100": ["qwen3-30b", "products", "decoding glm52"],
-    "sm120": ["rank 128", "rank 512", "products", "decoding gpt-oss"],
+    "sm120": ["delta rule", "rank 128", "rank 512", "products", "decoding gpt-oss"],
     "sm121": ["decoding gemma4", "decoding glm52", "pools and channels", "deepseek-v4"],
 }
 ATTENTION = {
@@ -74,6 +74,7 @@ def attention():
 def misfits(job, kernels, most_spilled):
     gpu, case = job.split(":")
     most_spilled = MOST_SPILLED_IN_FP32 if case.endswith(("fp32", "tiny")) else most_spilled
+    most_spilled = MOST_SPILLED_IN_ATTENTION if case == "delta rule" else most_spilled
     limits = {"shared": GPUS[gpu].shared_bytes, "stack": most_spilled, "tensor_columns": TENSOR_COLUMNS}
     return [kernel for kernel in kernels if any(kernel.get(need, 0) > limits[need] for need in limits)]
 

@@ -77,13 +77,10 @@ def test_the_convolution_sees_a_tokens_ancestors_and_nothing_before_its_root():
 
 @pytest.mark.parametrize(
     ("tree", "size"),
-    [(forked(1, 80), 8), (TokenTree([[1] * 64, [2] * 130, [3]]), 24)],
+    [(forked(1, 12), 8), (TokenTree([[1] * 64, [2] * 130, [3]]), 72)],
     ids=["forked", "one wave"],
 )
-def test_the_kernels_give_each_sequence_its_own_results_and_gradients(triton_device, monkeypatch, tree, size):
-    from nibble.ops.recur import chunks
-
-    monkeypatch.setattr(chunks, "VALUES_A_PROGRAM", 16)
+def test_the_kernels_give_each_sequence_its_own_results_and_gradients(triton_device, tree, size):
     check(tree, size, triton_device, tolerance=1e-5 if str(triton_device) == "cpu" else 1e-2, slow=())
 
 

@@ -14,12 +14,13 @@ import torch
 import triton
 from torch import Tensor
 
+from nibble.nvfp4.gpus import capability
 from nibble.ops.recur import chunk_kernels as kernels
 from nibble.ops.recur.memory import TOKENS_A_KERNELS_CHUNK as CHUNK
 from nibble.ops.recur.reference import LENGTH_EPSILON
 
-VALUES_A_PROGRAM = 32
-WARPS = {"prepare": 4, "sweep": 4, "sweep_back": 4, "gradients": 8}
+VALUES_A_PROGRAM = LEAST_KEY = 64
+"""With 32 values, in bf16, what Triton 3.6 makes of the sweeps reads stray memory on an H100."""
 
 
 class Layout(NamedTuple):
@@ -78,10 +79,9 @@ class _Pass:
         self.q, self.k, self.v = q, k, v = [x if x[0].is_contiguous() else x.contiguous() for x in inputs[:3]]
         self.decay_TH, self.rate_TH = (x.contiguous() for x in inputs[3:])
         (_, heads, value), key, count = v.shape, k.shape[2], len(layout.chunks_N2)
-        self.state_shape, block = (heads, key, value), min(_padded(value), VALUES_A_PROGRAM)
-        self.sizes = kernels.Sizes(
-            heads, heads // k.shape[1], key, _padded(key), value, block, *(x.stride(0) for x in (q, k, v))
-        )
+        self.state_shape, padded = (heads, key, value), max(triton.next_power_of_2(key), LEAST_KEY)
+        strides = (x.stride(0) for x in (q, k, v))
+        self.sizes = kernels.Sizes(heads, heads // k.shape[1], key, padded, value, VALUES_A_PROGRAM, *strides)
         self.pairs_NH2CC = q.new_empty(count, heads, 2, CHUNK, CHUNK)
         self.gains_NH5C = q.new_empty(count, heads, 5, CHUNK, dtype=torch.float32)
         self._launch("prepare", (count, heads), *self._with_rates, self.pairs_NH2CC, self.gains_NH5C)
@@ -129,10 +129,9 @@ class _Pass:
         )
 
     def _launch(self, name: str, grid: tuple[int, ...], *arguments: Any) -> None:
+        # Only Hopper's products read their operands where they lie, and so leave four warps the registers.
+        is_hopper = self.q.device.type != "cpu" and capability(self.q.device) == (9, 0)
+        warps = 4 if is_hopper and name != "gradients" else 8
         getattr(kernels, name)[grid](
-            self.layout.chunks_N2, self.q, self.k, *arguments, self.sizes, num_warps=WARPS[name], num_stages=1
+            self.layout.chunks_N2, self.q, self.k, *arguments, self.sizes, num_warps=warps, num_stages=1
         )
-
-
-def _padded(size: int) -> int:
-    return max(triton.next_power_of_2(size), 16)
