@@ -98,6 +98,16 @@ def packed_glm(glm, nibble, tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def three_sparse_layers(tmp_path_factory):
+    """Offloaded, two of them take turns in the same memory."""
+    from made_up_models import CONFIGS, write_made_up
+
+    config = {"num_hidden_layers": 3, "mlp_only_layers": [], "vocab_size": 320}
+    config |= {"num_experts": 8, "num_experts_per_tok": 2}
+    return write_made_up(tmp_path_factory.mktemp("sparse"), CONFIGS["qwen3_moe"] | config)
+
+
 @pytest.fixture(
     params=[
         "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else pytest.param("cuda", marks=pytest.mark.gpu)

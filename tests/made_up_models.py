@@ -1,11 +1,17 @@
 """Models with made-up weights, and a forking batch for them. They need no files and no transformers."""
 
+import json
+
 import torch
 from tiny_families import FAMILIES, GAINS, SIZES, VARIANTS
 from tiny_models import random_tokens, relative_error, with_random_b
 
 from nibble.checkpoint import packs
+from nibble.checkpoint.convert import quantize_checkpoint
+from nibble.checkpoint.folder import save_weights
 from nibble.data.template import Example
+from nibble.experiment.base.tokenizer import write_tokenizer
+from nibble.model.architecture import expert_name
 from nibble.model.families import read_architecture
 from nibble.model.language_model import LanguageModel
 from nibble.model.loading.random_weights import RandomWeights
@@ -55,6 +61,18 @@ def made_up(config, pack=None, lora=None, drawn_on="cpu", **settings):
     settings = ModelSettings(**{"device": "cpu", "dtype": "fp32", "fused": False, **settings})
     source = MadeUp(architecture, pack=pack, device=drawn_on)
     return with_random_b(LanguageModel(source, architecture, settings, architecture.name_targets(lora)))
+
+
+def write_made_up(folder, config):
+    """A checkpoint with its experts packed."""
+    source, unpacked = MadeUp(architecture := read_architecture(config)), folder / "unpacked"
+    unpacked.mkdir()
+    names = (expert_name(name, e) for name, x in architecture.weights.items() for e in range(x.experts or 1))
+    save_weights(unpacked, {name: source.read(name) for name in names})
+    (unpacked / "config.json").write_text(json.dumps(config))
+    write_tokenizer(unpacked, ["yes no yes", "no"])
+    quantize_checkpoint(unpacked, folder / "packed", pack="experts")
+    return folder / "packed"
 
 
 def forking(length):

@@ -1,4 +1,7 @@
-"""A step of SFT and of RL under each layout `RANKS:TP,EP,ETP[,PP]:EXPERT_LORA[:TARGETS]`, saved whole."""
+"""A step of SFT and of RL under each layout `RANKS:TP,EP,ETP[,PP]:EXPERT_LORA[:TARGETS]`, saved whole.
+
+With ` offloaded` behind it, the experts and their LoRA are in host memory.
+"""
 
 import os
 import sys
@@ -43,7 +46,8 @@ class Echo:
 
 
 def work(rank, base, folder, job):
-    size, layout, experts, *targets = job.split(":")
+    size, layout, experts, *targets = job.removesuffix(" offloaded").split(":")
+    held = {"offloaded_layers": 99, "offload_lora": True} if job.endswith(" offloaded") else {}
     torch.set_num_threads(1)
     if size != "1":
         store = dist.FileStore(str(folder / f"{job}.store"), int(size))
@@ -52,7 +56,8 @@ def work(rank, base, folder, job):
         )
     parallel = dict(zip(("tp", "ep", "etp", "pp"), map(int, layout.split(",")), strict=False))
     targets = tuple(targets[0].split(",")) if targets else None
-    model = adapted(base, experts, targets=targets, parallel=parallel, recompute=size == "8")
+    model = adapted(base, experts, targets=targets, parallel=parallel, **held or {"recompute": size == "8"})
+    assert bool(held) == any(each.is_offloaded for each in model.trainable.values())
     budget = 4096 if size == "1" else 30  # Several micro-batches, and not as many on every rank.
     settings = RlSettings(lr=1e-6, clip_grad=1e9, betas=(0, 0), entropy_bonus=0.1, micro_batch_tokens=budget)
     optimizer, results = Optimizer(model, settings), {}

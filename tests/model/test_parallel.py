@@ -35,9 +35,22 @@ def results(packed_glm, tmp_path_factory):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_ranks_give_the_single_processs_loss_gradients_samples_and_update(results, layout):
     found, expected = results(LAYOUTS[layout]), results(alone(LAYOUTS[layout]))
-    assert found.keys() == expected.keys()
     assert sum(".experts." in name and name.startswith("gradient") for name in expected) == 12
-    for name in (name for name in expected if not name.endswith("seconds")):
+    assert_alike(found, expected)
+
+
+def test_ranks_that_offload_their_experts_and_lora_give_the_same(three_sparse_layers, tmp_path):
+    jobs = "1:1,1,1:shared-outer", "4:1,2,1:shared-outer offloaded"  # Two ranks hold each expert.
+    subprocess.run([sys.executable, WORKER, three_sparse_layers, tmp_path, *jobs], check=True, timeout=900)
+    expected, found = (load_file(tmp_path / f"{job}.safetensors") for job in jobs)
+    assert_alike(found, expected)
+
+
+def assert_alike(found, expected):
+    assert found.keys() == expected.keys()
+    for name in (
+        name for name in expected if not (name.endswith("seconds") or found[name].equal(expected[name]))
+    ):
         # Adam's first step is the gradient's sign, which rounding can flip where the gradient is near zero.
         assert relative_error(found[name], expected[name]) < (5e-3 if name.startswith("update") else 1e-4), (
             name

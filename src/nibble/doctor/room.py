@@ -9,9 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from nibble.doctor import Finding
-from nibble.memory.fit import advice, choose_device, room_here, with_choices
-from nibble.memory.planner import GB, plan
+from nibble.memory.fit import advice, choose_device, room_here, with_choices, with_offload_chosen
+from nibble.memory.planner import GB, host_plan, plan
 from nibble.memory.setup import read_setup
+from nibble.model.loading.placement import HOST_RESERVE
+from nibble.system.free_memory import host_bytes
 from nibble.train.run.disk import folder_bytes
 from nibble.train.settings import RlSettings
 
@@ -26,12 +28,17 @@ def memory(model: str, settings: RlSettings, ranks: int | None, with_sglang: boo
             "memory", "failed", f"model.parallel needs a multiple of {setup.ranks} ranks, not {ranks}"
         )
         return
-    setup = with_choices(replace(setup, least_cache=True), room := room_here(setup.device, ranks))
+    room = room_here(setup.device, ranks)
+    setup = with_choices(with_offload_chosen(replace(setup, least_cache=True), room), room)
     peak = plan(setup).peak
     detail = f"{peak / GB:.4g} GB planned for each of {ranks} rank(s), with room for {room / GB:.4g} GB"
     yield Finding.judge(
         "memory", peak <= room, detail + ("" if peak <= room else f"; {advice(setup, ranks, room)}")
     )
+    if offloaded := sum(host_plan(setup)):
+        needed, free = ranks * (offloaded + HOST_RESERVE), host_bytes()
+        detail = f"{needed / GB:.4g} GB planned for offloading, and this process may have {free / GB:.4g} GB"
+        yield Finding.judge("host memory", needed <= free, detail)
 
 
 def disk(out: Path, model: str | None, settings: RlSettings) -> Iterator[Finding]:

@@ -93,7 +93,7 @@ def _steps(
 ) -> list[Results]:
     gc.collect()  # The previous model.
     architecture = setup.architecture
-    fixed = {"parallel": ParallelSettings(), "deterministic": True, "layouts": 1}
+    fixed = {"parallel": ParallelSettings(), "deterministic": True, "layouts": 1, "offload_lora": False}
     settings = setup.changed("model", **fixed, **changes).settings
     # Logits of deviation 1: flat ones would agree whatever the layers did.
     weights = RandomWeights(

@@ -148,12 +148,12 @@ def with_offload_chosen(setup: Setup, room: float) -> Setup:
     if model.offload and not is_apart:
         return setup.changed("model", offload=None, offloaded_layers=0)
     is_open = model.offload is None and model.offloaded_layers is None and model.recompute is not False
+    if is_apart and model.offloaded(setup.architecture.sparse_layers):
+        return _with_lora_placed(setup, room)
     if not (is_open and is_apart and layers) or least_peak(with_micro_batch_chosen(setup, room)) <= room:
         return setup
-    if (
-        plan(most := with_micro_batch_chosen(setup.changed("model", offloaded_layers=layers), room)).peak
-        > room
-    ):
+    most = _with_lora_placed(setup.changed("model", offloaded_layers=layers), room)
+    if plan(most := with_micro_batch_chosen(most, room)).peak > room:
         return setup
 
     def fits(count: int) -> bool:
@@ -162,6 +162,13 @@ def with_offload_chosen(setup: Setup, room: float) -> Setup:
     count = bisect_left(range(layers), True, 1, key=fits)
     chosen = most.settings.model_copy(update={"micro_batch_tokens": most.tokens})
     return replace(most, settings=chosen).changed("model", offloaded_layers=count)
+
+
+def _with_lora_placed(setup: Setup, room: float) -> Setup:
+    """Unless a setting decides, it follows its experts to the host where the usual micro-batch needs that."""
+    if setup.settings.model.offload_lora is not None or least_peak(setup) <= SHARE_TO_DOUBLE_IN * room:
+        return setup
+    return setup.changed("model", offload_lora=True)
 
 
 def with_choices(setup: Setup, room: float) -> Setup:
@@ -235,6 +242,8 @@ def _changes(setup: Setup, ranks: int, new_adapter: bool) -> Iterator[tuple[str,
     yield setting("model.recompute", True, setup.changed("model", recompute=True))
     if settings.model.offload is False and setup.device == "cuda":
         yield setting("model.offload", True, setup.changed("model", offload=True))
+    if settings.model.offload_lora is False and setup.device == "cuda":
+        yield setting("model.offload_lora", True, setup.changed("model", offload=True, offload_lora=True))
     leanest = leanest_layout(setup, ranks)
     yield "layout", _spell(leanest.layout), leanest
     if isinstance(settings, RlSettings):

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import astuple, dataclass, replace
+from typing import NamedTuple
 
 from nibble.checkpoint.names import EMBED_TOKENS, layer_of
 from nibble.errors import Refusal
@@ -17,7 +18,7 @@ from nibble.train.settings import RlSettings
 
 GB = 1e9
 CUBLAS_WORKSPACES = 2 * 33 * 2**20  # One for the forward pass's thread, and one for autograd's.
-SLACK_OF_SLABS = 1.125  # Inputs of unequal sizes do not fill their pinned memory.
+SLACK_OF_SLABS = 1.125  # Tensors of unequal sizes do not fill their pinned memory.
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,16 @@ class MemoryPlan:
         return sum(astuple(self))
 
 
+class HostPlan(NamedTuple):
+    """What one rank's offloading takes of the host's memory."""
+
+    experts: int = 0
+    lora: int = 0
+    """With its gradients, its optimizer and the copies that a run makes of it."""
+    inputs: int = 0
+    """A wave's, to each layer."""
+
+
 def plan(setup: Setup) -> MemoryPlan:
     """Of the pipeline stage that needs the most."""
     setup.check()
@@ -49,20 +60,20 @@ def plan(setup: Setup) -> MemoryPlan:
 def plan_stage(setup: Setup) -> MemoryPlan:
     settings, (kept, buffers) = setup.settings, activations.peak(setup)
     adapter = 4 * sum(math.prod(shape) for pair in setup.factors.values() for shape in pair)
+    away = offloaded_lora_bytes(setup)  # The stages' room also serves for a weight's visit to AdamW.
+    adapter, moments = adapter - sum(away[STAGES:]), 2 * (adapter - sum(away))
     buffers += CUBLAS_WORKSPACES if setup.device == "cuda" else 0
     weights = sum(weight_bytes(setup, name) for name in setup.weights)
     weights -= sum(offloaded_bytes(setup)[STAGES:])
     if not isinstance(settings, RlSettings):
-        return MemoryPlan(weights, adapter, adapter, 2 * adapter, kept, buffers)
+        return MemoryPlan(weights, adapter, adapter, moments, kept, buffers)
 
     # Kept apart, each term has a gradient of its own, and one more is being made or summed.
     terms = 1 + settings.extra_terms
     gradients = adapter * (terms + 1 if terms > 1 and settings.split_gradients else 1)
-    # In the host's memory: the best adapter so far, rounded; the KL term's reference; and a copy that serves
-    # a swap with that or, under max_step_kl, holds the weights from before the update.
-    copies = bool(settings.kl_coefficient) + bool(settings.kl_coefficient or settings.max_step_kl)
+    # In the host's memory: the best adapter so far, rounded, and whole copies.
     best = adapter // 2 if settings.lora.dtype == "bf16" else adapter
-    snapshots = best + copies * adapter if setup.device == "cpu" else 0
+    snapshots = best + _snapshots(settings) * adapter if setup.device == "cpu" else 0
     sampler = 0
     if setup.prompt_tokens is not None:
         cache, working = _sampler_bytes(setup, settings, setup.prompt_tokens)
@@ -70,7 +81,7 @@ def plan_stage(setup: Setup) -> MemoryPlan:
             working if setup.device == "cuda" and settings.engine.graphs else 0
         )
         sampler = lasting + max(cache + working - gradients - kept - buffers, 0)
-    return MemoryPlan(weights, adapter + snapshots, gradients, 2 * adapter, kept, buffers, sampler)
+    return MemoryPlan(weights, adapter + snapshots, gradients, moments, kept, buffers, sampler)
 
 
 def offloaded_bytes(setup: Setup) -> list[int]:
@@ -83,11 +94,34 @@ def offloaded_bytes(setup: Setup) -> list[int]:
     return list(sizes.values())
 
 
-def host_need(setup: Setup) -> int:
-    """What offloading takes of the host's memory: the experts, and a wave's inputs to each layer."""
+def offloaded_lora_bytes(setup: Setup) -> list[int]:
+    """Of the master weights that each of those layers keeps there."""
+    model, architecture = setup.settings.model, setup.architecture
+    if not model.offload_lora:
+        return []
+    sizes = {layer: 0 for layer in model.offloaded(architecture.sparse_layers) if layer in setup.stage.layers}
+    for module, pair in architecture.lora_factors(setup.settings.lora).items():
+        if (layer := layer_of(module)) in sizes:
+            sizes[layer] += sum(4 * math.prod(setup.shard_shape(x)) for x in pair if x.experts > 1)
+    return list(sizes.values())
+
+
+def host_plan(setup: Setup) -> HostPlan:
     if not (experts := sum(offloaded_bytes(setup))):
-        return 0
-    return experts + int(SLACK_OF_SLABS * len(setup.stage.layers) * activations.wave_bytes(setup))
+        return HostPlan()
+    settings, rounded = setup.settings, 0.5 if setup.settings.lora.dtype == "bf16" else 1
+    # In units of the master weights: they, two moments, the best so far, and a save's two adapters.
+    copies = 3 + 3 * rounded + SLACK_OF_SLABS
+    if isinstance(settings, RlSettings):
+        copies += SLACK_OF_SLABS * settings.extra_terms * settings.split_gradients + _snapshots(settings)
+        copies += setup.value_bytes / 4 * (setup.prompt_tokens is not None)
+    inputs = SLACK_OF_SLABS * len(setup.stage.layers) * activations.wave_bytes(setup)
+    return HostPlan(experts, int(copies * sum(offloaded_lora_bytes(setup))), int(inputs))
+
+
+def _snapshots(settings: RlSettings) -> int:
+    """The KL term's reference; and one for a swap with that, or for the weights from before the update."""
+    return bool(settings.kl_coefficient) + bool(settings.kl_coefficient or settings.max_step_kl)
 
 
 def weight_bytes(setup: Setup, name: str) -> int:

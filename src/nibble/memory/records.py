@@ -18,7 +18,7 @@ from nibble.memory.fit import (
     with_most_savings,
     with_offload_chosen,
 )
-from nibble.memory.planner import GB, offloaded_bytes, plan
+from nibble.memory.planner import GB, host_plan, offloaded_bytes, plan
 from nibble.memory.setup import Setup, is_full_size
 from nibble.system.progress import progress
 from nibble.system.provenance import provenance
@@ -44,6 +44,7 @@ def single(model: str, setup: Setup, measured: bool) -> dict[str, Any]:
     record = _heading(model, setup, measured) | figures
     if on_host := offloaded_bytes(setup):
         record |= {"offloaded_layers": len(on_host), "host_gb": sum(on_host) / GB}
+        record["host_parts_gb"] = {part: size / GB for part, size in host_plan(setup)._asdict().items()}
     if setup.tile or setup.on_host:
         record |= {"tile": setup.tile, "inputs_on_host": setup.on_host}
         record["inputs_on_host_gb"] = setup.on_host * input_bytes(setup) / GB

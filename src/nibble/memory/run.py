@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nibble.errors import Refusal
 from nibble.memory import fit
-from nibble.memory.planner import GB, host_need, offloaded_bytes, plan
+from nibble.memory.planner import GB, host_plan, offloaded_bytes, plan
 from nibble.memory.setup import Setup, read_setup
 from nibble.model.loading.placement import require_host
 from nibble.model.parallel.ranks import least_of_all
@@ -43,7 +43,7 @@ class RunPlan:
         self._beside = _held_beside(job, setup)
         self.room -= self._beside
         self._setup = fit.with_micro_batch_chosen(fit.with_offload_chosen(setup, self.room), self.room)
-        host_room = fit.host_room_here(device, sum(offloaded_bytes(self._setup)))
+        host_room = fit.host_room_here(device, sum(host_plan(self._setup)))
         self._setup = replace(self._setup, host_room=least_of_all(settings.model, host_room))
         self._savings: dict[int, Savings] = {}
         self.lora, self.micro_batch_tokens = setup.settings.lora, self._setup.tokens
@@ -52,8 +52,10 @@ class RunPlan:
         self.longest = None if settings.max_length else self._longest()
 
     def placing(self, settings: ModelSettings) -> ModelSettings:
-        count = len(self._setup.settings.model.offloaded(self._setup.architecture.sparse_layers))
-        return settings.model_copy(update={"offload": None, "offloaded_layers": count})
+        chosen = self._setup.settings.model
+        count, with_lora = len(chosen.offloaded(self._setup.architecture.sparse_layers)), chosen.offload_lora
+        placed = {"offload": None, "offloaded_layers": count, "offload_lora": bool(with_lora)}
+        return settings.model_copy(update=placed)
 
     def savings(self, tokens: int) -> Savings:
         step = max(2 ** tokens.bit_length() // 16, 1)  # So that few sizes have to be planned.
@@ -67,6 +69,8 @@ class RunPlan:
     def require_room(self, settings: TrainSettings, longest: int) -> None:
         if longest > self.micro_batch_tokens:
             self._require_fit(self._sized(longest), f"a sequence of {longest:,} tokens")
+            if on_host := offloaded_bytes(sized := self._sized(longest)):
+                require_host(len(on_host), sum(host_plan(sized)))
         require_disk(self._job, settings, self.lora, self._setup.architecture.lora_values(self.lora))
 
     def _sized(self, tokens: int) -> Setup:
@@ -99,7 +103,7 @@ class RunPlan:
         if not (on_host := offloaded_bytes(self._setup)):
             return
         try:
-            require_host(len(on_host), host_need(self._setup))
+            require_host(len(on_host), sum(host_plan(self._setup)))
         except Refusal as refusal:
             resident = fit.with_most_recompute(asked.changed("model", offload=None, offloaded_layers=0))
             remedy = fit.advice(resident, self._ranks, self.room, new_adapter=self._job.adapter is None)
@@ -122,6 +126,7 @@ class RunPlan:
 
 def _held_beside(job: Job, setup: Setup) -> int:
     """What a run holds that SFT does not: the adapter that is DPO's reference, or a local teacher."""
+    setup = setup.changed("model", offload_lora=False)  # Only the LoRA that is trained can be offloaded.
     if isinstance(setup.settings, DpoSettings):
         return plan(setup).gradients if job.adapter else 0
     if not job.teacher or (kind := kind_of(job.teacher, job.model)) == "server":

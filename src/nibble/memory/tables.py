@@ -28,6 +28,9 @@ def _lines(record: dict[str, Any]) -> Iterator[str]:
     if "host_gb" in record:
         layers = record["offloaded_layers"]
         yield f"{'on the host':13}{_size(record['host_gb'])}  for the offloaded experts of {layers} layers"
+        uses = {"lora": "their LoRA, with its optimizer and copies", "inputs": "all layers' inputs"}
+        for part, size in record.get("host_parts_gb", {}).items():
+            yield from [f"{'on the host':13}{_size(size)}  for {uses[part]}"] if size and part in uses else []
     if layers := record.get("inputs_on_host"):
         yield f"{'on the host':13}{_size(record['inputs_on_host_gb'])}  for the inputs of {layers} layers"
     if record.get("tile"):

@@ -126,6 +126,8 @@ class LanguageModel(nn.Module):
         """Layer by layer over several micro-batches. Backward takes them in the opposite order."""
         savings = self._savings(max(len(stream.x) for stream in streams) * self.ranks.tp, contexts[0])
         again = savings.layers if torch.is_grad_enabled() else 0
+        if self.offload and self.settings.offload_lora and isinstance(contexts[0], TreeContext):
+            self.offload.forget()
         on_host = again if self.offload else savings.on_host
         for number, context in enumerate(contexts) if savings.tile else ():
             context.tile = savings.tile if len(streams[number].x) * self.ranks.tp > savings.tile else 0

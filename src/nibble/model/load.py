@@ -27,15 +27,18 @@ def load_model(
         lora = lora_of(stored, architecture.name_targets(lora or LoraSettings()))
     elif lora:
         lora = architecture.complete_lora(lora)
-    settings = placed(checkpoint, architecture, settings or ModelSettings())
+    settings = placed(checkpoint, architecture, settings or ModelSettings(), lora)
     with activity("loading the weights"):
         loaded = LanguageModel(checkpoint, architecture, settings, lora, seed)
     if (offload := loaded.offload) and offload.device.type == "cuda" and loaded.ranks.is_first:
         size = sum(tensor.nbytes for layer in offload.host.values() for tensor in layer.values())
+        factors = sum(tensor.nbytes for layer in offload.factors.values() for tensor in layer.values())
         notice(
             f"The experts of {len(offload.layers)} of {len(architecture.sparse_layers)} layers stay in host "
             f"memory, and take {size / 1e9:.3g} GB of it. They cross to the GPU in "
             f"{offload.seconds_a_pass():.2g} s, and a step of training takes them across twice."
+            + f" Their LoRA goes with them: {factors / 1e9:.3g} GB, and four times that to train."
+            * bool(factors)
         )
     loaded.spelling = checkpoint.spelling
     if stored:

@@ -95,6 +95,9 @@ class ModelSettings(Settings):
     offloaded_layers: NonNegativeInt | None = None
     """How many layers keep their experts in host memory, where `offload` is unset. If this is unset too, it
     is as few as let the run fit."""
+    offload_lora: bool | None = None
+    """Keep the offloaded experts' LoRA in host memory too, with its gradients and its optimizer. Unset, that
+    is done only if it would not fit."""
     fused: bool = True
     """On a GPU, train with FlexAttention and fused kernels. See
     docs/reference/kernels.md#the-fused-training-step."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -9,9 +10,8 @@ from torch import Tensor
 from nibble.errors import Refusal
 from nibble.model.language_model import LanguageModel
 from nibble.model.parallel.ranks import Shard
+from nibble.train.adamw import MOMENTS, AdamW, visiting
 from nibble.train.settings import TrainSettings
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Diverged(Refusal):
@@ -23,12 +23,7 @@ class Optimizer:
         self.ranks, self.held, self.settings = model.ranks, model.trainable, settings
         self.model = model
         self.parameters = [held.parameter for held in self.held.values()]
-        self.adam = torch.optim.AdamW(
-            self.parameters, settings.lr, settings.betas, weight_decay=settings.weight_decay, fused=True
-        )
-        for parameter in self.parameters:  # Made now, so that a lack of memory shows before the first step.
-            moments = {moment: torch.zeros_like(parameter) for moment in MOMENTS}
-            self.adam.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
+        self.adam: torch.optim.AdamW = AdamW(list(self.held.values()), settings, self.ranks.device)
         self.apart: dict[str, Sequence[Tensor]] = {}
         """Each term's gradients, where the loss's are kept apart."""
         self.last_loss = 0.0
@@ -78,8 +73,7 @@ class Optimizer:
         norms = {f"{name}_grad_norm": self._sum_over_ranks(grads) for name, grads in self.apart.items()}
         for number, parameter in enumerate(self.parameters):
             if self.apart:
-                first, *others = (gradients[number] for gradients in self.apart.values())
-                parameter.grad = sum(others, first)
+                parameter.grad = reduce(Tensor.add_, (gradients[number] for gradients in self.apart.values()))
             elif parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
@@ -109,10 +103,22 @@ class Optimizer:
         self.apart = {}
 
     def _sum_over_ranks(self, gradients: Sequence[Tensor]) -> float:
-        self.ranks.sum_gradients(zip(gradients, (held.shard for held in self.held.values()), strict=True))
+        pairs = list(zip(gradients, self.held.values(), strict=True))
+        self.ranks.sum_gradients((gradient, held.shard) for gradient, held in pairs if not held.is_offloaded)
+        for gradient, held in pairs:
+            if held.is_offloaded and held.shard.copies:
+                self.ranks.sum_gradients([(here := visiting(gradient, self.ranks.device), held.shard)])
+                gradient.copy_(here)
         return self._norm(gradients)
 
     def _norm(self, gradients: Sequence[Tensor]) -> float:
         counted = torch.tensor([held.shard.is_first_copy for held in self.held.values()])
-        squares = torch.stack(torch._foreach_norm(tuple(gradients))).cpu().double().square()
+        pairs = list(zip(gradients, (held.is_offloaded for held in self.held.values()), strict=True))
+        resident = [gradient for gradient, is_away in pairs if not is_away]
+        known = iter(torch._foreach_norm(resident) if resident else ())
+        norms = [
+            torch._foreach_norm([visiting(gradient, self.ranks.device)])[0] if is_away else next(known)
+            for gradient, is_away in pairs
+        ]
+        squares = torch.stack(norms).cpu().double().square()
         return math.sqrt(self.ranks.total(squares[counted].sum()))

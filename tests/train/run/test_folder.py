@@ -142,7 +142,7 @@ def test_training_goes_on_while_a_save_is_written(train, outcome, at_step, monke
 
 def test_a_host_with_no_room_for_a_copy_saves_a_layer_at_a_time(train, outcome, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(saving, "psutil", SimpleNamespace(virtual_memory=lambda: SimpleNamespace(available=0)))
+        patch.setattr(saving, "host_bytes", lambda: 0)
         train(steps=3)
     assert outcome(train()) == outcome(train("alone"))
 

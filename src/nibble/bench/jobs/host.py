@@ -7,7 +7,7 @@ import torch
 
 from nibble.bench.steps.workload import seconds
 from nibble.memory import fit
-from nibble.memory.planner import host_need
+from nibble.memory.planner import host_plan
 from nibble.memory.setup import read_setup
 from nibble.model.loading.placement import HOST_RESERVE
 from nibble.ops.attend.sizes import KEYS_WORTH_RECOMPUTING
@@ -28,7 +28,8 @@ def planned_host_bytes(shape: str) -> int:
     """For SFT with no settings and all of the shape's layers, on this GPU or for want of one on an H100."""
     setup = read_setup(shape, settings := SftSettings(), settings.micro_batch_tokens).repacked("experts")
     room = fit.room_here("cuda") if torch.cuda.is_available() else fit.CARDS["H100"] - fit.CARD_RESERVE
-    return host_need(fit.with_offload_chosen(replace(setup, sequence_tokens=KEYS_WORTH_RECOMPUTING), room))
+    setup = fit.with_offload_chosen(replace(setup, sequence_tokens=KEYS_WORTH_RECOMPUTING), room)
+    return sum(host_plan(setup))
 
 
 def must_share(planned: int) -> bool:

@@ -25,7 +25,8 @@ class ExpertCache:
         """By layer and expert."""
         self._stores: dict[Key, Tensor] = {}
         self._steps = 0
-        self._tallied_LE, self._fetched = self._uses_LE.clone(), 0
+        self._tallied_LE = self._uses_LE.clone()
+        self._fetched: int | None = None
         self._addresses = {layer: self._table(layer).to(offload.device) for layer in offload.layers}
 
     @contextmanager
@@ -35,7 +36,7 @@ class ExpertCache:
         if offload.device.type == "cuda":  # The gaps between torch's tensors are too small for a store.
             torch.cuda.empty_cache()
             room = max(room - torch.cuda.memory_reserved() + torch.cuda.memory_allocated(), 0)
-        kinds = offload.host[offload.layers[0]]
+        kinds = offload.sampled(offload.layers[0])
         count = min(int(room // sum(x[0].nbytes for x in kinds.values())), self._uses_LE.numel())
         try:
             self._stores = {
@@ -48,9 +49,9 @@ class ExpertCache:
             self._stores, self._slots = {}, {}
             self._publish()
 
-    def take_fetched_bytes(self) -> int:
-        """Of the experts that steps touched and did not find on the GPU, since the last call."""
-        fetched, self._fetched = self._fetched, 0
+    def take_fetched_bytes(self) -> int | None:
+        """Of the experts that steps did not find on the GPU since the last call. None if nothing sampled."""
+        fetched, self._fetched = self._fetched, None
         return fetched
 
     def before_step(self) -> None:
@@ -65,11 +66,11 @@ class ExpertCache:
         if runs_triton(offload.device):
             from nibble.ops.experts.fetch import fetch
 
-            for key, addresses_E in zip(offload.host[layer], self._addresses[layer], strict=True):
+            for key, addresses_E in zip(offload.sampled(layer), self._addresses[layer], strict=True):
                 fetch(offload.stage(layer)[key], addresses_E, touched_E)
             return
         for expert in touched_E.nonzero().flatten().tolist():
-            for key, on_host in offload.host[layer].items():
+            for key, on_host in offload.sampled(layer).items():
                 slot = self._slots.get((layer, expert))
                 offload.stage(layer)[key][expert] = (
                     on_host[expert] if slot is None else self._stores[key][slot]
@@ -79,9 +80,10 @@ class ExpertCache:
         """Before the slots change."""
         missed_LE = (self._uses_LE - self._tallied_LE).round().tolist()
         self._tallied_LE.copy_(self._uses_LE)
+        self._fetched = self._fetched or 0
         for layer, missed_E in zip(self._offload.layers, missed_LE, strict=True):
             count = sum(uses for expert, uses in enumerate(missed_E) if (layer, expert) not in self._slots)
-            self._fetched += int(count) * sum(x[0].nbytes for x in self._offload.host[layer].values())
+            self._fetched += int(count) * sum(x[0].nbytes for x in self._offload.sampled(layer).values())
 
     def _choose(self) -> None:
         self._tally()
@@ -89,7 +91,8 @@ class ExpertCache:
         ranked = [
             (uses * (ADVANTAGE if (layer, expert) in self._slots else 1), (layer, expert))
             for layer, uses_E in zip(offload.layers, self._uses_LE.tolist(), strict=True)
-            if offload.host[layer].keys() == self._stores.keys()  # A layer in another format would not fit.
+            if offload.sampled(layer).keys()
+            == self._stores.keys()  # A layer in another format would not fit.
             for expert, uses in enumerate(uses_E)
             if uses
         ]
@@ -100,19 +103,22 @@ class ExpertCache:
         for layer, expert in (each for each in wanted if each not in self._slots):
             self._slots[layer, expert] = slot = free.pop()
             for key, store in self._stores.items():
-                store[slot].copy_(offload.host[layer][key][expert], non_blocking=True)
+                store[slot].copy_(offload.sampled(layer)[key][expert], non_blocking=True)
         self._publish()
 
     def _publish(self) -> None:
         for layer, addresses_KE in self._addresses.items():
-            addresses_KE.copy_(self._table(layer))
+            if len(table_KE := self._table(layer)) == len(addresses_KE):
+                addresses_KE.copy_(table_KE)
+            else:  # The LoRA has been published for the first time, which is before any graph.
+                self._addresses[layer] = table_KE.to(addresses_KE.device)
 
     def _table(self, layer: int) -> Tensor:
         """Where each part of each expert lies."""
         experts_E = torch.arange(len(self._held_E))
         slots_E = torch.tensor([self._slots.get((layer, expert), -1) for expert in range(len(experts_E))])
         rows = []
-        for key, on_host in self._offload.host[layer].items():
+        for key, on_host in self._offload.sampled(layer).items():
             size, kept = on_host[0].nbytes, self._stores.get(key, on_host).data_ptr()
             rows.append(
                 torch.where(slots_E < 0, on_host.data_ptr() + size * experts_E, kept + size * slots_E)

@@ -11,6 +11,7 @@ from nibble.checkpoint.names import EMBED_TOKENS, LM_HEAD, layer_of
 from nibble.errors import Refusal
 from nibble.model.architecture import EMBEDDING, Architecture, expert_name
 from nibble.model.loading.offload import Offload
+from nibble.model.loading.offloaded_lora import OffloadedLora
 from nibble.model.loading.source import Source, check_weights
 from nibble.model.parallel.ranks import Ranks, Shard
 from nibble.model.parallel.replica import Replica
@@ -23,6 +24,7 @@ from nibble.ops.add_norm.reference import Norm
 from nibble.ops.linear.dropout import Dropout
 from nibble.ops.linear.projection import DenseLayer, Lora, Projection
 from nibble.ops.linear.table import Table
+from nibble.system.pinned import pinned_zeros
 from nibble.system.seeds import derive_seed
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -32,6 +34,8 @@ DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 class Held:
     parameter: nn.Parameter
     shard: Shard
+    is_offloaded: bool = False
+    """Then it is a LoRA factor in host memory."""
 
 
 class Loader:
@@ -128,24 +132,40 @@ class Loader:
             raise Refusal(f"only some experts of {name} are packed; pack all of a layer's experts or none")
         return Packed.stack(parts) if isinstance(parts[0], Packed) else torch.stack(parts)
 
-    def _hold(self, name: str, value: Tensor, weight: Weight | None = None) -> nn.Parameter:
-        parameter = nn.Parameter(value.to(self.ranks.device), requires_grad=weight is not None)
-        self.held[name] = Held(parameter, self.ranks.shard(weight or self.architecture.weights[name]))
+    def _hold(self, name: str, value: Tensor) -> nn.Parameter:
+        parameter = nn.Parameter(value.to(self.ranks.device), requires_grad=False)
+        self.held[name] = Held(parameter, self.ranks.shard(self.architecture.weights[name]))
         return parameter
 
     def _lora(self, module: str) -> Lora | None:
         if self.lora is None or module not in self.factors:
             return None
-        a, b = self.factors[module]
-        return Lora(
-            self._hold(f"{module}.lora_A", self._random_factor(module, a), a),
-            self._hold(
-                f"{module}.lora_B", torch.zeros(self.ranks.shard(b).shape, device=self.ranks.device), b
-            ),
+        (a, b), layer = self.factors[module], layer_of(module)
+        offload = self.offload if self.offload and self.settings.offload_lora else None
+        away = [
+            s
+            for s, x in zip("ab", (a, b), strict=True)
+            if offload and layer in offload.host and x.experts > 1
+        ]
+        zeros = torch.zeros(self.ranks.shard(b).shape, device=self.ranks.device)
+        lora = Lora(
+            self._factor(f"{module}.lora_A", self._random_factor(module, a), a, "a" in away),
+            self._factor(f"{module}.lora_B", zeros, b, "b" in away),
             self.lora.plain_alpha / self.lora.rank,
             DTYPES[self.lora.dtype],
             partial(self.dropout, module) if self.dropout else None,
         )
+        if not (away and offload and layer is not None):
+            return lora
+        return OffloadedLora(lora, away, offload, layer, module.rpartition(".")[2])
+
+    def _factor(self, name: str, value: Tensor, weight: Weight, is_offloaded: bool) -> nn.Parameter:
+        device = self.ranks.device
+        value = (
+            pinned_zeros(value.shape, value.dtype, device).copy_(value) if is_offloaded else value.to(device)
+        )
+        self.held[name] = Held(parameter := nn.Parameter(value), self.ranks.shard(weight), is_offloaded)
+        return parameter
 
     def _random_factor(self, module: str, factor: Weight) -> Tensor:
         """Drawn whole, on the CPU, and then cut: every device and layout starts from the same values."""

@@ -25,6 +25,9 @@ class Offload:
         self.layers, self.device = list(layers), device
         self.host: dict[int, dict[Key, Tensor]] = {layer: {} for layer in layers}
         """Each has an expert in a row of its first axis."""
+        self.factors: dict[int, dict[Key, Tensor]] = {layer: {} for layer in layers}
+        self.published: dict[int, dict[Key, Tensor]] = {layer: {} for layer in layers}
+        """Where their LoRA is offloaded too: what training reads of it, and what sampling does."""
         self.crossed = 0
         """The layers that have been copied whole."""
         self._stages: list[dict[Key, Tensor]] = [{} for _ in range(STAGES)]
@@ -42,6 +45,23 @@ class Offload:
                 self.host[layer][key] = self._pinned(key, whole)
                 tensor.data = self.stage(layer).setdefault(key, whole)[..., : tensor.shape[2]]
 
+    def adopt_factor(self, layer: int, name: str, master: Tensor) -> Tensor:
+        """It is in pinned memory already. Returns where it arrives."""
+        self.factors[layer][key := (name, master.shape, master.dtype)] = master
+        return self._place(layer, key)
+
+    def publish(self, layer: int, name: str, rounded: Tensor) -> Tensor:
+        """Returns where its experts arrive."""
+        if (key := (f"{name}.published", rounded.shape, rounded.dtype)) in self.published[layer]:
+            self.published[layer][key].copy_(rounded)
+        else:
+            self.published[layer][key] = pinned_copy(rounded)
+        return self._place(layer, key)
+
+    def sampled(self, layer: int) -> dict[Key, Tensor]:
+        """All that sampling needs of an expert."""
+        return self.host[layer] | self.published[layer]
+
     def stage(self, layer: int) -> dict[Key, Tensor]:
         return self._stages[self.layers.index(layer) % STAGES]
 
@@ -54,7 +74,7 @@ class Offload:
             self._send(following)
 
     def forget(self) -> None:
-        """For whoever writes to the stages."""
+        """For whoever writes to the stages, or may have changed the LoRA."""
         self._holds = [None] * STAGES
         if self._stream:
             torch.cuda.current_stream().wait_stream(self._stream)
@@ -68,6 +88,11 @@ class Offload:
         torch.cuda.synchronize()
         return (time.perf_counter() - began) * len(self.layers)
 
+    def _place(self, layer: int, key: Key) -> Tensor:
+        if key not in (stage := self.stage(layer)):
+            stage[key] = torch.zeros(key[1], dtype=key[2], device=self.device)
+        return stage[key]
+
     def _pinned(self, key: Key, whole: Tensor) -> Tensor:
         return pinned_copy(whole)
 
@@ -77,7 +102,7 @@ class Offload:
         if self._stream:  # The last use of this stage has been launched, and may not have run.
             self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            for key, tensor in self.host[layer].items():
+            for key, tensor in (self.host[layer] | self.factors[layer]).items():
                 self._stages[stage][key].copy_(tensor, non_blocking=True)
         self._arrived[stage] = self._stream.record_event() if self._stream else None
         self._holds[stage], self.crossed = layer, self.crossed + 1

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import defaultdict
 
 import torch
 
@@ -11,7 +12,8 @@ from nibble.errors import Refusal
 from nibble.model.architecture import Architecture, expert_name
 from nibble.model.loading.offload import STAGES
 from nibble.model.parallel.ranks import choose_device
-from nibble.model.settings import ModelSettings
+from nibble.model.part import Weight
+from nibble.model.settings import LoraSettings, ModelSettings, ParallelSettings
 from nibble.system.free_memory import free_bytes, host_bytes, is_apart_from_host
 
 PACKED_BYTES = 4.5 / 8
@@ -19,24 +21,38 @@ SHARE_TO_STAY = 0.9
 """Weights that fill more of the free memory would leave no room to sample."""
 SHARE_ONCE_OFFLOADED = 0.6
 """The rest is better spent on the cache and on the most used experts than on whole layers."""
+LORA_BYTES = 4 + 2
+"""A master weight, and the copy that sampling reads."""
 HOST_RESERVE = 4e9
 """For each process: its libraries, its data and a save."""
 
 
-def placed(checkpoint: Checkpoint, architecture: Architecture, settings: ModelSettings) -> ModelSettings:
-    """With `offloaded_layers` settled. It reads no weight."""
+def placed(
+    checkpoint: Checkpoint, architecture: Architecture, settings: ModelSettings, lora: LoraSettings | None
+) -> ModelSettings:
+    """With `offloaded_layers` and `offload_lora` settled. It reads no weight."""
     device, sparse = choose_device(settings), architecture.sparse_layers
     is_open = settings.offload is None and settings.offloaded_layers is None
     if not sparse or ((is_open or settings.offload) and not is_apart_from_host(device)):
         return settings.model_copy(update={"offload": None, "offloaded_layers": 0})
-    sizes = _sizes(checkpoint, architecture, settings)
-    count = len(settings.offloaded(sparse))
-    if is_open:
+    sizes, factors = _sizes(checkpoint, architecture, settings), _lora_sizes(architecture, settings, lora)
+    total, count, free = (
+        sum(sizes.values()) + sum(factors.values()),
+        len(settings.offloaded(sparse)),
+        math.inf,
+    )
+    if is_apart_from_host(device):
         free = free_bytes(device) + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        if (total := sum(sizes.values())) > SHARE_TO_STAY * free:
-            layer = max(sizes[layer] for layer in sparse)
-            count = min(math.ceil((total - SHARE_ONCE_OFFLOADED * free) / layer) + STAGES, len(sparse))
-    settings = settings.model_copy(update={"offload": None, "offloaded_layers": count})
+    if (with_lora := settings.offload_lora) is None:
+        leaving = sparse if is_open else settings.offloaded(sparse)
+        with_lora = total - sum(sizes[layer] for layer in leaving[STAGES:]) > SHARE_TO_STAY * free
+    for each in sparse if with_lora else ():
+        sizes[each] += factors[each]
+    if is_open and total > SHARE_TO_STAY * free:
+        layer = max(sizes[layer] for layer in sparse)
+        count = min(math.ceil((total - SHARE_ONCE_OFFLOADED * free) / layer) + STAGES, len(sparse))
+    chosen = {"offload": None, "offloaded_layers": count, "offload_lora": with_lora}
+    settings = settings.model_copy(update=chosen)
     if count:
         require_host(count, sum(sizes[layer] for layer in settings.offloaded(sparse)))
     return settings
@@ -55,13 +71,26 @@ def _sizes(
     checkpoint: Checkpoint, architecture: Architecture, settings: ModelSettings
 ) -> dict[int | None, float]:
     """This rank's bytes of each layer's routed experts, and under None, of all else."""
-    layout, sizes = settings.parallel, dict[int | None, float]()
+    sizes = defaultdict[int | None, float](float)
     for entry, weight in architecture.weights.items():
         name = expert_name(entry, 0) if weight.experts else entry
         size = PACKED_BYTES * settings.layouts if name in checkpoint and checkpoint.is_packed(name) else 2
-        ways = layout.ep * layout.etp if weight.experts else layout.tp if weight.split is not None else 1
-        where = layer_of(entry) if weight.experts else None
-        sizes[where] = (
-            sizes.get(where, 0) + size * math.prod(weight.shape) * (weight.experts or 1) / ways / layout.pp
-        )
+        sizes[layer_of(entry) if weight.experts else None] += size * _values(weight, settings.parallel)
     return sizes
+
+
+def _lora_sizes(
+    architecture: Architecture, settings: ModelSettings, lora: LoraSettings | None
+) -> dict[int | None, float]:
+    """The same of the LoRA, of which the factors that experts share are under None."""
+    sizes = defaultdict[int | None, float](float)
+    for module, pair in architecture.lora_factors(lora).items() if lora else ():
+        for x in pair:
+            sizes[layer_of(module) if x.experts > 1 else None] += LORA_BYTES * _values(x, settings.parallel)
+    return sizes
+
+
+def _values(weight: Weight, layout: ParallelSettings) -> float:
+    """A rank's, as if each stage had a part of every weight."""
+    ways = 1 if weight.split is None else layout.etp if weight.experts else layout.tp
+    return math.prod(weight.shape) * max(weight.experts / layout.ep, 1) / ways / layout.pp

@@ -38,6 +38,7 @@ class _LoraLoader(Loader):
     def __init__(self, model: LanguageModel, lora: LoraSettings, seed: int) -> None:
         self.architecture, self.ranks, self.lora, self.seed = model.architecture, model.ranks, lora, seed
         self.factors, self.held, self.dropout = model.architecture.lora_factors(lora), {}, None
+        self.offload = None
 
 
 def new_lora(model: LanguageModel, settings: LoraSettings, seed: int) -> TrainableLora:
@@ -113,7 +114,9 @@ def frozen_copy(model: LanguageModel) -> Loras:
     """Of the LoRA as it is now."""
     device = model.ranks.device
     return {
-        module: Lora(_frozen(lora.a, device), _frozen(lora.b, device), lora.scale, lora.dtype)
+        module: Lora(
+            _frozen(lora.masters[0], device), _frozen(lora.masters[1], device), lora.scale, lora.dtype
+        )
         for module, projection in model.projections.items()
         if (lora := projection.lora)
     }

@@ -61,6 +61,11 @@ class Lora(nn.Module):
         self.published: Factors | None = None
         """What decoding reads: the factors as they were at the last `publish`."""
 
+    @property
+    def masters(self) -> tuple[nn.Parameter, nn.Parameter]:
+        """A and B, unless those only stand in for weights in host memory."""
+        return self.a, self.b
+
     def factors(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         return self.a.to(self.dtype).to(dtype), self.b.to(self.dtype).to(dtype)
 
@@ -71,11 +76,14 @@ class Lora(nn.Module):
     @torch.no_grad()
     def publish(self, dtype: torch.dtype) -> None:
         """Always into the same memory, which captured graphs point to."""
-        if self.published is None:
-            a, b = (torch.empty(x.shape, dtype=dtype, device=x.device) for x in (self.a, self.b))
-            self.published = Factors(a, b, self.scale)
-        self.published.a.copy_(self.a.to(self.dtype))
-        self.published.b.copy_(self.b.to(self.dtype))
+        a, b = (self._publish(side, x, dtype) for side, x in zip("ab", self.masters, strict=True))
+        self.published = self.published or Factors(a, b, self.scale)
+
+    def _publish(self, side: str, master: Tensor, dtype: torch.dtype) -> Tensor:
+        target = (
+            getattr(self.published, side) if self.published else master.new_empty(master.shape, dtype=dtype)
+        )
+        return target.copy_(master.to(self.dtype))
 
 
 def _low_rank(x: Tensor, lora: Factors, ends: Tensor | None) -> Tensor:

@@ -18,7 +18,8 @@ from nibble.server.settings import ServerSettings
 from nibble.server.tinker.bodies import AdamParams
 from nibble.server.tinker.passes import Pass
 from nibble.server.tinker.wire import write_output
-from nibble.train.optimizer import MOMENTS, Diverged
+from nibble.train.adamw import MOMENTS
+from nibble.train.optimizer import Diverged
 
 
 class Learners:

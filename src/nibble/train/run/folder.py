@@ -184,7 +184,7 @@ class Run:
         self.step += 1
         self._skips.count(self.step, metrics)
         spent = costs(metrics["tokens"], time.monotonic() - began, self.ranks.device)
-        if (cache := self.model.expert_cache) and (fetched := cache.take_fetched_bytes()):
+        if (cache := self.model.expert_cache) and (fetched := cache.take_fetched_bytes()) is not None:
             spent["fetched_gb"] = fetched / 1e9
         line = {"step": self.step, **metrics, "lr": self.settings.rate(self.step), **spent}
         if self.ranks.is_first:

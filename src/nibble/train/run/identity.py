@@ -27,7 +27,8 @@ FREE = (
     *(TaskSettings.model_fields.keys() - {"solved_reward"}),
     *("micro_batch_tokens", "scratch_gb", "speculative", "engine", "sglang"),
     *("model.recompute", "model.recomputed_layers", "model.device", "model.fused", "model.deterministic"),
-    *("model.parallel", "model.offload", "model.offloaded_layers", "push_to_hub", "hub_private_repo"),
+    *("model.parallel", "model.offload", "model.offloaded_layers", "model.offload_lora"),
+    *("push_to_hub", "hub_private_repo"),
     *(name for plugin in plugins() for name in plugin.free_settings),
 )
 ROWS = "the count of rows that fit max_length"

@@ -10,13 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import psutil
 from torch import Tensor
 
 from nibble.checkpoint.adapter import is_trained_here, save_adapter
 from nibble.errors import Refusal
 from nibble.model.language_model import LanguageModel
 from nibble.model.lora.adapters import extract_adapter
+from nibble.system.free_memory import host_bytes
 from nibble.system.progress import activity, notice
 from nibble.train.run import state
 from nibble.train.run.job import Job
@@ -52,7 +52,7 @@ class Saves:
         size = state.state_bytes(tensors)
         layers, record = state.gather(tensors, self._model.ranks), json.loads(json.dumps(record))
         # Without room for a whole copy, training waits while each layer is copied and written.
-        has_room = self._model.ranks.is_first and psutil.virtual_memory().available > 2 * size
+        has_room = self._model.ranks.is_first and host_bytes() > 2 * size
         copied = list(layers) if has_room else layers
 
         def write() -> None:
