@@ -7,6 +7,7 @@ from statistics import mean
 from typing import Any
 
 import numpy as np
+from one_gpu import one_gpu_estimate
 
 from nibble.report.measures import has_fallen, interval, last_tenth
 
@@ -66,7 +67,7 @@ def machine(hardware: dict[str, Any]) -> str:
     return f"{hardware['cpu']} with {hardware['cores']} cores{threads.format(**hardware)}"
 
 
-READERS = {each.__name__: each for each in (record, log, final_rewards)}
+READERS = {each.__name__: each for each in (record, log, final_rewards, one_gpu_estimate)}
 FILTERS = {
     each.__name__: each
     for each in (where, only, fixed, percent, digits, span, over, machine, mean, last_tenth, has_fallen)

@@ -1,3 +1,6 @@
+FIRST_LAYERS = [f"--layers={runs.rig.memory_layers}"] if runs.rig.memory_layers else []
+
+
 rule memory:
     input:
         f"{ROOT}/nvfp4",
@@ -6,7 +9,7 @@ rule memory:
     log:
         f"{ROOT}/logs/memory.log",
     params:
-        arguments=runs.main.memory_arguments,
+        arguments=runs.main.memory_arguments + FIRST_LAYERS,
     threads: runs.rig.threads
     resources:
         **runs.resources("memory"),

@@ -131,6 +131,8 @@ class Rig(Settings):
     """The `--kind` of SFT's demonstrations: the best of many random plans, or copies of one `opening`."""
     memory_tokens: PositiveInt = 768
     """The tokens of the micro-batch whose memory is measured."""
+    memory_layers: PositiveInt | None = None
+    """Measure only so many of the model's first layers, where one rank could not hold them all."""
     memory_glm52: Pack | None = None
     """Also measure one rank of the whole GLM-5.2, packed in this way."""
     ranks: PositiveInt = 1

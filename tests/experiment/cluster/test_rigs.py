@@ -2,6 +2,8 @@ import json
 import math
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,13 +11,14 @@ import pytest
 from nibble.errors import Refusal
 from nibble.experiment.cluster.needs import describe_needs
 from nibble.experiment.runs import Runs
+from nibble.settings import merge, read_yaml
 from nibble.tasks.mario.language import MOST_MOVES, MOVES, parse, spell
 from nibble.train.rl.command_settings import RlCommandSettings
 from nibble.train.settings import SftSettings
 
 RIGS = Path(__file__).parents[3] / "workflow/rigs"
 NVIDIA = "nvidia/GLM-5.2-NVFP4"
-GLM_RIGS = ("glm52", "glm52-5layer", "glm52-one-node")
+GLM_RIGS = ("glm52", "glm52-5layer", "glm52-one-node", "glm52-one-gpu")
 
 
 def rig(name, **config):
@@ -194,8 +197,54 @@ def test_by_the_planner_one_node_of_any_of_three_gpus_holds_the_sampler_too(nibb
     assert any(line.startswith("Nodes: 1, with 8 GPUs each") for line in describe_needs(runs))
 
 
-def test_the_one_node_rig_runs_the_same_experiment():
-    one, two = (rig(name).rig.model_dump() for name in ("glm52-one-node", "glm52"))
+def test_the_one_gpu_rig_starts_no_ranks_and_measures_what_fits(dry_run):
+    printed = dry_run("--config", "rig=glm52-one-gpu", f"model={NVIDIA}")
+    found = commands(printed)
+    assert "Nodes: 1, with 1 GPUs each" in printed and (len(found["sft"]), len(found["rl"])) == (1, 2)
+    assert not re.search(r"--gpus[= ]\d|model\.offload", printed)
+    assert {each[0]: "--layers=5" in each for each in found["memory"]} == {
+        "results/runs/glm52-one-gpu/nvfp4": True,
+        "glm52": False,
+    }
+
+
+def test_by_the_planner_an_h100_and_the_jobs_host_hold_every_run_of_the_one_gpu_rig():
+    from nibble.memory import fit, planner
+    from nibble.memory.setup import read_setup
+
+    runs, room = rig("glm52-one-gpu"), fit.CARDS["H100"] - fit.CARD_RESERVE
+    for stage, run in (("sft", runs.main), *(("rl", run) for run in (runs.main, *runs.variants.values()))):
+        setup = fit.with_offload_chosen(read_setup("glm52", getattr(run.rig, stage), 4096), room)
+        assert planner.plan(setup).peak < 0.9 * room and setup.settings.model.offload_lora
+        assert sum(planner.host_plan(setup)) < 0.95 * 1e9 * runs.rig.jobs[stage].memory_gb
+
+
+@pytest.mark.slow
+def test_the_whole_dag_of_the_one_gpu_rig_runs_on_a_tiny_model(three_sparse_layers, tmp_path):
+    """A CPU's plan never offloads, so settings say what a GPU's would choose."""
+    held = {"backend": "torch", "offloaded_layers": 3, "offload_lora": True}
+    short = {"model": str(three_sparse_layers), "threads": 1, "default_arms": ["dapo"]}
+    short |= {"memory_tokens": 16, "memory_layers": 2, "memory_glm52": None}
+    short |= {"training": {"lora": {"rank": 8}}, "sft": {"steps": 1, "batch_size": 1, "held_out": 0}}
+    # Random weights write no plan, so only the bonus gives a gradient.
+    short["rl"] = {"steps": 2, "group_size": 2, "max_draws": 1, "max_tokens": 4, "entropy_bonus": 0.1}
+    short["rl"] |= {"evaluation_samples": 0, "mario": {"prompt": "Play {level}."}}
+    values = merge(read_yaml(RIGS / "glm52-one-gpu.yaml"), merge(short, {"training": {"model": held}}))
+    (tmp_path / "short.yaml").write_text(json.dumps(values))
+    command = [sys.executable, "-m", "nibble", "run", "--config", "rig=short.yaml"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=1200)
+    assert result.returncode == 0, result.stdout + result.stderr
+    folder = tmp_path / "results/runs/short"
+    steps = [json.loads(line) for line in (folder / "rl/metrics.jsonl").read_text().splitlines()]
+    assert [step["grad_norm"] > 0 and step["logprob_gap"] < 1e-3 for step in steps] == [True] * 2
+    assert steps[0]["fetched_gb"] > steps[1]["fetched_gb"]  # By then the cache holds what was used.
+    assert json.loads((folder / "memory.json").read_text())["layers"] == 2
+    assert (folder / "report.html").is_file()
+
+
+@pytest.mark.parametrize("smaller", ["glm52-one-node", "glm52-one-gpu"])
+def test_the_smaller_rigs_run_the_same_experiment(smaller):
+    one, two = (rig(name).rig.model_dump() for name in (smaller, "glm52"))
     for stage in ("sft", "rl"):
         assert one[stage] | {"model": None} == two[stage] | {"model": None}
     assert all(one[key] == two[key] for key in ("model", "pack", "study", "default_arms"))
