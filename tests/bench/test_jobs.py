@@ -26,8 +26,9 @@ def test_jobs_run_through_the_command_line_and_are_added_to_the_record(nibble, g
 @pytest.mark.slow
 def test_a_job_beyond_the_gpu_offloads_made_up_weights_and_says_that_layers_share(glm, monkeypatch):
     monkeypatch.setattr(host, "host_bytes", lambda: 0)
-    [record] = measure([Case("sft-glm52", str(glm))], layers=3, shrink=64)
-    [row] = record["jobs"]
+    *_, record = measure([Case(job, str(glm)) for job in ("sft-glm52", "rl-12gb")], layers=3, shrink=64)
+    row, rl = record["jobs"]
+    assert rl["status"] == 0 <= rl["fetched_gb"] and len(rl["each_step"]["seconds"]) == 3
     assert (row["status"], row["layers_share_host_memory"], row["folder_gb"]) == (0, True, None)
     assert row["each_step"]["tokens"] == [32 * (3 + 11 + 3)] * 2 and row["step_seconds"]
 

@@ -40,6 +40,7 @@ def with_room_for(experts, sampler, monkeypatch):
     offload, holding = sampler.engine.model.offload, sampler.engine.model.expert_cache.holding
     size = sum(tensor[0].nbytes for tensor in offload.host[offload.layers[0]].values())
     monkeypatch.setattr(sampler.engine.model.expert_cache, "holding", lambda _: holding(experts * size))
+    monkeypatch.setattr(expert_cache, "_unusable_bytes", lambda: 0)
     monkeypatch.setattr(expert_cache, "STEPS_BETWEEN_CHOICES", 2)
 
 

@@ -1,25 +1,18 @@
 """Whole jobs, typed as a user would, at a real model's shape with random weights."""
 
 import json
-import re
-import shlex
-import shutil
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import product
 from pathlib import Path
-from statistics import median
 from typing import Any
 
-import psutil
 import torch
 
 from nibble.bench.jobs import host
 from nibble.bench.jobs.catalog import BEYOND_THE_GPU, CASES, JOBS, SHAPES, USUAL_SHAPE, Case, Files
+from nibble.bench.jobs.process import Process, started, watch
 from nibble.bench.steps.rl import write_model, write_words
 from nibble.bench.steps.workload import ONE_GPU, Shape, open_shape
 from nibble.checkpoint import locate
@@ -35,8 +28,6 @@ from nibble.system.provenance import provenance
 from nibble.system.terminal import aligned
 from nibble.train.settings import SftSettings
 
-SECONDS_BETWEEN_LOOKS = 0.1
-MEMORY_NOTICES = ("To fit", "Memory ran", "The experts of")
 MADE_UP = "nibble.bench.jobs.made_up"
 COLUMNS = {
     **{"job": "job", "shape": "shape", "held_to_gb": "held to GB", "status": "status"},
@@ -74,26 +65,40 @@ def measure(cases: Sequence[Case], layers: int | None, shrink: int) -> Iterator[
         for name, is_made_up in dict.fromkeys(kinds.values())
     }
     rows: list[dict[str, Any]] = []
-    for (name, is_made_up), shape in shapes.items():
-        with tempfile.TemporaryDirectory(prefix="nibble-bench-") as place:
-            with activity(f"writing random weights of {shape.name}"):
-                (_write_config if is_made_up else write_model)(model := Path(place, "model"), shape)
-                files = Files(Path(place), len(write_words(model, shape)), shrink)
-                keep_tokenizer(model)
-            for case in (case for case in cases if kinds[case] == (name, is_made_up)):
-                rate = round(host.rate_to_gpu() / GB, 1) if torch.cuda.is_available() else None
-                origin, arguments = provenance(), [*JOBS[case.job](files), "--model=model", "--out=out"]
-                if layers and (is_made_up or case.job.endswith("-12gb")):  # A few layers would fit.
-                    arguments.append(f"--set=model.offloaded_layers={layers}")
-                with _held_to(case.held_to_gb), activity(case.job):
-                    folder = files.folder
-                    figures = _run_made_up(name, arguments, folder) if is_made_up else _run(arguments, folder)
-                figures["host_to_gpu_gb_per_second"] = rate
-                sizes = {"shape": shape.name, "layers": shape.setup.architecture.layers, "shrink": shrink}
-                made_by = {"commit": origin["commit"], "measured_by": origin["command"]}
-                notice(f"{case.job} ended with status {figures['status']} after {figures['seconds']} s.")
-                rows.append(case._asdict() | sizes | figures | made_by)
-                yield {"format_version": 1, "card": origin["hardware"].get("gpu"), **origin, "jobs": rows}
+    with ExitStack() as exits:
+        # These start now, so that their imports are done by their turn.
+        waiting = {
+            case: exits.enter_context(started(MADE_UP)) for case in kinds if case.job in BEYOND_THE_GPU
+        }
+        for (name, is_made_up), shape in shapes.items():
+            with _written(shape, is_made_up, shrink) as files:
+                for case in (case for case in kinds if kinds[case] == (name, is_made_up)):
+                    figures, origin = _figures(case, files, layers, waiting.get(case)), provenance()
+                    sizes = {"shape": shape.name, "layers": shape.setup.architecture.layers, "shrink": shrink}
+                    made_by = {"commit": origin["commit"], "measured_by": origin["command"]}
+                    rows.append(case._asdict() | sizes | figures | made_by)
+                    yield {"format_version": 1, "card": origin["hardware"].get("gpu"), **origin, "jobs": rows}
+
+
+@contextmanager
+def _written(shape: Shape, is_made_up: bool, shrink: int) -> Iterator[Files]:
+    with tempfile.TemporaryDirectory(prefix="nibble-bench-") as place:
+        with activity(f"writing random weights of {shape.name}"):
+            (_write_config if is_made_up else write_model)(model := Path(place, "model"), shape)
+            files = Files(Path(place), len(write_words(model, shape)), shrink)
+            keep_tokenizer(model)
+        yield files
+
+
+def _figures(case: Case, files: Files, layers: int | None, made_up: Process | None) -> dict[str, Any]:
+    rate = round(host.rate_to_gpu() / GB, 1) if torch.cuda.is_available() else None
+    arguments, folder = [*JOBS[case.job](files), "--model=model", "--out=out"], files.folder
+    if layers and made_up:  # A few layers would fit.
+        arguments.append(f"--set=model.offloaded_layers={layers}")
+    with _held_to(case.held_to_gb), activity(case.job):
+        figures = _run_made_up(made_up, case, arguments, folder) if made_up else _run(arguments, folder)
+    notice(f"{case.job} ended with status {figures['status']} after {figures['seconds']} s.")
+    return figures | {"host_to_gpu_gb_per_second": rate}
 
 
 def _on_one_gpu(name: str, layers: int | None) -> Shape:
@@ -144,75 +149,20 @@ def _held_to(size_gb: float | None) -> Iterator[None]:
     del ballast
 
 
-def _run_made_up(shape: str, arguments: list[str], folder: Path) -> dict[str, Any]:
+def _run(arguments: list[str], folder: Path) -> dict[str, Any]:
+    with started("nibble", arguments, folder) as process:
+        return watch(process, arguments, folder / "out")
+
+
+def _run_made_up(process: Process, case: Case, arguments: list[str], folder: Path) -> dict[str, Any]:
     """A trial of a few layers shares the host's memory if the whole model would have to."""
-    shares = host.must_share(planned := host.planned_host_bytes(shape))
-    figures = _run(arguments, folder, [MADE_UP, *["--share-host"] * shares])
-    return figures | {
-        **dict.fromkeys(("folder_gb", "seconds_after_last_step")),
+    shares = host.must_share(planned := host.planned_host_bytes(case.shape, case.held_to_gb))
+    assert process.job.stdin
+    with suppress(BrokenPipeError):  # Then it has failed already, and `watch` says how.
+        process.job.stdin.write(json.dumps([str(folder), shares, arguments]).encode() + b"\n")
+    return watch(process, arguments, folder / "out") | {
+        **dict.fromkeys(("seconds_to_first_step", "folder_gb", "seconds_after_last_step")),
         "weights": "made up in memory, and the run saves nothing",
         "layers_share_host_memory": shares,
         "planned_host_gb": round(planned / GB, 1),
-    }
-
-
-def _run(arguments: list[str], folder: Path, module: Sequence[str] = ("nibble",)) -> dict[str, Any]:
-    out, began, logged_at = folder / "out", time.monotonic(), list[float]()
-    log, resident = out / "metrics.jsonl", 0
-
-    def lines() -> list[str]:
-        return log.read_text().split("\n")[:-1] if log.exists() else []
-
-    with (folder / "said").open("w+") as file:
-        command = [sys.executable, "-m", *module, *arguments]
-        with subprocess.Popen(command, cwd=folder, stdout=file, stderr=file) as job:
-            while job.poll() is None:
-                time.sleep(SECONDS_BETWEEN_LOOKS)
-                with suppress(psutil.Error):
-                    resident = max(resident, psutil.Process(job.pid).memory_info().rss)
-                for step in map(json.loads, lines()[len(logged_at) :]):
-                    logged_at.append(time.monotonic() - began)
-                    notice(f"Step {step['step']} took {step['seconds']} s, and ended at {logged_at[-1]:.0f}.")
-        whole = time.monotonic() - began
-        file.seek(0)
-        said = file.read()
-    if job.returncode:
-        notice(said[-4000:])
-    steps = [json.loads(line) for line in lines()]
-    # The first step compiles, and a step that evaluates is no usual one.
-    later = [step for step in steps[1:] if "held_out_loss" not in step and "held_out_reward" not in step]
-    saves = [
-        (float(a), float(b))
-        for a, b in re.findall(r"in ([\d.]+) s, of which training waited (\d+\.\d)", said)
-    ]
-    offloaded = re.search(r"experts of (\d+) of \d+ layers stay in host memory, and take (\S+) GB", said)
-    size = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
-    shutil.rmtree(out, ignore_errors=True)
-
-    def usual(name: str) -> float | None:
-        return round(median(step[name] for step in later), 2) if later and name in later[0] else None
-
-    return {
-        "command": shlex.join(["nibble", *arguments]),
-        "status": job.returncode,
-        "seconds_to_first_step": round(logged_at[0], 1) if logged_at else None,
-        "step_seconds": usual("seconds"),
-        **{name: usual(name) for name in ("sampling_seconds", "update_seconds", "bound_seconds")},
-        "tokens_per_second": usual("tokens_per_second"),
-        "peak_gb": steps[-1]["peak_gb"] if steps else None,
-        "peak_host_gb": round(resident / GB, 1),
-        "offloaded_layers": int(offloaded[1]) if offloaded else None,
-        "offloaded_gb": float(offloaded[2]) if offloaded else None,
-        "fetched_gb": usual("fetched_gb"),
-        "folder_gb": round(size / GB, 2),
-        "save_seconds": max((took for took, _ in saves), default=None),
-        "save_wait_seconds": max((waited for _, waited in saves), default=None),
-        "seconds_after_last_step": round(whole - logged_at[-1], 1) if logged_at else None,
-        "seconds": round(whole, 1),
-        "each_step": {
-            name: [step.get(name) for step in steps]
-            for name in ("seconds", "tokens", "step_kl", "step_scale", "logprob_gap")
-            if any(name in step for step in steps)
-        },
-        "memory_notices": [line for line in said.splitlines() if line.startswith(MEMORY_NOTICES)],
     }

@@ -100,9 +100,12 @@ JOBS: dict[str, Callable[[Files], list[str]]] = {
     "rl-defaults": lambda files: files.rl() + _set(steps=4),
     "sft-1k": lambda files: files.sft([1020] * 168),
     "dpo-1k": lambda files: files.dpo([1020] * 84) + _set(batch_size=8),
-    "sft-12gb": lambda files: files.sft([1020] * 168),
-    "rl-12gb": lambda files: files.rl() + _set(steps=3, groups=2, group_size=8, max_tokens=files.length(64)),
-    "sft-235b": lambda files: files.sft([1021] * 96) + _set(batch_size=32, held_out=0),
+    "sft-12gb": lambda files: files.sft([1021] * 80) + _set(held_out=0),
+    "rl-12gb": lambda files: (
+        files.rl()
+        + _set(steps=3, groups=2, group_size=8, max_tokens=files.length(64), held_out=0, evaluation_samples=0)
+    ),
+    "sft-235b": lambda files: files.sft([1021] * 64) + _set(batch_size=32, held_out=0),
     "sft-glm52": lambda files: files.sft([1021] * 64) + _set(batch_size=32, held_out=0),
     "sft-saving": lambda files: files.sft([1020] * 168) + _set(steps=30, save_seconds=5),
     "sft-32k": lambda files: files.sft([32_000] * 3) + _set(batch_size=1),
@@ -123,9 +126,9 @@ JOBS: dict[str, Callable[[Files], list[str]]] = {
     ],
 }
 DEFAULTS = ("sft-defaults", "rl-defaults")
-BEYOND_THE_GPU = {"sft-235b": "qwen3-235b", "sft-glm52": "glm52"}
-"""With their shapes. These run on made-up weights, since few disks have the room."""
-SHAPES = {"sft-262k": "qwen3.5-35b", **BEYOND_THE_GPU}
+BEYOND_THE_GPU = ("sft-12gb", "rl-12gb", "sft-235b", "sft-glm52")
+"""These offload. They run on made-up weights, since few disks have room for the last two."""
+SHAPES = {"sft-262k": "qwen3.5-35b", "sft-235b": "qwen3-235b", "sft-glm52": "glm52"}
 """Of the jobs that have their own."""
 USUAL_SHAPE = "qwen3-30b"
 CASES = [

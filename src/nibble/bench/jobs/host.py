@@ -7,7 +7,7 @@ import torch
 
 from nibble.bench.steps.workload import seconds
 from nibble.memory import fit
-from nibble.memory.planner import host_plan
+from nibble.memory.planner import GB, host_plan
 from nibble.memory.setup import read_setup
 from nibble.model.loading.placement import HOST_RESERVE
 from nibble.ops.attend.sizes import KEYS_WORTH_RECOMPUTING
@@ -24,10 +24,11 @@ def rate_to_gpu() -> float:
     return COPY_BYTES / median(seconds(lambda: target.copy_(on_host, non_blocking=True)) for _ in range(5))
 
 
-def planned_host_bytes(shape: str) -> int:
+def planned_host_bytes(shape: str, held_to_gb: float | None) -> int:
     """For SFT with no settings and all of the shape's layers, on this GPU or for want of one on an H100."""
     setup = read_setup(shape, settings := SftSettings(), settings.micro_batch_tokens).repacked("experts")
     room = fit.room_here("cuda") if torch.cuda.is_available() else fit.CARDS["H100"] - fit.CARD_RESERVE
+    room = held_to_gb * GB - fit.CARD_RESERVE if held_to_gb else room
     setup = fit.with_offload_chosen(replace(setup, sequence_tokens=KEYS_WORTH_RECOMPUTING), room)
     return sum(host_plan(setup))
 

@@ -1,16 +1,18 @@
-"""`nibble`'s command line on a model that no disk need hold: `python -m nibble.bench.jobs.made_up sft ...`.
+"""`nibble`'s command line on a model that no disk need hold. The model's folder has its small files alone.
 
-The model's folder has its small files alone. All that this process does differently is here: the weights are
-made on the device as they are read, and the run saves nothing. With `--share-host` first, all offloaded
-layers lie in one layer's host memory, so the same bytes cross on a host that could not hold them.
+All that this process does differently is here. It does its imports, and waits for its job on standard input.
+The weights are made on the device as they are read, and the run saves nothing. If the host could not hold
+them, all offloaded layers lie in one layer's host memory, so that the same bytes cross.
 """
 
+import importlib
+import json
 import math
 import re
 import runpy
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, chdir, contextmanager
 from functools import cache
 from pathlib import Path
 from unittest.mock import patch
@@ -33,7 +35,12 @@ from nibble.model.settings import ModelSettings
 from nibble.nvfp4 import Packed
 from nibble.train.run.folder import Run
 
-SHARE_HOST = "--share-host"
+SLOW_TO_IMPORT = (
+    "nibble.train.sft.loop",
+    "nibble.train.rl.loop",
+    "nibble.model.contexts.flex",
+    "torch._dynamo",
+)
 DISTINCT_EXPERTS = 16
 """Making each of GLM-5.2's 57,600 matrices would take longer than a step."""
 
@@ -85,7 +92,9 @@ def making_up(shares_host: bool) -> Iterator[None]:
 
 
 if __name__ == "__main__":
-    if shares := sys.argv[1] == SHARE_HOST:
-        del sys.argv[1]
-    with making_up(shares):
-        runpy.run_module("nibble", run_name="__main__", alter_sys=True)
+    for module in SLOW_TO_IMPORT:
+        importlib.import_module(module)
+    if job := sys.stdin.readline():
+        folder, shares, sys.argv[1:] = json.loads(job)
+        with chdir(folder), making_up(shares):
+            runpy.run_module("nibble", run_name="__main__", alter_sys=True)

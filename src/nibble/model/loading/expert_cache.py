@@ -14,6 +14,8 @@ FADING = 0.75
 """Of the counts, at each choice."""
 ADVANTAGE = 1.25
 """That of an expert which is already there, since replacing it costs a copy."""
+LEFT_TO_CUDA = 1e9
+"""For graphs, and the kernels that are loaded at their first use. A tenth of a small GPU is too little."""
 
 
 class ExpertCache:
@@ -33,9 +35,7 @@ class ExpertCache:
     def holding(self, room: float) -> Iterator[None]:
         """Within, up to `room` bytes of experts stay. The counts outlive it, and so do captured graphs."""
         offload = self._offload
-        if offload.device.type == "cuda":  # The gaps between torch's tensors are too small for a store.
-            torch.cuda.empty_cache()
-            room = max(room - torch.cuda.memory_reserved() + torch.cuda.memory_allocated(), 0)
+        room = max(room - _unusable_bytes(), 0) if offload.device.type == "cuda" else room
         kinds = offload.sampled(offload.layers[0])
         count = min(int(room // sum(x[0].nbytes for x in kinds.values())), self._uses_LE.numel())
         try:
@@ -124,3 +124,9 @@ class ExpertCache:
                 torch.where(slots_E < 0, on_host.data_ptr() + size * experts_E, kept + size * slots_E)
             )
         return torch.stack(rows)
+
+
+def _unusable_bytes() -> float:
+    """Of a GPU's free memory. The gaps between torch's tensors are too small for a store."""
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved() - torch.cuda.memory_allocated() + LEFT_TO_CUDA
