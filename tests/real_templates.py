@@ -233,12 +233,12 @@ def judge_all(scratch):
 def page(verdicts):
     causes = list(dict.fromkeys(cause for row in verdicts.values() for _, cause in row.values() if cause))
     counts = Counter(verdict for row in verdicts.values() for verdict, _ in row.values())
-    rows = [
-        [f"**{name}**" if SUPPORTED.match(name) else name]
-        + [f"refused ({causes.index(cause) + 1})" if cause else verdict for verdict, cause in row.values()]
-        for name, row in verdicts.items()
-    ]
-    table = [["template", *CHATS], ["---"] * (1 + len(CHATS)), *rows]
+    alike = {}
+    for name, row in verdicts.items():
+        cells = (f"refused ({causes.index(cause) + 1})" if cause else said for said, cause in row.values())
+        alike.setdefault(tuple(cells), []).append(f"**{name}**" if SUPPORTED.match(name) else name)
+    rows = [[", ".join(names), *cells] for cells, names in alike.items()]
+    table = [["templates", *CHATS], ["---"] * (1 + len(CHATS)), *rows]
     lines = [
         "<!-- Edits here are lost. `python tests/real_templates.py` writes this page. -->",
         "",

@@ -10,9 +10,8 @@ from nibble.cli import app
 
 class Command(NamedTuple):
     name: str
-    usage: str
-    paragraphs: list[str]
-    parameters: list[tuple[str, str]]
+    summary: str
+    parameters: list[str]
 
 
 def described() -> list[Command]:
@@ -24,14 +23,12 @@ def _under(command: Any, name: str) -> Iterator[Command]:
         for word in command.list_commands(None):
             yield from _under(command.commands[word], f"{name} {word}")
         return
-    context = command.context_class(command, info_name=name)
-    records = filter(None, (parameter.get_help_record(context) for parameter in command.params))
-    yield Command(
-        name,
-        " ".join([name, *command.collect_usage_pieces(context)]),
-        [_as_text(paragraph) for paragraph in command.help.split("\n\n")],
-        [(spelling.replace("|", r"\|"), _as_text(meaning)) for spelling, meaning in records],
-    )
+    parameters = [
+        each.opts[0] if each.param_type_name == "option" else each.name.upper()
+        for each in command.params
+        if not getattr(each, "hidden", False)
+    ]
+    yield Command(name, _as_text(command.help.partition("\n\n")[0]), parameters or ["ARGS"])
 
 
 def _as_text(help_text: str) -> str:
