@@ -45,7 +45,7 @@ def links(page):
 
 def test_the_generated_pages_are_what_make_docs_writes(tmp_path):
     subprocess.run([sys.executable, ROOT / "docs/make", tmp_path], check=True)
-    made = {str(page.relative_to(tmp_path)): page.read_bytes() for page in tmp_path.rglob("*.md")}
+    made = {str(page.relative_to(tmp_path)): page.read_bytes() for page in tmp_path.rglob("*.*")}
     assert "measurements.md" in made
     assert all(b"Edits here are lost" in text.splitlines()[0] for text in made.values())
     assert [name for name, text in made.items() if (ROOT / "docs" / name).read_bytes() != text] == []

@@ -1,10 +1,13 @@
 """The manual's commands exist, and the first guides run as they are written, on a tiny model."""
 
+import json
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
+from serving import serve_command
 from test_docs import PAGES, ROOT
 from typer.main import get_command
 
@@ -44,10 +47,22 @@ def without_figures(line):
     return re.sub(r"[\d.]*\d", "0", line).split()
 
 
+def run_readme(glm, nibble):
+    _, (_, script), example, (_, request) = blocks(ROOT / "README.md")
+    exec(script, {})
+    *trainings, (_, *served) = commands("sh", example[1].replace(MODEL, str(glm)))
+    for words in trainings:
+        nibble(*words)
+    with serve_command(*served) as (_, url):
+        answer = subprocess.check_output(request.replace("http://127.0.0.1:8000", url), shell=True)
+    assert json.loads(answer)["usage"]["completion_tokens"] > 0
+
+
 @pytest.mark.slow
-def test_the_guides_from_fine_tuning_to_serving_run_and_end_as_they_show(glm, nibble, tmp_path, monkeypatch):
+def test_the_readme_and_the_guides_run_in_one_folder_and_end_as_they_show(glm, nibble, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # Or PEFT asks the Hub about a local folder.
+    run_readme(glm, nibble)
     compared = 0
     for name in (
         "guide/fine-tune",

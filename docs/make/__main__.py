@@ -12,6 +12,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 HERE = Path(__file__).parent
 PAGES = {
     "measurements.md": measurements.READERS,
+    "speed.svg": measurements.READERS,
     "reference/checkpoint-table.md": {"rows": checkpoints.described()},
     "reference/commands.md": {"commands": commands.described()},
     "reference/settings.md": {"settings": settings.described()},
