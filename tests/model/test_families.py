@@ -49,7 +49,7 @@ ON_RANKS = [
 
 
 def test_every_family_is_tested():
-    assert set(supported()) == {*FAMILIES, "glm_moe_dsa", "glm5_next_text", "qwen4_moe"}
+    assert set(supported()) == {*FAMILIES, "glm_moe_dsa", "qwen4_moe"}
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def test_a_server_is_given_only_the_loras_that_it_would_apply_as_trained(tiny, t
     assert stack in load_file(tmp_path / "served" / WEIGHTS)
     with pytest.raises(Refusal, match=r"layers\.1\.self_attn\.k_proj gives values too.*--merge"):
         export_adapter(tiny("gemma4"), tmp_path / "keys", tmp_path / "other", "vllm")
-    with pytest.raises(Refusal, match="no LoRA for Gemma 4"):
+    with pytest.raises(Refusal, match="no LoRA for gemma4"):
         export_adapter(tiny("gemma4"), tmp_path / "mlp", tmp_path / "other", "sglang")
 
 

@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from nibble import migration
+from nibble.checkpoint.conventions import Conventions
 from nibble.checkpoint.expert_factors import (
     Factors,
     as_interleaved,
@@ -26,7 +27,6 @@ from nibble.checkpoint.peft_factors import follow_config, fused_parameters
 from nibble.checkpoint.spelling import BACKBONE, Spelling
 from nibble.checkpoint.tables import split_copies
 from nibble.checkpoint.tensor_file import EACH, Stored, read_header, read_stack, require_finite, write_file
-from nibble.checkpoint.terse import COMPRESSORS
 from nibble.errors import Refusal
 from nibble.system.files import atomic_path, write_json
 from nibble.system.text import parse_json
@@ -78,7 +78,7 @@ class Adapter:
     """Whether PEFT stored gate and up as one, and they were taken for its halves. Only the base can tell."""
 
     def on_base(self, spelling: Spelling) -> "Adapter":
-        if not (self.is_halved and spelling.interleaved):
+        if not (self.is_halved and spelling.conventions.interleaved):
             return self
         return replace(self, factors=as_interleaved(self.factors), is_halved=False)
 
@@ -135,17 +135,19 @@ def save_adapter(
     metadata = {"base_fingerprint": adapter.base_fingerprint} if adapter.base_fingerprint else {}
     if adapter.template is not None:
         metadata["template"] = json.dumps(adapter.template, sort_keys=True)
-    spelling = replace(adapter.spelling, is_terse=False)
+    spelling, family = adapter.spelling, adapter.spelling.conventions
     may_fuse = consumer == "peft" or (consumer == "vllm" and spelling.is_fused_in_vllm)
     # PEFT brings a wrapped text model's keys to transformers' names, but not its head's.
-    spelled = {m: m if (m, consumer) == (LM_HEAD, "peft") else spelling.stored(m) for m in adapter.factors}
+    spelled = {
+        m: m if (m, consumer) == (LM_HEAD, "peft") else spelling.in_adapter(m) for m in adapter.factors
+    }
     adapter = replace(adapter, factors={spelled[m]: pair for m, pair in adapter.factors.items()})
     if adapter.shared_outer:
         factors, config = adapter.factors, _peft_config(adapter)
-    elif may_fuse and (fused := projections_to_fuse(adapter.factors, spelling.fused)):
-        factors, config = fuse(adapter.factors, spelling.interleaved), _fused_peft_config(adapter)
+    elif may_fuse and (fused := projections_to_fuse(adapter.factors, family.fused)):
+        factors, config = fuse(adapter.factors, family.interleaved), _fused_peft_config(adapter)
         metadata["fused_projections"] = " ".join(fused)
-        if spelling.interleaved:
+        if family.interleaved:
             metadata["gate_up"] = "interleaved"
     else:
         factors = {_numbered(m) if a.ndim == 3 else m: (a, b) for m, (a, b) in adapter.factors.items()}
@@ -200,7 +202,7 @@ def load_adapter(folder: str | Path) -> Adapter:
         str(config.values.get("base_model_name_or_path") or ""),
         metadata.get("base_fingerprint"),
     )
-    spelling = replace(Spelling.of(factors), fused=bool(fused), interleaved=interleaved)
+    spelling = Spelling.of(factors, Conventions(fused=bool(fused), interleaved=interleaved))
     factors, template = {spelling.own(m): pair for m, pair in factors.items()}, _template(metadata, file)
     adapter = Adapter(rank, alpha, base, factors, fingerprint, config.is_selective, template, spelling)
     adapter.copies = {spelling.own(module): stored for module, stored in copies.items()}
@@ -346,8 +348,8 @@ def _peft_config(adapter: Adapter) -> dict[str, Any]:
     if adapter.spelling.is_wrapped:
         has_head = LM_HEAD in adapter.factors
         selection["exclude_modules"] = BESIDE_TEXT_MODEL_AND_HEAD if has_head else BESIDE_TEXT_MODEL
-    elif adapter.spelling.is_terse:
-        selection["exclude_modules"] = COMPRESSORS
+    elif excluded := adapter.spelling.conventions.peft_excludes:
+        selection["exclude_modules"] = excluded
     # Beside a list of layers, PEFT finds what lies outside them only by its whole name.
     whole = {m for m in adapter.factors if layer_of(m) is None and "layers_to_transform" in selection}
     return {

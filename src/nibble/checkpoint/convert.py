@@ -53,7 +53,7 @@ def choose_packed(source: Checkpoint, pack: Pack | None) -> set[str]:
     linear = [
         name for name in source.names if is_linear(name, source.shape(name)) and _in_trunk(source, name)
     ]
-    if source.config.get("model_type") in ("gpt2", "openai-gpt"):
+    if source.spelling.conventions.transposed == "layers":
         raise Refusal(
             f"{source.folder} stores its layers transposed, as Conv1D, which no NVFP4 layout covers"
         )

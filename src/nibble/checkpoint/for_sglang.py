@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from nibble.checkpoint.adapter import Adapter
+from nibble.checkpoint.conventions import conventions_of
 from nibble.checkpoint.expert_factors import PROJECTIONS, with_every_projection
 from nibble.checkpoint.folder import CONFIG, read_json, text_config_of
-from nibble.checkpoint.interleaved import is_interleaved
 from nibble.checkpoint.layouts import COMPRESSED_TENSORS, MODELOPT, MXFP4, read_declaration
 from nibble.checkpoint.names import is_routed
 from nibble.checkpoint.spelling import TRUNKS
@@ -19,8 +19,6 @@ from nibble.errors import Refusal
 
 VERSION = "1.0.1"
 """The one that environments/sglang locks, and that the tests run."""
-IMPLIED = {"glm_moe_dsa": {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}}
-"""Keys of config.json that SGLang needs. A release has them, but transformers does not write them."""
 TOGETHER = (
     ("q_proj", "k_proj", "v_proj"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
@@ -38,25 +36,13 @@ _KNOWN = {
 
 def require_targets(modules: Collection[str], config: dict[str, Any]) -> None:
     """Refuses modules of this model that SGLang cannot adapt."""
-    text = text_config_of(config)
-    known = set(_KNOWN)
+    text, only = text_config_of(config), conventions_of(config).sglang_targets
+    if not (known := set(_KNOWN if only is None else only)):
+        raise Refusal(
+            f"SGLang {VERSION} has no LoRA for {config['model_type']}; export with --merge or --for vllm"
+        )
     if text.get("kv_lora_rank") and not text.get("q_lora_rank"):  # It adapts these only once they are fused.
         known -= {"q_proj", "kv_a_proj_with_mqa"}
-    # It knows the shapes of delta nets and of gated attention only beside Qwen3.5's vision tower.
-    if config.get("model_type") in ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"):
-        known = {"o_proj", "lm_head", "embed_tokens", *PROJECTIONS}
-    if str(config.get("model_type")).startswith("qwen4"):
-        known = {"o_proj", *PROJECTIONS}
-    if text.get("hc_mult"):  # It fuses these families' attention in ways that nibble does not write.
-        known = set(PROJECTIONS)
-    if text.get("mlp_hidden_act") == "relu2":  # It takes MLPs with no gate under other names.
-        known = {"q_proj", "k_proj", "v_proj", "o_proj"}
-    if str(text.get("model_type")).startswith(
-        "gemma"
-    ):  # It would pass over their scaled embedding in silence.
-        known -= {"lm_head", "embed_tokens"}
-    if str(text.get("model_type")).startswith("gemma4"):  # It takes every layer for one size.
-        raise Refusal(f"SGLang {VERSION} has no LoRA for Gemma 4; export with --merge or --for vllm")
     if unknown := sorted(_leaves(modules) - known):
         raise Refusal(
             f"SGLang {VERSION} has no LoRA for {', '.join(unknown)} in {config.get('model_type')}; "
@@ -95,19 +81,17 @@ def wraps_experts(targets: Collection[str]) -> bool:
 def obstacle(model: Path, expert_lora: bool) -> str | None:
     """Why SGLang cannot serve this base, if it cannot."""
     config = read_json(model / CONFIG)
-    stated, text = read_declaration(model, config), text_config_of(config)
+    stated, text, family = read_declaration(model, config), text_config_of(config), conventions_of(config)
     remedy = "make the base with `nibble quantize --format modelopt --pack experts`"
-    if is_interleaved(config) and stated.method and (expert_lora or stated.method != MXFP4.name):
+    if family.interleaved and stated.method and (expert_lora or stated.method != MXFP4.name):
         lack = "no LoRA for quantized experts" if stated.method == MXFP4.name else "only MXFP4 and bf16"
         return f"SGLang has {lack} in {config['model_type']}, as in {model}; dequantize it"
     if expert_lora and stated.method == COMPRESSED_TENSORS.name and stated.fp4:
         return f"SGLang has no LoRA for NVFP4 experts in compressed-tensors, as in {model}; {remedy}"
     if expert_lora and stated.method == MODELOPT.name and stated.fp8 and not stated.fp4:
         return f"SGLang has no LoRA for FP8 experts from ModelOpt, as in {model}; {remedy}"
-    if expert_lora and stated.method == MODELOPT.name and config.get("model_type") == "mixtral":
-        return (
-            f"SGLang ignores a LoRA on Mixtral's experts once they are packed, as in {model}; dequantize it"
-        )
+    if expert_lora and stated.method == MODELOPT.name and not family.sglang_packed_experts:
+        return f"SGLang ignores a LoRA on this family's packed experts, as in {model}; dequantize it"
     # With no weights at hand the trunk's name is unknown. A config lists what is packed, or else what is not.
     packed = [stated.packs(f"{trunk}.layers.0.self_attn.kv_b_proj") for trunk in TRUNKS]
     if text is config:
@@ -134,7 +118,7 @@ def base_flags(
         flags += ["--moe-runner-backend", "lora_marlin"]
     elif has_experts and stated.fp4:
         flags += ["--moe-runner-backend", "marlin"]
-    implied = IMPLIED.get(config.get("model_type", ""), {})
+    implied = conventions_of(config).sglang_config
     if changes := {key: value for key, value in implied.items() if key not in config} | dict(overrides or {}):
         flags += ["--json-model-override-args", json.dumps(changes)]
     return flags

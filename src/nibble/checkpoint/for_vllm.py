@@ -9,25 +9,24 @@ from nibble.errors import Refusal
 VERSION = "0.36.0"
 RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 """The values of `--max-lora-rank`."""
-WITH_TABLES = ("llama", "granite", "granitemoe", "mixtral", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe")
-"""The families whose embedding and head it can adapt."""
 MOST_TOKENS = 258_048
 """In the vocabulary of an adapted head. Given either table, it prepares both."""
 
 
 def require_targets(adapter: Adapter, model: Checkpoint) -> None:
     """vLLM's routers and indexers are fused in ways of their own."""
-    modules, family = adapter.factors.keys(), model.config.get("model_type")
+    modules, family = adapter.factors.keys(), model.spelling.conventions
+    name, is_alone = model.config.get("model_type"), not model.spelling.is_wrapped
     if others := sorted(m for m in modules - TABLES if "_proj" not in m or ".indexer." in m):
         raise Refusal(f"nibble cannot give vLLM a LoRA on {others[0]}; export with --merge")
     if keys := sorted(m for m in modules if m.endswith(".k_proj") and f"{m[:-6]}v_proj.weight" not in model):
         raise Refusal(f"{keys[0]} gives values too, which vLLM would leave unadapted; export with --merge")
-    if family == "gemma4_text" and not model.spelling.is_wrapped and any(map(is_routed, modules)):
-        raise Refusal("nibble gives vLLM Gemma 4's experts only beside its tower; export with --merge")
+    if family.vllm_experts == "only beside a tower" and is_alone and any(map(is_routed, modules)):
+        raise Refusal(f"nibble gives vLLM the experts of {name} only beside its tower; export with --merge")
     if (tables := sorted(modules & TABLES)) and (
-        family not in WITH_TABLES or model.shape(f"{EMBED_TOKENS}.weight")[0] > MOST_TOKENS
+        not family.vllm_tables or model.shape(f"{EMBED_TOKENS}.weight")[0] > MOST_TOKENS
     ):
-        raise Refusal(f"vLLM {VERSION} has no LoRA for {tables[0]} in this {family}; export with --merge")
+        raise Refusal(f"vLLM {VERSION} has no LoRA for {tables[0]} in this {name}; export with --merge")
 
 
 def max_rank(adapter: Adapter) -> int:
@@ -40,7 +39,7 @@ def max_rank(adapter: Adapter) -> int:
 
 
 def obstacle(model: Checkpoint) -> str | None:
-    if model.spelling.interleaved and model.declaration.method not in (None, MXFP4.name):
+    if model.spelling.conventions.interleaved and model.declaration.method not in (None, MXFP4.name):
         return f"vLLM loads this family only in MXFP4 or bf16, and {model.folder} is neither; dequantize it"
     if not (names := misread(model)):
         return None

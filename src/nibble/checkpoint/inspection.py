@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import Any
 
 from nibble.checkpoint import for_vllm
-from nibble.checkpoint.interleaved import is_interleaved
 from nibble.checkpoint.layouts import LAYOUTS
 from nibble.checkpoint.names import EXPERT, fused_with, is_linear, is_routed, module_of
 from nibble.checkpoint.reader import Checkpoint
@@ -77,7 +76,7 @@ def server_traps(checkpoint: Checkpoint) -> Iterator[str]:
             if name == group[0] and len(group) > 1 and len({_tensor_scale(checkpoint, n) for n in group}) > 1:
                 trap = "its tensor scale differs from those it is fused with; SGLang's Marlin kernels use one"
                 found[trap].append(name)
-    if is_interleaved(checkpoint.config) and (experts := list(filter(is_routed, packed))):
+    if checkpoint.spelling.conventions.interleaved and (experts := list(filter(is_routed, packed))):
         found["vLLM and SGLang load this family's experts only in MXFP4 or bf16"] = experts
     if misread := for_vllm.misread(checkpoint):
         found["vLLM takes this layer for unpacked; `nibble quantize` makes a copy that it reads"] = misread

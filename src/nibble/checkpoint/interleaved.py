@@ -11,14 +11,11 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from nibble.checkpoint.tensor_file import Stored, misshapen
 from nibble.errors import Refusal
-
-FAMILIES = ("gpt_oss",)
 
 _ROLES = {
     **{"": "weight", "_blocks": "weight", "_scales": "weight_scale", "_bias": "bias"},
@@ -26,11 +23,6 @@ _ROLES = {
 }
 _STACK = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(.*)")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.(weight|bias)")
-
-
-def is_interleaved(config: Mapping[str, Any]) -> bool:
-    """The shapes cannot show it, since the sizes may be equal."""
-    return config.get("model_type") in FAMILIES
 
 
 def one_by_one(tensors: Mapping[str, Stored]) -> dict[str, Stored]:

@@ -28,7 +28,7 @@ FUSED = (
 _NEVER_PACKED = re.compile(
     r"""(^|\.)(
         \w*embed\w* | wte | wpe | shared | relative_attention_bias  # tables that are looked up
-        | lm_head | gate | router | shared_expert_gate | indexer | compressor | wo_a
+        | (lm_)?head | gate | router | shared_expert_gate | indexer | compressor | wo_a
         | ple | \w*hyper_connection\w* | per_layer_model_projection
     )\.""",
     re.VERBOSE,

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from nibble.checkpoint.names import layer_of
-from nibble.checkpoint.terse import COMPRESSORS
 from nibble.errors import Refusal
 
 FOLLOWED = {
@@ -37,6 +36,8 @@ BESIDE_TEXT_MODEL = r"(?!.*\b(language|text)_model\.).*"
 """As `exclude_modules`, it keeps PEFT out of a vision tower. If the text model was loaded by itself, under
 other names, PEFT then stops. Otherwise it would find no key, and go on with an adapter of zeros."""
 BESIDE_TEXT_MODEL_AND_HEAD = rf"(?!lm_head$){BESIDE_TEXT_MODEL}"
+COMPRESSORS = r".*\.compressor\..*"
+"""Likewise for what pools keys. transformers calls its matrices `gate_proj`, `kv_proj` and `q_b_proj` too."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nibble.checkpoint.conventions import conventions_of
 from nibble.checkpoint.folder import CONFIG, locate, read_headers, read_json, text_config_of
 from nibble.checkpoint.layouts import Declaration, read_declaration
 from nibble.checkpoint.mxfp4 import Mxfp4Reader
@@ -54,7 +55,7 @@ class Checkpoint:
 
     @cached_property
     def spelling(self) -> Spelling:
-        return Spelling.of([weight.name for weight in self.weights.values()], self.config)
+        return Spelling.of([weight.name for weight in self.weights.values()], conventions_of(self.config))
 
     def is_beside_text_model(self, name: str) -> bool:
         """Whether it belongs to a vision tower, or to anything else beside a wrapped text model."""

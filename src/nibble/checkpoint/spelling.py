@@ -5,12 +5,10 @@ Files keep their own spelling, and an adapter takes that of its base, which is t
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
-from nibble.checkpoint import terse
-from nibble.checkpoint.interleaved import is_interleaved
+from nibble.checkpoint.conventions import Conventions
 
 BACKBONE = "backbone"
 """The trunk of Mamba's descendants, which has other names for the embedding and the last norm too."""
@@ -23,19 +21,7 @@ _IN_BACKBONE = {"model.embeddings": "model.embed_tokens", "model.norm_f": "model
 _NUMBERED = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _NUMBERED_EXPERT = re.compile(r"\.block_sparse_moe\.experts\.(?:\d+\.)?(w[123])(?=\.|$)")
 _NAMED_EXPERT = re.compile(r"\.mlp\.experts\.(\d+\.)?(gate_proj|up_proj|down_proj)(?=\.|$)")
-_AS_VLLM_NAMED_GEMMAS = re.compile(r"(layers\.\d+)\.moe\.experts\.(?=\d)")
-NEVER_GATHERED = ("qwen3_5_moe", "qwen3_5_moe_text", "gemma4", "gemma4_text")
-"""PEFT does not gather a key for each expert into these families' stacked parameters."""
-APART_IN_VLLM = (
-    "qwen4_exp",
-    "qwen4_exp_text",
-    "qwen4_moe",
-    "qwen4_moe_text",
-    "glm5_next",
-    "glm5_next_text",
-    "deepseek_v4",
-)
-"""Nor into these, for which vLLM takes a key for each expert all the same."""
+_USUAL = Conventions()
 
 
 @dataclass(frozen=True)
@@ -44,16 +30,10 @@ class Spelling:
     """What stands before `layers`. It is longer beside a vision tower."""
     numbered: bool = False
     """As in Mixtral: the mixture is `block_sparse_moe`, and an expert has `w1`, `w3` and `w2`."""
-    fused: bool = False
-    """Whether PEFT reaches the experts only as stacks, although their name does not say so."""
-    interleaved: bool = False
-    """Whether gate's and up's rows alternate in such a stack."""
-    apart_in_vllm: bool = False
-    is_terse: bool = False
-    """See `terse`. Adapters are not: PEFT finds those modules only by transformers' names."""
+    conventions: Conventions = _USUAL
 
     @staticmethod
-    def of(names: Collection[str], config: Mapping[str, Any] | None = None) -> "Spelling":
+    def of(names: Collection[str], conventions: Conventions = _USUAL) -> "Spelling":
         """Of several trunks, the shortest is the text model."""
         trunks = {match[1] for name in names if (match := _TRUNK.match(name))}
         return Spelling(
@@ -61,11 +41,7 @@ class Spelling:
                 sorted(trunks), key=len, default="language_model.model" if _WRAPPED_HEAD in names else "model"
             ),
             any(map(_NUMBERED_EXPERT.search, names)),
-            (config or {}).get("model_type") in NEVER_GATHERED + APART_IN_VLLM
-            or is_interleaved(config or {}),
-            is_interleaved(config or {}),
-            apart_in_vllm=(config or {}).get("model_type") in APART_IN_VLLM,
-            is_terse=(config or {}).get("model_type") == "deepseek_v4" or any(map(terse.SIGN.search, names)),
+            conventions,
         )
 
     @property
@@ -74,12 +50,12 @@ class Spelling:
 
     @property
     def is_fused_in_vllm(self) -> bool:
-        """vLLM takes fused experts only for gpt-oss and Qwen3.5 beside its tower, and there no others."""
-        return not self.apart_in_vllm and (self.interleaved or (self.fused and self.is_wrapped))
+        form = self.conventions.vllm_experts
+        return form == "fused" or (form != "apart" and self.is_wrapped)
 
     def own(self, stored: str) -> str:
         """nibble's name for a tensor or a module."""
-        name = terse.own(stored) if self.is_terse else stored
+        name = self.conventions.own(stored)
         if self.trunk == BACKBONE and name.startswith(f"{BACKBONE}."):
             module = (name := "model" + name.removeprefix(BACKBONE)).removesuffix(".weight")
             name = _IN_BACKBONE.get(module, module) + name.removeprefix(module)
@@ -90,7 +66,6 @@ class Spelling:
                 name = "model" + name.removeprefix(self.trunk)
             elif name.startswith(_WRAPPED_HEAD):
                 name = name.removeprefix("language_model.")
-        name = _AS_VLLM_NAMED_GEMMAS.sub(r"\1.experts.", name)
         if self.numbered:
             name = _NUMBERED_EXPERT.sub(lambda found: found[0][:-2] + _NUMBERED[found[1]], name)
             name = name.replace(".block_sparse_moe.", ".mlp.")
@@ -98,8 +73,9 @@ class Spelling:
 
     def stored(self, module: str) -> str:
         """The inverse of `own`, for the modules that can have a LoRA."""
-        if self.is_terse:
-            return terse.stored(module)
+        return self.conventions.stored(self.in_adapter(module))
+
+    def in_adapter(self, module: str) -> str:
         if self.trunk == BACKBONE and module == "model.embed_tokens":
             return f"{BACKBONE}.embeddings"
         if module.startswith(("model.layers.", "model.embed_tokens")):

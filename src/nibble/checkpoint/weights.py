@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from nibble.checkpoint import interleaved
+from nibble.checkpoint.conventions import conventions_of
 from nibble.checkpoint.folder import text_config_of
 from nibble.checkpoint.layouts import COMPRESSED_TENSORS, MODELOPT, MXFP4, Layout
 from nibble.checkpoint.names import EXPERT, SHARD, natural_order
@@ -33,8 +34,6 @@ _STACK_ROLE = re.compile(
 _STACK = re.compile(r"(.*)\.(?:experts\.(gate_up|gate|up|down)_proj|(input|output)_linear)")
 _STACK_HOLDS = {"gate_up": ("gate", "up"), "input": ("gate", "up"), "output": ("down",)}
 _MXFP4_TYPES = {(torch.uint8, torch.uint8), *((t, torch.float8_e8m0fnu) for t in (torch.uint8, torch.int8))}
-_GRANITES = {"input": "input_linear.weight", "output": "output_linear.weight"}
-_GEMMAS = {"input": "experts.gate_up_proj", "output": "experts.down_proj"}
 _FOREIGN = {
     "qweight": "AWQ or GPTQ",
     "qzeros": "AWQ or GPTQ",
@@ -42,8 +41,8 @@ _FOREIGN = {
     "weight_g_idx": "GPTQ",
     "weight_zero_point": "an integer format",
     "absmax": "bitsandbytes",
-    "gate_up_proj_blocks": "gpt-oss's stacks",
-    "down_proj_blocks": "gpt-oss's stacks",
+    "gate_up_proj_blocks": "interleaved stacks of MXFP4",
+    "down_proj_blocks": "interleaved stacks of MXFP4",
 }
 
 
@@ -86,8 +85,8 @@ def gather(
     """Weights by nibble's name, in the model's order. Refuses missing and misshapen scales."""
     weights: dict[str, Weight] = {}
     modules: dict[str, dict[str, Stored]] = {}
-    is_interleaved = interleaved.is_interleaved(config)
-    for name, stored in (interleaved.one_by_one(tensors) if is_interleaved else tensors).items():
+    family, text = conventions_of(config), text_config_of(config)
+    for name, stored in (interleaved.one_by_one(tensors) if family.interleaved else tensors).items():
         if kind := _FOREIGN.get(name.rpartition(".")[2]):
             raise Refusal(f"{name} in {stored.file} belongs to {kind}, not NVFP4")
         if match := _ROLE.fullmatch(name):
@@ -106,7 +105,9 @@ def gather(
     for module, roles in _with_shared_scales(modules).items():
         whole = _assemble(module, roles)
         stacked = len(whole.shape) == 3 and _STACK.fullmatch(module)
-        for name, weight in _unstack(whole, stacked, config) if stacked else [(f"{module}.weight", whole)]:
+        if stacked and (family.transposed or family.interleaved):
+            raise misshapen(whole.values, "experts stacked as [experts, out, in]")
+        for name, weight in _unstack(whole, stacked, text) if stacked else [(f"{module}.weight", whole)]:
             if name in weights:
                 raise Refusal(
                     f"{name} is stored twice: as {weights[name].values.name} and {weight.values.name}"
@@ -116,15 +117,10 @@ def gather(
                 # transformers loads experts fused or one by one, but not as separate stacks.
                 weight = replace(weight, origin=Place(name, weight.shape))
             weights[name] = weight
-    if isinstance(experts := config.get("num_local_experts"), int):
-        if is_interleaved:
-            weights = _if_whole(_in_interleaved_stacks(weights, experts)) or weights
-        elif config.get("model_type") == "granitemoe":
-            weights = _if_whole(_in_stacks(weights, experts, _GRANITES)) or weights
-    text = text_config_of(config)
-    if text.get("model_type") == "gemma4_text" and isinstance(experts := text.get("num_experts"), int):
-        weights = _if_whole(_in_stacks(weights, experts, _GEMMAS)) or weights
-    spelling, renamed = Spelling.of(weights), dict[str, Weight]()
+    experts = text.get("num_local_experts") or text.get("num_experts")
+    if isinstance(experts, int) and (family.interleaved or family.stacks):
+        weights = _in_stacks(weights, experts, family.stacks)
+    spelling, renamed = Spelling.of(weights, family), dict[str, Weight]()
     for name, weight in weights.items():
         if (other := renamed.setdefault(spelling.own(name), replace(weight, name=name))).name != name:
             raise Refusal(f"{spelling.own(name)} is stored twice: as {other.name} and {name}")
@@ -206,16 +202,13 @@ def _role_of_exponents(values: Stored, roles: dict[str, Stored]) -> str | None:
     return role if fits and (values.dtype, roles[role].dtype) in _MXFP4_TYPES else None
 
 
-def _unstack(stack: Weight, match: re.Match[str], config: dict[str, Any]) -> Iterator[tuple[str, Weight]]:
+def _unstack(stack: Weight, match: re.Match[str], text: dict[str, Any]) -> Iterator[tuple[str, Weight]]:
     """Splits [experts, out, in]. A fused gate and up holds each expert's gate rows, then its up rows."""
     kind = match[2] or match[3]
     projections = _STACK_HOLDS.get(kind, (kind,))
     experts, rows, columns = stack.shape
     hidden = rows if projections == ("down",) else columns
-    text_config = text_config_of(config)
-    # It stores [experts, in, out], which the shape cannot show when the sizes happen to be equal.
-    transposed = str(config.get("model_type")).startswith(("llama4", *interleaved.FAMILIES))
-    if transposed or rows % len(projections) or hidden != text_config.get("hidden_size", hidden):
+    if rows % len(projections) or hidden != text.get("hidden_size", hidden):
         raise misshapen(stack.values, "experts stacked as [experts, out, in]")
     parts = experts * len(projections)
 
@@ -252,40 +245,22 @@ def _unstack(stack: Weight, match: re.Match[str], config: dict[str, Any]) -> Ite
         )
 
 
-def _in_interleaved_stacks(weights: dict[str, Weight], experts: int) -> dict[str, Weight]:
-    places = {name: interleaved.place_of(name, weight.shape, experts) for name, weight in weights.items()}
-    return {
-        name: replace(weight, origin=Place(*place, True)) if (place := places[name]) else weight
-        for name, weight in weights.items()
-    }
-
-
-def _in_stacks(weights: dict[str, Weight], experts: int, names: dict[str, str]) -> dict[str, Weight]:
-    """Quantized, these experts lie one by one, as servers load them. transformers needs its stacks."""
+def _in_stacks(weights: dict[str, Weight], experts: int, names: tuple[str, str] | None) -> dict[str, Weight]:
+    """Servers load quantized experts one by one. transformers needs stacks: these, or interleaved ones."""
     found = dict(weights)
     for name, weight in weights.items():
-        match = EXPERT.fullmatch(name)
-        if match and weight.block_scales and weight.origin.parts == 1:
-            kind, projection = (
-                "output" if match["projection"] == "down_proj" else "input",
-                match["projection"],
-            )
-            each, (rows, columns) = len(_STACK_HOLDS[kind]), weight.shape[-2:]
-            stack = f"{match['experts'].removesuffix('.experts').removesuffix('.moe')}.{names[kind]}"
-            part = each * int(match["number"]) + (projection == "up_proj")
-            found[name] = replace(
-                weight, origin=Place(stack, (experts, each * rows, columns), part, each * experts)
-            )
-    return found
-
-
-def _if_whole(found: dict[str, Weight]) -> dict[str, Weight] | None:
-    """A stack with a part missing would be written with zeros there."""
+        if not names and (place := interleaved.place_of(name, weight.shape, experts)):
+            found[name] = replace(weight, origin=Place(*place, True))
+        elif names and (match := EXPERT.fullmatch(name)) and weight.block_scales and weight.origin.parts == 1:
+            is_down, (rows, columns) = match["projection"] == "down_proj", weight.shape[-2:]
+            stack = f"{match['experts'].removesuffix('.experts').removesuffix('.moe')}.{names[is_down]}"
+            each = 1 if is_down else 2
+            part = each * int(match["number"]) + (match["projection"] == "up_proj")
+            origin = Place(stack, (experts, each * rows, columns), part, each * experts)
+            found[name] = replace(weight, origin=origin)
     counts = Counter(weight.origin[:2] for weight in found.values())
-    is_whole = all(
-        weight.origin.part < weight.origin.parts == counts[weight.origin[:2]] for weight in found.values()
-    )
-    return found if is_whole else None
+    is_whole = all(w.origin.part < w.origin.parts == counts[w.origin[:2]] for w in found.values())
+    return found if is_whole else weights  # A stack with a part missing would be written with zeros there.
 
 
 def _check_scales(weight: Weight, fp8_block: tuple[int, int]) -> None:

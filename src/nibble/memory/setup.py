@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 import torch
 
 from nibble.checkpoint import Checkpoint, locate, packs
+from nibble.checkpoint.conventions import conventions_of
 from nibble.checkpoint.folder import CONFIG, read_json
 from nibble.checkpoint.layouts import LAYOUTS, read_declaration
 from nibble.checkpoint.names import is_routed
@@ -198,7 +199,7 @@ def _packed_in(folder: Path, config: dict[str, Any], architecture: Architecture)
         stored = Checkpoint.open(folder)
         return frozenset(entry for entry, name in names.items() if name in stored and stored.is_packed(name))
     except Refusal:
-        spelled = Spelling.of(declaration.unpacked + declaration.targets, config).stored
+        spelled = Spelling.of(declaration.unpacked + declaration.targets, conventions_of(config)).stored
         return frozenset(
             entry
             for entry, name in names.items()

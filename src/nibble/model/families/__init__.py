@@ -1,4 +1,7 @@
-"""One module for each `model_type`, named after it, whose `architecture` reads that family's config.json."""
+"""One module for each `model_type`, named after it, whose `architecture` reads that family's config.json.
+
+Where its files, PEFT or a server depart from the usual, the module has `CONVENTIONS` too.
+"""
 
 import dataclasses
 import difflib
@@ -7,10 +10,16 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
+from nibble.checkpoint.conventions import Conventions
 from nibble.errors import Refusal
 from nibble.model.architecture import Architecture
 
 MOST_LAYERS = 10_000
+_UNSUPPORTED = {
+    **dict.fromkeys(("llama4", "llama4_text"), Conventions(transposed="stacks")),
+    **dict.fromkeys(("gpt2", "openai-gpt"), Conventions(transposed="layers")),
+}
+"""`inspect` and `quantize` take any model, and would misread these."""
 
 
 def supported() -> list[str]:
@@ -25,6 +34,15 @@ def text_model(config: Mapping[str, Any]) -> Mapping[str, Any]:
     ties = [each["tie_word_embeddings"] for each in (config, inner) if "tie_word_embeddings" in each]
     stated = {key: config[key] for key in ("model_type", "dtype", "torch_dtype") if key in config}
     return {**stated, **inner, **({"tie_word_embeddings": any(ties)} if ties else {})}
+
+
+def conventions(config: Mapping[str, Any]) -> Conventions:
+    outer = config.get("model_type")
+    if outer in supported():
+        return getattr(importlib.import_module(f"{__name__}.{outer}"), "CONVENTIONS", Conventions())
+    if (family := _family(text_model(config))) in supported():  # vLLM has the tables only of what it knows.
+        return dataclasses.replace(conventions({"model_type": family}), vllm_tables=False)
+    return _UNSUPPORTED.get(str(outer), Conventions())
 
 
 def cut(config: Mapping[str, Any], layers: int) -> dict[str, Any]:
@@ -42,9 +60,7 @@ def cut(config: Mapping[str, Any], layers: int) -> dict[str, Any]:
 def read_architecture(config: Mapping[str, Any]) -> Architecture:
     """Of the text model, if the config wraps one."""
     wrapper, config = config.get("model_type"), text_model(config)
-    if (family := config.get("model_type")) not in supported() and str(family).endswith("_text"):
-        family = bare if (bare := str(family).removesuffix("_text")) in supported() else family
-    if family not in supported():
+    if (family := _family(config)) not in supported():
         [nearest] = difflib.get_close_matches(str(family)[:100], supported(), n=1, cutoff=0)
         inside = f", the text model of {wrapper!r:.60}," if wrapper != family else ""
         raise Refusal(
@@ -66,6 +82,11 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
         raise Refusal(f"config.json lacks {error}") from None
     except (TypeError, ValueError, IndexError, AttributeError, ArithmeticError) as error:
         raise Refusal(f"config.json does not describe a {family} model: {error}") from None
+
+
+def _family(text: Mapping[str, Any]) -> Any:
+    bare = str(name := text.get("model_type")).removesuffix("_text")
+    return bare if name not in supported() and bare in supported() else name
 
 
 def _check_numbers(part: Any) -> None:

@@ -1,8 +1,12 @@
 """DeepSeek-V4: a window beside compressed keys, mHC, and first layers that route by the token alone."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
+from nibble.checkpoint.conventions import Conventions
+from nibble.checkpoint.expert_factors import PROJECTIONS
+from nibble.checkpoint.peft_config import COMPRESSORS
 from nibble.errors import Refusal
 from nibble.model.architecture import Architecture, Experts
 from nibble.model.config_keys import Config, by_layer, clamped_swiglu, decoder, read_rotary, require
@@ -12,6 +16,22 @@ from nibble.ops.rope.rotary import Rotary
 
 SLIDING, SPARSE, HEAVY = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
 BY_RATIO = {0: SLIDING, 4: SPARSE, 128: HEAVY}
+_ENDS = {"embed": "model.embed_tokens", "head": "lm_head", "norm": "model.norm"}
+_LAYER = re.compile(r"(?:model\.)?(layers\.\d+)\.(.*)")
+_IN_A_LAYER = {
+    "attn": "self_attn",
+    "ffn": "mlp",
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+}
+_IN_ATTENTION = {
+    "wq_a": "q_a_proj",
+    "wq_b": "q_b_proj",
+    "wkv": "kv_proj",
+    "wo_b": "o_b_proj",
+    "norm": "kv_norm",
+}
+_IN_AN_MLP = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
 def architecture(config: Config) -> Architecture:
@@ -98,3 +118,29 @@ def _experts(config: Config) -> Experts:
         by_token=by_token,
         vocabulary=config["vocab_size"],
     )
+
+
+def _own(stored: str) -> str:
+    """From the names of DeepSeek's inference code, which the release has: `layers.0.attn.wq_a.weight`.
+
+    transformers writes them too, but for a `model.` in front and a few that it does not turn back.
+    """
+    if not (match := _LAYER.fullmatch(stored)):
+        first, dot, rest = stored.partition(".")
+        name = _ENDS.get(first, f"model.{first}" if first.startswith("hc_head") else first) + dot + rest
+        return name.replace("model.hc_head.hc_", "model.hc_head_")
+    part, *words = match[2].split(".")
+    if part == "attn" and words:
+        words[0] = _IN_ATTENTION.get(words[0], words[0])
+    return ".".join(["model", match[1], _IN_A_LAYER.get(part, part), *(_IN_AN_MLP.get(w, w) for w in words)])
+
+
+def _stored(module: str) -> str:
+    if not (match := _LAYER.fullmatch(module)):
+        return {name: short for short, name in _ENDS.items()}.get(module, module)
+    shorter = {name: short for short, name in (_IN_A_LAYER | _IN_ATTENTION | _IN_AN_MLP).items()}
+    return ".".join([match[1], *(shorter.get(word, word) for word in match[2].split("."))])
+
+
+CONVENTIONS = Conventions(_own, _stored, fused=True, peft_excludes=COMPRESSORS, sglang_targets=PROJECTIONS)
+"""SGLang fuses its attention in ways that nibble does not write."""

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from nibble.checkpoint.conventions import Conventions
+from nibble.checkpoint.expert_factors import PROJECTIONS
 from nibble.model.architecture import Architecture
 from nibble.model.block import Block
 from nibble.model.config_keys import Config, by_layer, decoder, grouped_query_attention, require
@@ -24,6 +26,8 @@ DEFAULTS = {
     "tie_word_embeddings": True,
 }
 """transformers', which releases leave out."""
+CONVENTIONS = Conventions(sglang_targets=("q_proj", "k_proj", "v_proj", "o_proj", *PROJECTIONS))
+"""SGLang would pass over the scaled embedding in silence."""
 
 
 def architecture(config: Config) -> Architecture:

@@ -4,6 +4,7 @@ The small ones give each layer an input of its own, and their last layers attend
 In the mixture, experts run beside each layer's MLP.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from nibble.checkpoint.conventions import Conventions
 from nibble.errors import Refusal
 from nibble.model.architecture import Architecture, Experts
 from nibble.model.block import Block
@@ -41,6 +43,13 @@ ROPES: Config = {
     SLIDING: {"rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
+CONVENTIONS = Conventions(
+    own=partial(re.compile(r"(layers\.\d+)\.moe\.experts\.(?=\d)").sub, r"\1.experts."),  # vLLM's names.
+    stacks=("experts.gate_up_proj", "experts.down_proj"),
+    fused=True,
+    vllm_experts="only beside a tower",
+    sglang_targets=(),  # It takes every layer for one size.
+)
 
 
 def architecture(config: Config) -> Architecture:

@@ -4,6 +4,8 @@ from nibble.model.architecture import Architecture
 from nibble.model.config_keys import Config, require
 from nibble.model.families import gemma4_text
 
+CONVENTIONS = gemma4_text.CONVENTIONS
+
 
 def architecture(config: Config) -> Architecture:
     require(config, enable_moe_block=False, hidden_size_per_layer_input=0)

@@ -5,6 +5,8 @@ Nothing rotates, and the indexer scores pools of tokens.
 
 from itertools import accumulate
 
+from nibble.checkpoint.conventions import Conventions
+from nibble.checkpoint.expert_factors import PROJECTIONS
 from nibble.model.architecture import Architecture
 from nibble.model.config_keys import (
     Config,
@@ -31,6 +33,8 @@ DEFAULTS = {
     **{"first_k_dense_replace": 3, "index_kpool": 16},
 }
 LINEAR, SPARSE = "linear_attention", ("indexed_attention", "deepseek_sparse_attention", "full_attention")
+CONVENTIONS = Conventions(fused=True, sglang_targets=PROJECTIONS)
+"""SGLang fuses its attention in ways that nibble does not write."""
 
 
 def architecture(config: Config) -> Architecture:

@@ -2,6 +2,7 @@
 
 from itertools import accumulate
 
+from nibble.checkpoint.conventions import Conventions
 from nibble.model.architecture import Architecture
 from nibble.model.config_keys import (
     Config,
@@ -13,6 +14,10 @@ from nibble.model.config_keys import (
     sparse_layers,
 )
 from nibble.model.layers.latent import Indexer
+
+CONVENTIONS = Conventions(
+    sglang_config={"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+)
 
 
 def architecture(config: Config) -> Architecture:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from nibble.checkpoint.conventions import Conventions
 from nibble.model.architecture import Architecture, Experts
 from nibble.model.config_keys import Config, by_layer, decoder, grouped_query_attention, require
 from nibble.ops.experts.reference import Activation
@@ -12,6 +13,7 @@ DEFAULTS = {
 }
 YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 """Both are transformers'."""
+CONVENTIONS = Conventions(interleaved=True, fused=True, vllm_experts="fused")
 
 
 def architecture(config: Config) -> Architecture:

@@ -1,7 +1,10 @@
 """Granite: Llama with four constant multipliers."""
 
+from nibble.checkpoint.conventions import Conventions
 from nibble.model.architecture import Architecture
 from nibble.model.config_keys import Config, decoder, granite_multipliers, grouped_query_attention
+
+CONVENTIONS = Conventions(vllm_tables=True)
 
 
 def architecture(config: Config) -> Architecture:

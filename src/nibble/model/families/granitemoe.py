@@ -1,7 +1,10 @@
 """Granite MoE: Llama with softmax-routed experts in every layer, and four constant multipliers."""
 
+from nibble.checkpoint.conventions import Conventions
 from nibble.model.architecture import Architecture, Experts
 from nibble.model.config_keys import Config, decoder, granite_multipliers, grouped_query_attention
+
+CONVENTIONS = Conventions(stacks=("input_linear.weight", "output_linear.weight"), vllm_tables=True)
 
 
 def architecture(config: Config) -> Architecture:

@@ -1,7 +1,10 @@
 """Mixtral: Mistral with softmax-routed experts in every layer."""
 
+from nibble.checkpoint.conventions import Conventions
 from nibble.model.architecture import Architecture, Experts
 from nibble.model.config_keys import Config, decoder, grouped_query_attention, require, sliding
+
+CONVENTIONS = Conventions(vllm_tables=True, sglang_packed_experts=False)
 
 
 def architecture(config: Config) -> Architecture:

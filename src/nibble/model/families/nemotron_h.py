@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from nibble.checkpoint.conventions import Conventions
 from nibble.errors import Refusal
 from nibble.model.architecture import Architecture
 from nibble.model.block import Block
@@ -30,6 +31,8 @@ OLDER_KEYS = {
     "mamba_dt_limit": "time_step_limit",
     "mamba_conv_bias": "use_conv_bias",
 }
+CONVENTIONS = Conventions(sglang_targets=("q_proj", "k_proj", "v_proj", "o_proj"))
+"""SGLang takes MLPs with no gate under other names."""
 
 
 def architecture(config: Config) -> Architecture:

@@ -1,7 +1,10 @@
 """Qwen3: Llama with a norm on each head's query and key."""
 
+from nibble.checkpoint.conventions import Conventions
 from nibble.model.architecture import Architecture
 from nibble.model.config_keys import Config, decoder, grouped_query_attention, sliding
+
+CONVENTIONS = Conventions(vllm_tables=True)
 
 
 def architecture(config: Config) -> Architecture:

@@ -5,7 +5,9 @@ Their rotation has sections for an image's time, height and width. In text these
 
 from nibble.model.architecture import Architecture
 from nibble.model.config_keys import Config
-from nibble.model.families.qwen3_next import hybrid
+from nibble.model.families.qwen3_next import CONVENTIONS, hybrid
+
+__all__ = ["CONVENTIONS", "architecture"]
 
 
 def architecture(config: Config) -> Architecture:

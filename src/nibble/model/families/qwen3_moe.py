@@ -1,7 +1,10 @@
 """Qwen3-MoE: Qwen3 with softmax-routed experts, and no shared one."""
 
+from nibble.checkpoint.conventions import Conventions
 from nibble.model.architecture import Architecture
 from nibble.model.config_keys import Config, decoder, grouped_query_attention, sliding, softmax_experts
+
+CONVENTIONS = Conventions(vllm_tables=True)
 
 
 def architecture(config: Config) -> Architecture:

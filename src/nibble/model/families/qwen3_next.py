@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from nibble.checkpoint.conventions import Conventions
+from nibble.checkpoint.expert_factors import PROJECTIONS
 from nibble.model.architecture import Architecture, Experts
 from nibble.model.config_keys import (
     Config,
@@ -12,6 +14,9 @@ from nibble.model.config_keys import (
     softmax_experts,
 )
 from nibble.model.layers.delta_net import GatedDeltaNet
+
+CONVENTIONS = Conventions(sglang_targets=("o_proj", *PROJECTIONS, "lm_head", "embed_tokens"))
+"""SGLang knows the shapes of delta nets and of gated attention only beside Qwen3.5's vision tower."""
 
 
 def architecture(config: Config) -> Architecture:

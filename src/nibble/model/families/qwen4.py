@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from nibble.checkpoint.conventions import Conventions
+from nibble.checkpoint.expert_factors import PROJECTIONS
 from nibble.errors import Refusal
 from nibble.model.architecture import Architecture, Experts
 from nibble.model.block import Block
@@ -21,6 +23,7 @@ from nibble.ops.copies.reference import add
 
 DEFAULTS = {"hc_count": 4, "hc_lowrank": 320}
 DEFAULTS |= {"indexer_head_dim": 256, "indexer_budget": 2048, "indexer_compress_ratio": 4}
+CONVENTIONS = Conventions(sglang_targets=("o_proj", *PROJECTIONS))
 
 
 def architecture(config: Config) -> Architecture:

@@ -1,10 +1,14 @@
 """Qwen4-MoE: Qwen4 with Qwen3-Next's experts in every layer, and in some layers a table of n-grams."""
 
+from dataclasses import replace
+
 from nibble.model.architecture import Architecture
 from nibble.model.config_keys import Config, require
 from nibble.model.families import qwen4
 from nibble.model.families.qwen3_next import gated_experts
 from nibble.model.layers.ngrams import Ngrams
+
+CONVENTIONS = replace(qwen4.CONVENTIONS, fused=True)
 
 
 def architecture(config: Config) -> Architecture:
