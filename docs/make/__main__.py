@@ -13,7 +13,7 @@ HERE = Path(__file__).parent
 PAGES = {
     "measurements.md": measurements.READERS,
     "speed.svg": measurements.READERS,
-    "reference/checkpoint-table.md": {"rows": checkpoints.described()},
+    "reference/checkpoint-table.md": {"rows": checkpoints.described(), "counts": checkpoints.COUNTS},
     "reference/commands.md": {"commands": commands.described()},
     "reference/settings.md": {"settings": settings.described()},
 }

@@ -2,6 +2,7 @@
 
 whole.jsonl has each release's config at its true depth. In its lists of modules `layers.{0-2,7}` stands for
 those layers, and expert 0 for all. A release that has only a description of its first layers gets no sizes.
+downloads.json has the Hub's counts, with their source and date.
 """
 
 import json
@@ -21,14 +22,19 @@ from nibble.train.settings import SftSettings
 
 PUBLISHED = Path(__file__).parents[2] / "tests/model/published"
 TOKENS = 4096
+COUNTS = json.loads((PUBLISHED / "downloads.json").read_text())
 
 
 def described() -> list[list[str]]:
     whole = dict(map(json.loads, (PUBLISHED / "whole.jsonl").read_text().splitlines()))
     lines = {file.stem.replace("--", "/"): file.read_text() for file in PUBLISHED.glob("*.txt")}
     cut = {name: json.loads(text.partition("\n")[0]) for name, text in lines.items() if "FP4" in text}
-    configs = sorted((cut | whole).items(), key=lambda pair: pair[0].lower())
-    return [[f"`{name}`", *_cells(unfolded(config), name in whole)] for name, config in configs]
+    counts = COUNTS["downloads"]
+    configs = sorted((cut | whole).items(), key=lambda pair: (-counts.get(pair[0], 0), pair[0].lower()))
+    return [
+        [f"`{name}`", f"{counts[name]:,}" if name in counts else "", *_cells(unfolded(config), name in whole)]
+        for name, config in configs
+    ]
 
 
 def unfolded(value: Any) -> Any:

@@ -3,7 +3,8 @@
 A file in published/ has the options of the release's config on its first line. Each other line has a storage,
 a shape and a name, which transformers' own model and its map to the published names gave for that config. The
 storage follows the release's declaration. `[012]` stands for those layers, `*` for each expert, and `#` for
-each shard of a table.
+each shard of a table. After an empty line come samples of what a listing of the real files has besides, and
+nibble does not load: scales for a cache, multi-token prediction and a vision tower.
 """
 
 import json
@@ -15,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from nibble.checkpoint import Checkpoint
+from nibble.checkpoint.convert import choose_packed
 from nibble.checkpoint.inspection import describe
 from nibble.memory.setup import read_setup
 from nibble.model.architecture import expert_name
@@ -30,12 +32,13 @@ def config_of(release):
     return json.loads(RELEASES[release].read_text().partition("\n")[0])
 
 
-def weights_of(release):
+def weights_of(release, parts=slice(None)):
     config = text_model(config_of(release))
     experts = next(
         (config[key] for key in ("n_routed_experts", "num_local_experts", "num_experts") if key in config), 0
     )
-    for line in RELEASES[release].read_text().splitlines()[1:]:
+    sections = RELEASES[release].read_text().partition("\n")[2].split("\n\n")
+    for line in "\n".join(sections[parts]).splitlines():
         storage, shape, pattern = line.split()
         layers = re.search(r"\[(\d+)\]", pattern)
         for name in [pattern.replace(layers[0], n) for n in layers[1]] if layers else [pattern]:
@@ -46,7 +49,7 @@ def weights_of(release):
 
 
 def tensors_of(name, storage, shape):
-    """What ModelOpt writes for NVFP4 and FP8, and what DeepSeek, Qwen and MiniMax write for FP8 in blocks."""
+    """As ModelOpt, compressed-tensors and OpenAI write, and DeepSeek, Qwen and MiniMax for FP8 in blocks."""
     if storage in BYTES:
         return {name: (storage, shape)}
     if storage == "MXFP4_STACK":
@@ -65,11 +68,17 @@ def tensors_of(name, storage, shape):
         }
     if storage == "FP8_BLOCKS":
         return {name: ("F8_E4M3", shape), f"{name}_scale_inv": ("F32", [-(-size // 128) for size in shape])}
-    scales = {name.replace(".weight", ".input_scale"): scalar}
+    if storage == "FP8_ROWS":
+        return {name: ("F8_E4M3", shape), f"{name}_scale": ("BF16", [rows, 1])}
+    module, codes = name.removesuffix(".weight"), ("U8", [rows, columns // 2])
     if storage == "FP8":
-        return scales | {name: ("F8_E4M3", shape), f"{name}_scale": scalar}
-    codes = {name: ("U8", [rows, columns // 2]), f"{name}_scale": ("F8_E4M3", [rows, columns // 16])}
-    return scales | codes | {f"{name}_scale_2": scalar}
+        return {name: ("F8_E4M3", shape), f"{name}_scale": scalar, f"{module}.input_scale": ("F32", [1])}
+    blocks = {f"{name}_scale": ("F8_E4M3", [rows, columns // 16])}
+    if storage == "NVFP4_CT":
+        scales = {f"{module}.{side}_global_scale": ("F32", [1]) for side in ("weight", "input")}
+        return blocks | scales | {f"{name}_packed": codes}
+    inputs = {} if storage == "W4A16" else {f"{module}.input_scale": scalar}
+    return blocks | inputs | {name: codes, f"{name}_scale_2": scalar}
 
 
 def write_hollow(release, folder):
@@ -100,13 +109,24 @@ def test_a_release_has_exactly_the_weights_that_its_family_reads_stored_as_its_c
 
     check_weights(checkpoint, architecture)
     table = architecture.weights.items()
-    assert checkpoint.names - architecture.on_host.keys() == {
-        expert_name(name, e) for name, w in table for e in range(w.experts or 1)
-    }
+    read = {expert_name(name, e) for name, w in table for e in range(w.experts or 1)}
+    besides = {name for name, *_ in weights_of(release, slice(1, None))}
+    others = [checkpoint.weights[name] for name in checkpoint.names - read - architecture.on_host.keys()]
+    assert {weight.origin.name for weight in others} == besides
+    assert all(map(checkpoint.is_packed, choose_packed(checkpoint, "all") - read))
     assert describe(checkpoint, read_values=False)["problems"] == []
     assert declared == read_setup(str(tmp_path), SftSettings(), 64).packed
-    packed = {name for name, storage, _ in weights_of(release) if storage == "NVFP4"}
+    packed = {name for name, storage, _ in weights_of(release) if storage.startswith(("NVFP4", "W4A16"))}
     assert {weight.name for weight in checkpoint.weights.values() if weight.tensor_scale} == packed
+
+
+def test_gpt_oss_adds_up_to_the_total_size_in_its_index():
+    sizes = {
+        name: BYTES[dtype] * math.prod(shape)
+        for weight in weights_of("openai--gpt-oss-20b")
+        for name, (dtype, shape) in tensors_of(*weight).items()
+    }
+    assert sum(size * (12 if ".layers." in name else 1) for name, size in sizes.items()) == 13_761_264_768
 
 
 @pytest.mark.parametrize(

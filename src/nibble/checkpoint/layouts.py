@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import translate
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -52,9 +53,11 @@ class Declaration:
     fp8_block: tuple[int, int] = (128, 128)
     fp4: tuple[str, ...] = field(default=(), repr=False)  # The targets that are in four bits, and not FP8.
     fp8: bool = field(default=False, repr=False)  # Whether any weights are FP8.
+    fp8_targets: tuple[str, ...] = field(default=(), repr=False)  # They may overlap with `fp4`.
 
     def packs(self, module: str) -> bool:
-        return not self.leaves_unpacked(module) and any(p.match(module) for p in self._fp4_patterns)
+        matches = (is_fp4 for pattern, is_fp4 in self._ranked if pattern.match(module))
+        return not self.leaves_unpacked(module) and next(matches, False)
 
     def leaves_unpacked(self, module: str) -> bool:
         listed, targeted = self._patterns
@@ -65,8 +68,11 @@ class Declaration:
         return self._compile(self.unpacked), self._compile(self.targets or ("re:",))
 
     @cached_property
-    def _fp4_patterns(self) -> list[re.Pattern[str]]:
-        return self._compile(self.fp4)
+    def _ranked(self) -> list[tuple[re.Pattern[str], bool]]:
+        """As in compressed-tensors, a name counts first, then patterns by the alphabet, and then a class."""
+        order = sorted({*self.fp4, *self.fp8_targets}, key=lambda t: (t == "re:", "re:" in t, t))
+        runs = groupby(order, set(self.fp4).__contains__)
+        return [(pattern, is_fp4) for is_fp4, run in runs for pattern in self._compile(tuple(run))]
 
     def _compile(self, entries: tuple[str, ...]) -> list[re.Pattern[str]]:
         # A plain name may leave out the start of the path. It covers the modules below it, except in
@@ -176,6 +182,7 @@ def _parse(file: Path, stated: dict[str, Any]) -> Declaration:
         raise ValueError(f"blocks of {height} x {width}")
     targets: tuple[str, ...] = ()
     fp4: list[str] = []
+    eight: list[str] = []
     fp4_activations, fp8 = False, method == "fp8"
 
     # NVIDIA's copies of DeepSeek-V4 keep the method of their source.
@@ -203,7 +210,9 @@ def _parse(file: Path, stated: dict[str, Any]) -> Declaration:
             kind, bits, size = weights.get("type"), weights.get("num_bits"), weights.get("group_size")
             if weights and (kind, bits) != ("float", 8) and (kind, bits, size) not in _FOUR_BITS:
                 raise foreign(f"{kind}{bits} weights" + f" in blocks of {size}" * bool(size))
-            fp4 += ["re:" if t[:1].isupper() else t for t in group.get("targets") or ["re:"] if bits == 4]
+            named = ["re:" if t[:1].isupper() else t for t in group.get("targets") or ["re:"]]
+            fp4 += named * (bits == 4)
+            eight += named * (bits == 8)
             # MXFP4's activations have no stored scale.
             fp4_activations |= (
                 size != MX_BLOCK and (group.get("input_activations") or {}).get("num_bits") == 4
@@ -217,5 +226,5 @@ def _parse(file: Path, stated: dict[str, Any]) -> Declaration:
     elif method != "fp8":
         raise foreign(method.upper())
     return Declaration(
-        method, unpacked, targets, fp4_activations, fp8_cache, (height, width), tuple(fp4), fp8
+        method, unpacked, targets, fp4_activations, fp8_cache, (height, width), tuple(fp4), fp8, tuple(eight)
     )

@@ -200,10 +200,16 @@ def _packed_in(folder: Path, config: dict[str, Any], architecture: Architecture)
         return frozenset(entry for entry, name in names.items() if name in stored and stored.is_packed(name))
     except Refusal:
         spelled = Spelling.of(declaration.unpacked + declaration.targets, conventions_of(config)).stored
-        return frozenset(
-            entry
+        modules = {
+            entry: name.removesuffix(".weight")
             for entry, name in names.items()
             if packs(name, architecture.weights[entry].shape, "all")
             or name.removesuffix(".weight") in declaration.fp4
-            if declaration.packs(spelled(name.removesuffix(".weight")))
+        }
+        if found := frozenset(e for e, module in modules.items() if declaration.packs(spelled(module))):
+            return found
+        # Targets may be written for vLLM, which keeps the files' names but for the projection's.
+        split = {entry: module.rpartition(".") for entry, module in modules.items() if declaration.targets}
+        return frozenset(
+            e for e, (at, _, leaf) in split.items() if declaration.packs(f"{spelled(at)}.{leaf}")
         )
