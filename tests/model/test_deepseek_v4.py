@@ -14,6 +14,7 @@ from tiny_models import adapted, logits_of, random_tokens, relative_error
 from torch.nn import functional
 
 from nibble.checkpoint.adapter import save_adapter
+from nibble.checkpoint.convert import quantize_checkpoint
 from nibble.checkpoint.export import merge_adapter
 from nibble.errors import Refusal
 from nibble.model.families import read_architecture
@@ -128,6 +129,16 @@ def test_deepseeks_own_files_give_transformers_logits_and_so_does_a_merge_into_t
     assert "layers.0.ffn.experts.0.w1.weight" in load_file(tmp_path / "merged/model.safetensors")
     expected = in_transformers(tmp_path / "merged")(tokens).logits
     torch.testing.assert_close(logits_of(model, tokens.tolist()), expected, atol=5e-5, rtol=0)
+
+
+def test_quantizing_carries_a_tower_that_lies_beside_the_layers_as_in_v4_flash_vision(tiny, tmp_path):
+    folder = shutil.copytree(tiny("deepseek_v4"), tmp_path / "model")
+    names = ("vision.patch_embed.proj.weight", "aligner.w1.weight", "aligner.w2.weight")
+    tower = {name: torch.randn(32, 64).bfloat16() for name in names}
+    save_file(load_file(folder / "model.safetensors") | tower, folder / "model.safetensors")
+    quantize_checkpoint(folder, tmp_path / "packed", pack="all")
+    written = load_file(tmp_path / "packed/model.safetensors")
+    torch.testing.assert_close({name: written[name] for name in tower}, tower, atol=0, rtol=0)
 
 
 def test_a_table_that_names_an_absent_expert_is_refused(tiny, tmp_path):

@@ -5,7 +5,16 @@ from typing import Any
 
 from nibble.checkpoint.folder import portable_name, require_new, unpacked_origin
 from nibble.checkpoint.layouts import LAYOUTS
-from nibble.checkpoint.names import SHARD, Pack, is_linear, is_routed, layer_of, module_of, packs
+from nibble.checkpoint.names import (
+    EMBED_TOKENS,
+    SHARD,
+    Pack,
+    is_linear,
+    is_routed,
+    layer_of,
+    module_of,
+    packs,
+)
 from nibble.checkpoint.reader import Checkpoint
 from nibble.checkpoint.rewrite import Rewrite
 from nibble.errors import Refusal
@@ -82,10 +91,11 @@ def choose_packed(source: Checkpoint, pack: Pack | None) -> set[str]:
 def _in_trunk(source: Checkpoint, name: str) -> bool:
     """False in a multi-token-prediction layer, which servers expect unpacked and NVIDIA leaves so.
 
-    False in a vision tower too.
+    False in a vision tower too, even one that does not wrap the text model.
     """
     layer, depth = layer_of(name), source.text_config.get("num_hidden_layers")
-    if source.is_beside_text_model(name):
+    is_outside = f"{EMBED_TOKENS}.weight" in source and not name.startswith("model.")
+    if is_outside or source.is_beside_text_model(name):
         return False
     return not name.startswith("mtp") and not (
         layer is not None and isinstance(depth, int) and layer >= depth
