@@ -108,6 +108,16 @@ def test_every_family_writes_its_own_text_and_gains(tiny, family, report_of, tmp
     assert 0 < report["kl"] < 0.9 * report["nearest"]["kl"]
 
 
+@pytest.mark.parametrize(
+    "family", ["gemma4", "gpt_oss", "qwen4_exp", "nemotron_h", "deepseek_v4", "glm5_next"]
+)
+def test_search_gains_where_a_family_has_stacks_or_names_of_its_own(tiny, family, report_of, tmp_path):
+    options = {"pack": "all", "rounding": "search", "format": "compressed-tensors"}
+    searched = api.quantize(tiny(family), tmp_path / "out", **options)
+    assert report_of(searched)["relative_error"] < 0.9 * report_of(tiny(family, True))["relative_error"]
+    assert Checkpoint.open(searched).names == Checkpoint.open(tiny(family)).names
+
+
 def test_a_seed_fixes_the_bytes_even_through_an_interruption(glm, monkeypatch, tmp_path, capsys):
     def run(name, seed=1):
         return contents(
