@@ -61,7 +61,9 @@ class Lively(RandomWeights):
 def build(name, device, dtype="fp32", changes=None, pack=None, backend="auto", **lora):
     from transformers import AutoConfig
 
-    config = AutoConfig.for_model(**json.loads(json.dumps(SIZES | CONFIGS[name] | (changes or {})))).to_dict()
+    config = json.loads(json.dumps(SIZES | CONFIGS[name] | (changes or {})))
+    if not config["model_type"].startswith(("qwen4", "nemotron")):  # An older transformers may lack these.
+        config = AutoConfig.for_model(**config).to_dict()
     architecture = read_architecture(config)
     targets = architecture.name_targets(LoraSettings(targets=("all-linear",))).targets
     lora = LoraSettings(**{"rank": 8, "alpha": 16, "targets": targets, **lora})
