@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from nibble.checkpoint.adapter import save_adapter
 from nibble.checkpoint.convert import quantize_checkpoint
-from nibble.checkpoint.export import merge_adapter
+from nibble.checkpoint.export import export_adapter, merge_adapter
 from nibble.errors import Refusal
 from nibble.model.families import read_architecture
 from nibble.model.load import load_model
@@ -139,6 +139,18 @@ def test_quantizing_carries_a_tower_that_lies_beside_the_layers_as_in_v4_flash_v
     quantize_checkpoint(folder, tmp_path / "packed", pack="all")
     written = load_file(tmp_path / "packed/model.safetensors")
     torch.testing.assert_close({name: written[name] for name in tower}, tower, atol=0, rtol=0)
+
+
+def test_servers_get_a_key_for_each_expert_and_sglang_no_attention(tiny, tmp_path):
+    base = tiny("deepseek_v4")
+    for name in ("down_proj", "q_b_proj"):
+        save_adapter(tmp_path / name, extract_adapter(adapted(base, targets=(name,)), "base"))
+    for server in ("vllm", "sglang"):
+        export_adapter(base, tmp_path / "down_proj", tmp_path / server, server)
+        keys = load_file(tmp_path / server / "adapter_model.safetensors")
+        assert "base_model.model.model.layers.2.mlp.experts.7.down_proj.lora_B.weight" in keys
+    with pytest.raises(Refusal, match="no LoRA for q_b_proj in deepseek_v4"):
+        export_adapter(base, tmp_path / "q_b_proj", tmp_path / "refused", "sglang")
 
 
 def test_a_table_that_names_an_absent_expert_is_refused(tiny, tmp_path):
