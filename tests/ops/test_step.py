@@ -16,18 +16,22 @@ from made_up_models import CONFIGS, forking, made_up, scores_and_gradients, wors
 from tiny_models import logits_of, random_tokens, relative_error
 from torch.nn.attention import flex_attention as library
 
+from nibble.data.template import Example
 from nibble.model.lora.others import frozen_copy
 from nibble.model.recompute import Savings
 from nibble.ops.score.truncation import Truncation
 from nibble.sampling import Sampling
 from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.train.batches import micro_batches
+from nibble.train.budget import Budget
 from nibble.train.distill.objective import whole_kl
 from nibble.train.distill.teacher import LocalTeacher
 from nibble.train.dpo.data import Sides
 from nibble.train.dpo.loop import preference_loss
 from nibble.train.optimizer import Optimizer
-from nibble.train.settings import DpoSettings
+from nibble.train.passes import summed
+from nibble.train.prompt_sharing import group_batches
+from nibble.train.settings import DpoSettings, RlSettings
 from nibble.train.trainer import Trainer
 
 pytest.importorskip("triton")
@@ -82,6 +86,24 @@ def test_a_delta_net_and_experts_in_tiles(device):
     model = made_up(config, "experts", device=device, fused=True)
     model.recompute_plan = lambda _: Savings(2, 12 if device == "cpu" else 128, 1)
     assert worst_error(scores_and_gradients(model, examples), expected) < 1e-4
+
+
+@slow
+def test_micro_batches_that_share_a_prompt(device):
+    config = CONFIGS["qwen3_5_moe_text"] | {"num_hidden_layers": 2, "max_position_embeddings": 1024}
+    config["layer_types"], block = ["linear_attention", "full_attention"], sizes.BLOCK[device]
+    prompt, *rows = random_tokens(4, 2 * block + 3).tolist()
+    examples = [
+        Example(prompt, row[: length * block // 8]) for row, length in zip(rows, (3, 9, 2), strict=True)
+    ]
+    found = []
+    for settings, tokens in (({}, 10**6), ({"device": device, "fused": True}, block)):
+        model = made_up(config, "experts", **settings)
+        batches = group_batches(model, [examples], tokens, Budget(Optimizer(model, RlSettings())))
+        loss = summed(model, batches, lambda batch: batch.score().logprobs.sum())
+        found.append({"loss": loss} | {name: held.parameter.grad for name, held in model.trainable.items()})
+    assert [batch.sharing.skipped for batch in batches] == [0, 2 * block, 2 * block]
+    assert worst_error(found[1], found[0]) < 1e-4
 
 
 def test_sparse_attention_and_experts_that_share_factors_with_a_layer_recomputed(device):

@@ -23,10 +23,22 @@ def input_bytes(setup: Setup) -> int:
     return setup.micro_batch.own_tokens * setup.micro_batch.hidden * setup.architecture.copies
 
 
+def prefix_bytes(setup: Setup, tokens: int) -> int:
+    """What a shared prefix leaves for its followers, with a gradient in fp32 for each term of the loss."""
+    architecture, settings, tp = setup.architecture, setup.settings, setup.layout.tp
+    terms = 1 + settings.extra_terms if isinstance(settings, RlSettings) and settings.split_gradients else 1
+    rows = tokens * sum(
+        layout.width for layout in architecture.cache(tp, architecture.max_positions).values()
+    )
+    states = sum(map(math.prod, architecture.state(tp).values()))
+    return rows * (setup.value_bytes + terms * FP32) + states * (1 + terms) * FP32
+
+
 def peak(setup: Setup) -> Cost:
     """The moment that needs the most."""
     architecture, settings, load = setup.architecture, setup.settings, setup.micro_batch
-    stream, kept, moments = input_bytes(setup), 0, []
+    stream, kept, moments = input_bytes(setup), setup.held, []
+    with_prefix = replace(load, tokens=setup.prefix + load.tokens)
     adapted = [f"{module}." for module in setup.factors]
     is_tracked = EMBED_TOKENS in setup.factors  # Below the first LoRA, nothing is kept for backward.
     if is_tracked:
@@ -41,14 +53,17 @@ def peak(setup: Setup) -> Cost:
         is_away = number < setup.on_host  # Its input comes back for its own backward.
         kept += stream * (recomputes and not offloads and not is_away)
         together = -(-TOKENS_A_WAVE // load.tokens) if offloads else 1
-        kept += together * sum(part.remembered(load, layer) for part in parts.values())
+        kept += together * sum(part.remembered(with_prefix, layer) for part in parts.values())
         for name, part in parts.items():
             prefix = f"model.layers.{layer}.{name}"
             is_tracked = is_tracked or any(module.startswith(f"{prefix}.") for module in adapted)
             if part.can_tile and 0 < setup.tile < load.tokens:
                 cost = _in_tiles(part, load, setup.tile, prefix, layer)
             else:
-                cost = part.memory(load, prefix, layer)
+                attends = setup.prefix and (
+                    any(part.head_sizes()) or any(part.cache(layer, load.tp, load.longest))
+                )
+                cost = part.memory(with_prefix if attends else load, prefix, layer)
             moments.append(Cost(kept + own + cost.kept + stream * is_away, cost.passing + 2 * stream))
             own += cost.kept * is_tracked
         kept += own * (not recomputes)

@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from nibble.errors import Refusal
-from nibble.memory.activations import input_bytes
+from nibble.memory.activations import input_bytes, prefix_bytes
 from nibble.memory.planner import GB, plan
 from nibble.memory.setup import Setup
 from nibble.model.contexts import tiles
@@ -116,6 +116,32 @@ def with_savings_chosen(setup: Setup, room: float) -> Setup:
     most = with_most_savings(setup)
     count = bisect_left(range(most.on_host), True, key=lambda n: fits(replace(most, on_host=n)))
     return replace(most, on_host=count)
+
+
+def with_prefix_shared(leader: Setup, follower: Setup, room: float) -> tuple[Setup, Setup] | None:
+    """The leader's activations wait while its followers run. None if recomputing leaves no margin for that.
+
+    The followers are many, so they recompute as little as they can, and the leader makes do with the rest.
+    """
+    leader = replace(leader, held=prefix_bytes(leader, follower.prefix))
+    leader, most = with_recompute_chosen(leader, room), with_most_recompute(leader)
+
+    def beside(waiting: Setup) -> Setup:
+        return replace(follower, held=plan(replace(waiting, load="skewed")).activations)
+
+    def fits(setup: Setup) -> bool:
+        return plan(replace(setup, load="skewed")).peak <= SHARE_TO_FILL * room
+
+    follower = with_recompute_chosen(beside(most), room)
+    if not (fits(follower) and fits(most)):
+        return None
+    if not fits(beside(leader)):
+        counts = range(leader.recomputed_layers, most.recomputed_layers + 1)
+        fewest = bisect_left(
+            counts, True, key=lambda n: fits(beside(most.changed("model", recomputed_layers=n)))
+        )
+        leader = most.changed("model", recomputed_layers=counts[fewest])
+    return leader, beside(leader)
 
 
 def with_micro_batch_chosen(setup: Setup, room: float) -> Setup:

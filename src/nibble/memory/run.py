@@ -3,6 +3,7 @@
 import os
 from bisect import bisect_left
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from nibble.errors import Refusal
@@ -46,6 +47,7 @@ class RunPlan:
         host_room = fit.host_room_here(device, sum(host_plan(self._setup)))
         self._setup = replace(self._setup, host_room=least_of_all(settings.model, host_room))
         self._savings: dict[int, Savings] = {}
+        self._sharing = cache(self._plan_sharing)
         self.lora, self.micro_batch_tokens = setup.settings.lora, self._setup.tokens
         self._require_fit(self._setup, "this run")
         self._require_host(setup)
@@ -58,13 +60,15 @@ class RunPlan:
         return settings.model_copy(update=placed)
 
     def savings(self, tokens: int) -> Savings:
-        step = max(2 ** tokens.bit_length() // 16, 1)  # So that few sizes have to be planned.
-        if (tokens := -(-tokens // step) * step) not in self._savings:
+        if (tokens := _rounded_up(tokens)) not in self._savings:
             self._savings[tokens] = fit.with_savings_chosen(self._sized(tokens), self.room).savings
         return self._savings[tokens]
 
     def most_savings(self, tokens: int) -> Savings:
         return fit.with_most_savings(self._sized(tokens)).savings
+
+    def sharing(self, prefix: int, leader: int, follower: int) -> tuple[Savings, Savings] | None:
+        return self._sharing(*map(_rounded_up, (prefix, leader, follower - prefix)))
 
     def require_room(self, settings: TrainSettings, longest: int) -> None:
         if longest > self.micro_batch_tokens:
@@ -72,6 +76,11 @@ class RunPlan:
             if on_host := offloaded_bytes(sized := self._sized(longest)):
                 require_host(len(on_host), sum(host_plan(sized)))
         require_disk(self._job, settings, self.lora, self._setup.architecture.lora_values(self.lora))
+
+    def _plan_sharing(self, prefix: int, leader: int, own: int) -> tuple[Savings, Savings] | None:
+        follower = replace(self._sized(prefix + own), tokens=own, prefix=prefix)
+        found = fit.with_prefix_shared(self._sized(leader), follower, self.room)
+        return found and (found[0].savings, found[1].savings)
 
     def _sized(self, tokens: int) -> Setup:
         """A micro-batch that is larger than the usual is one sequence, which RL has to sample too."""
@@ -122,6 +131,12 @@ class RunPlan:
             f"{what} needs {(peak + self._beside) / GB:.3g} GB a rank{teacher}, and {holder} has room for "
             f"{(self.room + self._beside) / GB:.3g}; {remedy}"
         )
+
+
+def _rounded_up(tokens: int) -> int:
+    """So that few sizes have to be planned."""
+    step = max(2 ** tokens.bit_length() // 16, 1)
+    return -(-tokens // step) * step
 
 
 def _held_beside(job: Job, setup: Setup) -> int:

@@ -61,6 +61,10 @@ class Setup:
     """For these two, see `Savings`."""
     host_room: float = math.inf
     """The bytes that layers' inputs may take in host memory."""
+    prefix: int = 0
+    """The tokens before the micro-batch's own, which another has computed."""
+    held: int = 0
+    """The bytes that are kept meanwhile for other micro-batches."""
 
     @property
     def layout(self) -> ParallelSettings:

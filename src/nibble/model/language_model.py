@@ -106,7 +106,7 @@ class LanguageModel(nn.Module):
 
         return FlexContext(tree, self.ranks, self.kernels, padded, routes_TLK)
 
-    def forward(self, context: Context) -> Tensor:
+    def forward(self, context: Context, savings: Savings | None = None) -> Tensor:
         """The final hidden states [T, D] of the context's tokens, and of any that pad them.
 
         Before a pipeline's last stage these are zeros, as are logits and scores.
@@ -116,15 +116,19 @@ class LanguageModel(nn.Module):
             stream = Stream(self.pipeline.receive(held), None, self.architecture.residual_scale)
         else:
             stream = self.embedding(context)
-        [stream] = self.through_blocks([stream], [context])
+        [stream] = self.through_blocks([stream], [context], savings)
         if self.pipeline and not self.stage.is_last:
             self.pipeline.send(stream.settled().x)
             return stream.x.new_zeros(()).expand(len(context.tokens), self.architecture.hidden)
         return context.gather(self.norm(stream, context))
 
-    def through_blocks(self, streams: list[Stream], contexts: Sequence[Context]) -> list[Stream]:
+    def through_blocks(
+        self, streams: list[Stream], contexts: Sequence[Context], savings: Savings | None = None
+    ) -> list[Stream]:
         """Layer by layer over several micro-batches. Backward takes them in the opposite order."""
-        savings = self._savings(max(len(stream.x) for stream in streams) * self.ranks.tp, contexts[0])
+        savings = savings or self._savings(
+            max(len(stream.x) for stream in streams) * self.ranks.tp, contexts[0]
+        )
         again = savings.layers if torch.is_grad_enabled() else 0
         if self.offload and self.settings.offload_lora and isinstance(contexts[0], TreeContext):
             self.offload.forget()

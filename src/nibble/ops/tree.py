@@ -43,6 +43,22 @@ class TokenTree:
         goes_on = (self.parents[1:] == np.arange(len(self) - 1)) & (self.ends[1:] == self.ends[:-1])
         return [0, *(1 + np.flatnonzero(~goes_on)).tolist(), len(self)]
 
+    def after(self, count: int) -> Self:
+        """Without its first `count` nodes, from which all the others descend. It has no paths."""
+        tree = copy.copy(self)
+        tree.tokens, tree.depths, tree.paths = self.tokens[count:], self.depths[count:], []
+        tree.ends, tree.parents = self.ends[count:] - count, np.maximum(self.parents[count:] - count, -1)
+        return tree
+
+    def below(self, count: int) -> Self:
+        """With `count` zeros before every sequence. It has no paths."""
+        tree, added = copy.copy(self), np.arange(count)
+        tree.tokens, tree.paths = np.append(0 * added, self.tokens), []
+        tree.depths = np.append(added, self.depths - self.depths[0] + count)
+        tree.ends = np.append(np.full_like(added, count + len(self)), self.ends + count)
+        tree.parents = np.append(added - 1, self.parents + count)
+        return tree
+
     def padded(self, length: int) -> Self:
         """With one more sequence, of zeros, which shares nothing and has no path."""
         tree, added = copy.copy(self), np.arange(length - len(self))

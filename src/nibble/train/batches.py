@@ -5,13 +5,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nibble.data.template import Example
+from nibble.model.contexts.prefix import Prefix, PrefixContext
 from nibble.model.language_model import LanguageModel
+from nibble.model.recompute import Savings
 from nibble.ops.score.reference import Scores
 from nibble.ops.score.truncation import WHOLE, Truncation
 from nibble.ops.tree import TokenTree
@@ -20,11 +23,25 @@ Unit = Sequence[Example]
 """Examples that stay in one micro-batch, as a loss may need of a pair."""
 
 
+class Sharing(NamedTuple):
+    """A micro-batch's part in a prefix that several share."""
+
+    prefix: Prefix
+    leads: bool
+    savings: Savings | None
+
+    @property
+    def skipped(self) -> int:
+        """The tokens that it does not compute."""
+        return 0 if self.leads else self.prefix.length
+
+
 class MicroBatch:
     def __init__(
         self, model: LanguageModel, tree: TokenTree, examples: Sequence[Example], span: slice, padded: int
     ):
         self.model, self.tree, self.padded = model, tree, padded
+        self.sharing: Sharing | None = None
         self.span = span
         """Which of the step's trained tokens, laid end to end, are scored here."""
         nodes = [path[len(e.prompt) - 1 :] for path, e in zip(tree.paths, examples, strict=False)]
@@ -50,7 +67,12 @@ class MicroBatch:
         if self._known and self._known[0] == _weights_of(model):
             return self._known[1]
         self.begin_dropout(model)
-        return model(model.context(self.tree, self.padded, self.routes)).index_select(0, self.nodes)
+        if not self.sharing:
+            return model(model.context(self.tree, self.padded, self.routes)).index_select(0, self.nodes)
+        (prefix, leads, savings), skipped = self.sharing, self.sharing.skipped
+        sizes = model.ranks, model.kernels, self.padded - skipped
+        context = PrefixContext(model.context, self.tree, prefix, leads, *sizes, self.routes)
+        return model(context, savings).index_select(0, self.nodes - skipped)
 
     @contextmanager
     def knowing(self, hidden_ND: Tensor) -> Iterator[None]:
@@ -99,12 +121,14 @@ def trained_tokens(examples: Iterable[Example]) -> int:
 
 def micro_batches(model: LanguageModel, examples: Sequence[Example], budget: int) -> list[MicroBatch]:
     """This rank's share. All ranks get equally many, padded alike, since they exchange tokens in step."""
-    return _deal(model, examples, list(_cuts(examples, budget, most=_most(model, len(examples)))))
+    return deal(
+        model, examples, cuts_of(examples, slice(0, len(examples)), budget, most_in_one(model, len(examples)))
+    )
 
 
 def unit_batches(model: LanguageModel, units: Sequence[Unit], budget: int) -> list[MicroBatch]:
     """As `micro_batches`, but it cuts only between units, and finds for itself what neighbours share."""
-    cuts, examples, most = [], list[Example](), _most(model, len(units))
+    cuts, examples, most = [], list[Example](), most_in_one(model, len(units))
     start = tokens = count = 0
     for unit in units:
         added = tree_tokens(unit, after=examples[-1] if count else None)
@@ -113,7 +137,7 @@ def unit_batches(model: LanguageModel, units: Sequence[Unit], budget: int) -> li
             start, tokens, count, added = len(examples), 0, 0, tree_tokens(unit)
         examples += unit
         tokens, count = tokens + added, count + 1
-    return _deal(model, examples, [*cuts, slice(start, len(examples))])
+    return deal(model, examples, [*cuts, slice(start, len(examples))])
 
 
 def tree_tokens(examples: Unit, after: Example | None = None) -> int:
@@ -126,14 +150,15 @@ def tree_tokens(examples: Unit, after: Example | None = None) -> int:
     return total
 
 
-def _most(model: LanguageModel, count: int) -> int:
-    """In one micro-batch, so that no replica and no pipeline stage is idle."""
+def most_in_one(model: LanguageModel, count: int) -> int:
+    """Of `count` examples, so that no replica and no pipeline stage is idle."""
     return -(-count // (model.ranks.dp * model.ranks.pp))
 
 
-def _deal(model: LanguageModel, examples: Sequence[Example], cuts: list[slice]) -> list[MicroBatch]:
+def deal(model: LanguageModel, examples: Sequence[Example], cuts: list[slice]) -> list[MicroBatch]:
+    """This rank's micro-batches, one of each round of cuts."""
     dp, rank = model.ranks.dp, model.ranks.groups.dp.rank()
-    cuts += [slice(0, 0)] * (-len(cuts) % dp)
+    cuts = cuts + [slice(0, 0)] * (-len(cuts) % dp)
     offsets = [0, *accumulate(example.trained for example in examples)]
     share = []
     for start in range(0, len(cuts), dp):
@@ -160,13 +185,16 @@ def _routes(tree: TokenTree, examples: Sequence[Example], device: torch.device) 
     return torch.from_numpy(routes_TLK).to(device)
 
 
-def _cuts(examples: Sequence[Example], budget: int, most: int) -> Iterator[slice]:
-    start = tokens = 0
-    for number, example in enumerate(examples):
-        whole = len(example.prompt) + len(example.completion) - 1
+def cuts_of(
+    examples: Sequence[Example], among: slice, budget: int, most: int, skipped: int = 0
+) -> list[slice]:
+    """Each has up to `most` examples, and up to `budget` tokens beyond the `skipped` that all begin with."""
+    cuts, start, tokens = [], among.start, 0
+    for number, example in enumerate(examples[among], start):
+        whole = len(example.prompt) + len(example.completion) - 1 - skipped
         shares_prompt = number > start and example.prompt == examples[number - 1].prompt
         tokens += len(example.completion) - 1 if shares_prompt else whole - example.shared * (number > start)
         if number > start and (tokens > budget or number - start == most):
-            yield slice(start, number)
+            cuts.append(slice(start, number))
             start, tokens = number, whole
-    yield slice(start, len(examples))
+    return [*cuts, slice(start, among.stop)]

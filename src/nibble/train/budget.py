@@ -39,6 +39,9 @@ class Plan(Protocol):
 
     def most_savings(self, tokens: int) -> Savings: ...
 
+    def sharing(self, prefix: int, leader: int, follower: int) -> tuple[Savings, Savings] | None:
+        """Those of a leader and of its followers, if they fit together. Their tokens include the prefix."""
+
     def require_room(self, settings: TrainSettings, longest: int) -> None:
         """In memory for a sequence of `longest` tokens, and on disk."""
 
@@ -60,11 +63,13 @@ class Budget:
         """Micro-batches of so many tokens take the most savings, whatever the plan would choose."""
         self._last = 0, Savings()
         """The tokens and the savings of the latest micro-batch."""
+        self.may_share, self._has_shared = True, False
+        """Whether micro-batches may share a prefix, and whether any did."""
         if plan:
             self._model.recompute_plan = self._savings
 
     def attempt[Result](self, work: Callable[[], Result]) -> Result:
-        """`work` may add to the gradients, and must be fit to begin again. It reads `tokens` when it does."""
+        """`work` may add to the gradients, and must be fit to begin again. It then reads the limits anew."""
         while True:
             try:
                 return work()
@@ -75,6 +80,16 @@ class Budget:
             self._optimizer.discard_gradients()
             gc.collect()  # Only now has the traceback let go of the activations.
             torch.cuda.empty_cache()
+
+    def sharing(
+        self, prefix: int, leader: int, follower: int
+    ) -> tuple[Savings | None, Savings | None] | None:
+        """As the plan's. With no plan they fit, and the settings say what to recompute."""
+        found = self._plan.sharing(prefix, leader, follower) if self._plan else (None, None)
+        self._has_shared |= found is not None
+        if found and found[0] and found[1]:
+            self._note(leader + follower - prefix, max(found[0], found[1]))
+        return found
 
     def shortage(self, step: int, error: BaseException) -> Refusal:
         (tokens, (layers, *_)), device = self._last, self._model.ranks.device
@@ -92,11 +107,14 @@ class Budget:
 
     def _savings(self, tokens: int) -> Savings:
         assert self._plan
-        layers, model = self._model.architecture.layers, self._model
         savings = self._plan.most_savings(tokens) if tokens >= self._most_from else self._plan.savings(tokens)
-        self._last, count = (tokens, savings), savings.layers
-        if not torch.is_grad_enabled():
-            return savings
+        self._last = tokens, savings
+        if torch.is_grad_enabled():
+            self._note(tokens, savings)
+        return savings
+
+    def _note(self, tokens: int, savings: Savings) -> None:
+        layers, model, count = self._model.architecture.layers, self._model, savings.layers
         if count and not self.most_recomputed:
             if model.ranks.device.type == "cpu":
                 return_large_blocks()
@@ -106,13 +124,16 @@ class Budget:
         if (savings.tile or savings.on_host) and model.ranks.is_first and not self._has_said_long:
             self._has_said_long = True
             notice(f"To fit {tokens:,} tokens in memory, it trains with {_describe(savings, layers)}.")
-        return savings
 
     @property
     def _may_choose(self) -> bool:
         return self._model.settings.recompute is None and self._model.settings.recomputed_layers is None
 
     def _tighten(self) -> bool:
+        if self.may_share and self._has_shared:
+            self.may_share = False
+            notice("Memory ran out. The step is taken again, with each micro-batch by itself from now on.")
+            return True
         tokens, savings = self._last
         if (
             tokens

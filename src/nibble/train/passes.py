@@ -10,6 +10,7 @@ from nibble.model.language_model import LanguageModel
 from nibble.train.batches import MicroBatch
 from nibble.train.determinism import repeatable
 from nibble.train.optimizer import Optimizer
+from nibble.train.prompt_sharing import leaders_last
 from nibble.train.waves import in_waves
 
 Share = Callable[[MicroBatch], Tensor]
@@ -34,7 +35,8 @@ def summed(model: LanguageModel, batches: Iterable[MicroBatch], share: Share) ->
                 list(batches), lambda each: each.hidden(model), finish, lambda each: each.begin_dropout(model)
             )
         else:
-            total = sum(map(finish, in_waves(model, batches)), torch.zeros((), device=model.ranks.device))
+            ordered = in_waves(model, leaders_last(batches))
+            total = sum(map(finish, ordered), torch.zeros((), device=model.ranks.device))
     return model.ranks.over_batches(total).cpu().double()
 
 

@@ -68,7 +68,8 @@ class FlexContext(TreeContext):
             mask.earliest(depths) if mask.reach(self.longest) else None
             for depths in (self._tree.depths, self._depths_T)
         )
-        lists = blocks_of(self._tree, self._block, on_host, self._topk if is_chosen else None).lists()
+        topk = self._topk if is_chosen else None
+        lists = blocks_of(self._tree, self._block, on_host, topk, self.first_query).lists()
         moved = [torch.from_numpy(each).to(self._ends.device, non_blocking=True) for each in lists]
         return flex.TreeMask(moved, self._ends_T, self._depths_T, on_gpu)
 

@@ -26,6 +26,9 @@ from nibble.ops.tree import TokenTree
 class TreeContext(Context):
     """Each token sees its ancestors. Queries go a chunk at a time, so memory is linear in their number."""
 
+    first_query = 0
+    """The tokens before it serve only as keys, so attention may give anything for them."""
+
     def __init__(
         self,
         tree: TokenTree,
@@ -83,6 +86,8 @@ class TreeContext(Context):
         self, layer: int, q_THI: Tensor, k_TI: Tensor, weights_TH: Tensor, topk: int, pool: int = 1
     ) -> None:
         def choose(queries: slice, keys: slice | Tensor) -> Tensor:
+            if queries.stop <= self.first_query:
+                return self._ends[:0]
             if pool == 1:
                 return best_keys(
                     q_THI[queries], k_TI[keys], weights_TH[queries], self._visible(queries, keys), topk
@@ -132,13 +137,15 @@ class TreeContext(Context):
     ) -> Tensor:
         chosen, is_long = self._chosen.get(mask.selected_by), self.longest > sizes.KEYS_WORTH_RECOMPUTING
         earliest_T = mask.earliest(self.positions) if mask.reach(self.longest) else None
-        is_causal = len(self._tree) == self.longest and chosen is None and earliest_T is None
+        is_causal = self._is_one_sequence and chosen is None and earliest_T is None
         if is_long and is_causal and q_THK.is_cpu and k_TGK.shape[2] == v_TGV.shape[2]:
             return attend_causally(q_THK, k_TGK, v_TGV, scale, sinks_H)
 
         # Keys and values are arguments: held by a closure, they would outlive a layer that is recomputed.
         def attend_chunk(number: int, q_QHK: Tensor, k_TGK: Tensor, v_TGV: Tensor) -> Tensor:
             queries, keys = self._chunks[number]
+            if queries.stop <= self.first_query:
+                return q_QHK.new_zeros(*q_QHK.shape[:2], v_TGV.shape[2])
             visible_QK = self._visible(queries, keys)
             if chosen is not None:
                 visible_QK = narrow(visible_QK, chosen[number])
@@ -186,6 +193,11 @@ class TreeContext(Context):
             rows_TX = lookup(latest_tokens(self._tree.tokens, self._tree.parents, lookup.reach))
             self._looked_up[lookup] = rows_TX.to(self._ranks.device, dtype, non_blocking=True)
         return self._looked_up[lookup]
+
+    @property
+    def _is_one_sequence(self) -> bool:
+        """And a causal kernel, which skips no query, would waste at most a ninth of its work."""
+        return self.count == self.longest and 3 * self.first_query <= self.count
 
     @cached_property
     def _recurrence(self) -> TreeRecurrence:

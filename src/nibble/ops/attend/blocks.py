@@ -25,9 +25,16 @@ class Blocks(NamedTuple):
 
 
 def blocks_of(
-    tree: TokenTree, size: int, earliest_T: np.ndarray | None = None, topk: int | None = None
+    tree: TokenTree,
+    size: int,
+    earliest_T: np.ndarray | None = None,
+    topk: int | None = None,
+    first_query: int = 0,
 ) -> Blocks:
-    """`size` divides the tree's length. With `topk`, a query that has more ancestors sees only some."""
+    """`size` divides the tree's length. With `topk`, a query that has more ancestors sees only some.
+
+    Blocks before `first_query` visit only themselves.
+    """
     ends_NS, depths_NS = tree.ends.reshape(-1, size), tree.depths.reshape(-1, size)
     starts_N = np.arange(0, len(tree), size)
     first_N1, deepest_N1 = starts_N[:, None], depths_NS.max(1, keepdims=True)
@@ -38,4 +45,6 @@ def blocks_of(
         full &= depths_NS.min(1) >= earliest_T.reshape(-1, size).max(1, keepdims=True)
     if topk:
         full &= deepest_N1 < topk
+    is_skipped = (first_N1 + size <= first_query) & (starts_N < first_N1)
+    some, full = some & ~is_skipped, full & ~is_skipped
     return Blocks(some & ~full, full)

@@ -1,6 +1,6 @@
 """A step's episodes, cut into micro-batches, as the objective's inputs. S counts episodes, and N tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 import torch
@@ -8,8 +8,9 @@ from torch import Tensor
 
 from nibble.model.language_model import LanguageModel, Scores
 from nibble.ops.score.truncation import Truncation
-from nibble.train.batches import MicroBatch, micro_batches
+from nibble.train.batches import MicroBatch
 from nibble.train.budget import Budget
+from nibble.train.prompt_sharing import group_batches, leaders_last
 from nibble.train.rl import guard, objective
 from nibble.train.rl.credit import token_advantages
 from nibble.train.rl.trajectory import Group
@@ -25,14 +26,17 @@ class Experience:
         self._ranks, self._settings, device = model.ranks, settings, model.ranks.device
         rollouts = [rollout for group in groups for rollout in group.rollouts]
         episodes = [trajectory for group in groups for trajectory in group.trajectories]
-        examples = [example for episode in episodes for example in episode.examples()]
-        self._cut = cache(lambda count, tokens: micro_batches(model, examples[:count], tokens))
-        self._budget, self._examples = budget, len(examples)
-        self._watched = [
-            t for group in groups[: -(-len(groups) // guard.ONE_GROUP_IN)] for t in group.trajectories
-        ]
+        examples = [[e for episode in group.trajectories for e in episode.examples()] for group in groups]
+        self._cached_cut = cache(
+            lambda count, tokens, _: group_batches(model, examples[:count], tokens, budget)
+        )
+        self._budget, self._groups, self._watched = (
+            budget,
+            len(groups),
+            groups[: -(-len(groups) // guard.ONE_GROUP_IN)],
+        )
         # An episode that forgets its history is several sequences, which may lie in different micro-batches.
-        self._may_be_split = len(examples) > len(episodes)
+        self._may_be_split = sum(map(len, examples)) > len(episodes)
         lengths_S = torch.tensor([len(episode.tokens) for episode in episodes])
         counted_S = torch.tensor([not (episode.cut and settings.mask_truncated) for episode in episodes])
         length = settings.max_tokens if settings.fixed_length_loss else None
@@ -52,16 +56,16 @@ class Experience:
     @torch.no_grad()
     def take_reference(self) -> None:
         """The weights as they are now are those that the KL term pulls towards."""
-        for batch in self._cut(self._examples, self._budget.tokens):
-            self._reference_N[batch.span] = self._score(batch).logprobs
+        for batch, logprobs in self._logprobs(self._cut(self._groups, self._budget.tokens)):
+            self._reference_N[batch.span] = logprobs
 
     def batches(self, is_first: bool, tokens: int) -> list[MicroBatch]:
         """For one pass of `scored`."""
-        batches = self._cut(self._examples, tokens)
+        batches = self._cut(self._groups, tokens)
         self._log_ratios_S = torch.zeros(len(self._lengths_S), device=self._ranks.device)
         if self._settings.ratio == "sequence" and not is_first and self._may_be_split:
             with torch.no_grad():
-                parts = (self._log_ratios(batch, self._score(batch).logprobs) for batch in batches)
+                parts = (self._log_ratios(*each) for each in self._logprobs(batches))
                 self._log_ratios_S = self._ranks.over_batches(sum(parts, self._log_ratios_S))
         return batches
 
@@ -89,11 +93,18 @@ class Experience:
     @torch.no_grad()
     def movement(self) -> float:
         """The KL of the first groups from the weights that the step began with. All ranks get one value."""
-        total, examples = self._old_N.new_zeros(()), sum(len(each.examples()) for each in self._watched)
+        total, episodes = self._old_N.new_zeros(()), sum(len(group.trajectories) for group in self._watched)
         old_N = self._old_N if self._ranks.dp == 1 else self._ranks.over_batches(self._old_N)  # Dealt anew.
-        for batch in self._cut(examples, self._budget.tokens):
-            total += objective.kl_estimate(old_N[batch.span], self._score(batch).logprobs).sum()
-        return float(self._ranks.over_batches(total)) / guard.stretches(self._lengths_S[: len(self._watched)])
+        for batch, logprobs in self._logprobs(self._cut(len(self._watched), self._budget.tokens)):
+            total += objective.kl_estimate(old_N[batch.span], logprobs).sum()
+        return float(self._ranks.over_batches(total)) / guard.stretches(self._lengths_S[:episodes])
+
+    def _cut(self, groups: int, tokens: int) -> list[MicroBatch]:
+        """Of the first so many groups."""
+        return self._cached_cut(groups, tokens, self._budget.may_share)
+
+    def _logprobs(self, batches: Sequence[MicroBatch]) -> Iterator[tuple[MicroBatch, Tensor]]:
+        return ((batch, self._score(batch).logprobs) for batch in leaders_last(batches))
 
     def _score(self, batch: MicroBatch, entropy: bool = False) -> Scores:
         settings = self._settings

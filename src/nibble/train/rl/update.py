@@ -85,6 +85,8 @@ class Policy:
             if only:
                 terms[only].backward()
             elif splits:
+                if batch.sharing:
+                    batch.sharing.prefix.keep_apart(terms)
                 self.optimizer.backward_apart(terms)
             elif torch.is_grad_enabled():
                 loss.backward()
