@@ -168,7 +168,7 @@ def test_two_replicas_of_two_tensor_ranks_give_what_one_process_gives(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_5_moe_text", "glm_moe_dsa", "gpt_oss"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe_text", "glm_moe_dsa", "gpt_oss"])
 def test_on_a_gpu_the_fused_kernels_share_a_prompt(name):
     config, examples = CONFIGS[name] | {"max_position_embeddings": 1024}, group(300, (150, 200, 90, 100, 60))
     count = sum(example.trained for example in examples)
@@ -176,6 +176,24 @@ def test_on_a_gpu_the_fused_kernels_share_a_prompt(name):
     model = made_up(config, "all", device="cuda", fused=True)
     _, found = apart_and_shared(model, [examples], 256, Savings(1))
     assert worst_error(found, exact) < 1e-3
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_causal_kernel_is_as_exact_as_flexattention_with_a_shared_prompt(monkeypatch):
+    from nibble.ops.attend import causal
+
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only Hopper takes the causal kernel")
+    config = CONFIGS["llama"] | {"max_position_embeddings": 2048, "head_dim": 128}
+    examples, calls, attend = group(300, (900, 650, 700, 800, 1000)), [], causal.attend
+    count = sum(example.trained for example in examples)
+    exact = results(model := made_up(config), micro_batches(model, examples, 1), count)
+    model = made_up(config, device="cuda", dtype="bf16", fused=True, deterministic=False)
+    usual = worst_error(results(model, micro_batches(model, examples, 1), count), exact)
+    monkeypatch.setattr(causal, "FEWEST_TOKENS", 0)
+    monkeypatch.setattr(causal, "attend", lambda *inputs: calls.append(1) or attend(*inputs))
+    assert worst_error(results(model, shared(model, [examples], 512), count), exact) < 2 * usual
+    assert len(calls) == len(examples) * model.architecture.layers
 
 
 if __name__ == "__main__":

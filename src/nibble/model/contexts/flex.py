@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nibble.model.contexts.tree import TreeContext
-from nibble.ops.attend import flex, sizes
+from nibble.ops.attend import causal, flex, sizes
 from nibble.ops.attend.blocks import blocks_of
 from nibble.ops.attend.index import as_bits, as_bytes, chosen_bits
 from nibble.ops.attend.mask import Mask
@@ -59,6 +59,9 @@ class FlexContext(TreeContext):
         if mask.selected_by in self._chosen or not suits:
             return super().attend(layer, q_THK, k_TGK, v_TGV, scale, mask, sinks_H)
         chosen_TB = self._flags(mask.selected_by)
+        is_plain = chosen_TB is None and sinks_H is None and not mask.reach(self.longest)
+        if is_plain and self._is_one_sequence and causal.suits(q_THK, v_TGV):
+            return causal.attend(q_THK, k_TGK, v_TGV, scale)
         if (kind := (mask._replace(selected_by=None), chosen_TB is not None)) not in self._masks:
             self._masks[kind] = self._mask(*kind)
         return flex.attend(q_THK, k_TGK, v_TGV, self._masks[kind], chosen_TB, scale, sinks_H)
