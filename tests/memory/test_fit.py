@@ -137,6 +137,15 @@ def test_a_chat_of_32000_tokens_is_planned_whole_and_one_that_cannot_fit_is_refu
         run.require_room(settings, longest + 256)
 
 
+def test_a_leader_recomputes_so_that_its_followers_need_not_and_some_prompts_cannot_be_shared(on_h100s):
+    run = planned("qwen3-30b", RlSettings(max_length=32768), ranks=1)
+    leader, follower = run.sharing(1920, 8704, 8704)
+    assert run.savings(8704).layers == follower.layers == 0 < leader.layers < 48
+    assert (
+        run.sharing(1920, 4096, 4096) == (follower, follower) and run.sharing(10**5, 110000, 110000) is None
+    )
+
+
 def test_262144_tokens_fit_an_h100_with_tiles_and_the_fewest_inputs_on_the_host(on_h100s, monkeypatch):
     monkeypatch.setattr(fit, "host_room_here", lambda *_: 64e9)
     run = planned("qwen3.5-35b", settings := SftSettings(), ranks=1)

@@ -88,24 +88,6 @@ def test_a_delta_net_and_experts_in_tiles(device):
     assert worst_error(scores_and_gradients(model, examples), expected) < 1e-4
 
 
-@slow
-def test_micro_batches_that_share_a_prompt(device):
-    config = CONFIGS["qwen3_5_moe_text"] | {"num_hidden_layers": 2, "max_position_embeddings": 1024}
-    config["layer_types"], block = ["linear_attention", "full_attention"], sizes.BLOCK[device]
-    prompt, *rows = random_tokens(4, 2 * block + 3).tolist()
-    examples = [
-        Example(prompt, row[: length * block // 8]) for row, length in zip(rows, (3, 9, 2), strict=True)
-    ]
-    found = []
-    for settings, tokens in (({}, 10**6), ({"device": device, "fused": True}, block)):
-        model = made_up(config, "experts", **settings)
-        batches = group_batches(model, [examples], tokens, Budget(Optimizer(model, RlSettings())))
-        loss = summed(model, batches, lambda batch: batch.score().logprobs.sum())
-        found.append({"loss": loss} | {name: held.parameter.grad for name, held in model.trainable.items()})
-    assert [batch.sharing.skipped for batch in batches] == [0, 2 * block, 2 * block]
-    assert worst_error(found[1], found[0]) < 1e-4
-
-
 def test_sparse_attention_and_experts_that_share_factors_with_a_layer_recomputed(device):
     config = CONFIGS["glm_moe_dsa"] | {"index_n_heads": 16, "index_topk": 8 if device == "cpu" else 32}
     assert error_of(device, config, "all", {"experts": "shared-outer"}, recomputed_layers=1) < 1e-4
@@ -345,7 +327,11 @@ def test_under_torch_s_compiler_recompute_a_second_backward_and_new_lengths_take
     loss.backward()
     with torch.no_grad():
         batch.score()
-    assert counter.frame_count == 2
+    prompt, *rows = random_tokens(3, 17).tolist()
+    model, examples = batch.model, [Example(prompt, row[:3]) for row in rows]
+    batches = group_batches(model, [examples], 8, Budget(Optimizer(model, RlSettings())))
+    summed(model, batches, lambda batch: batch.score().logprobs.sum())
+    assert batches[1].sharing and counter.frame_count == 2
 
 
 def test_dpo_and_distillation_score_with_another_lora_or_none(device):

@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,6 +14,8 @@ from tiny_models import random_tokens
 
 from nibble.data.template import Example
 from nibble.model.recompute import Savings
+from nibble.ops.attend.blocks import blocks_of
+from nibble.ops.tree import TokenTree
 from nibble.sampling import Rollout
 from nibble.tasks import Prompt, Score
 from nibble.train.batches import micro_batches
@@ -82,10 +86,28 @@ def test_a_prompt_shorter_than_a_convolution_and_a_leader_too_short_for_its_inde
     assert worst_error(found, expected) < 1e-4
 
 
+def test_followers_replay_the_routes_of_their_own_tokens():
+    def routed(example):
+        tokens_T11 = np.array([*example.prompt, *example.completion[:-1]])[:, None, None]
+        return replace(example, routes=(tokens_T11 + np.arange(layers)[:, None] + [0, 1]) % experts.count)
+
+    model = made_up(CONFIGS["glm_moe_dsa"])
+    layers, experts = model.architecture.layers, model.architecture.experts
+    expected, found = apart_and_shared(model, [list(map(routed, group()))], 20)
+    assert (
+        worst_error(found, expected) < 1e-4 < worst_error(apart_and_shared(model, [group()], 20)[1], expected)
+    )
+
+
 def test_whole_chunks_of_a_long_prompts_queries_are_skipped():
     model = made_up(CONFIGS["glm_moe_dsa"] | {"max_position_embeddings": 1024})
     expected, found = apart_and_shared(model, [group(140)], 12)
     assert worst_error(found, expected) < 1e-4
+
+
+def test_flexattention_visits_no_earlier_block_for_the_prompts_queries():
+    partial, full = blocks_of(TokenTree([[0] * 16]), 4, first_query=8)
+    assert (partial + 2 * full).tolist() == [[1, 0, 0, 0], [0, 1, 0, 0], [2, 2, 1, 0], [2, 2, 2, 1]]
 
 
 def test_the_layers_see_each_prompt_once_and_the_head_only_the_tokens_with_a_loss():
@@ -176,6 +198,20 @@ def test_on_a_gpu_the_fused_kernels_share_a_prompt(name):
     model = made_up(config, "all", device="cuda", fused=True)
     _, found = apart_and_shared(model, [examples], 256, Savings(1))
     assert worst_error(found, exact) < 1e-3
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_in_bf16_a_delta_net_goes_on_from_the_prompts_state():
+    config = CONFIGS["qwen3_5_moe_text"] | {"max_position_embeddings": 1024, "num_hidden_layers": 2}
+    config["layer_types"], examples = (
+        ["linear_attention", "full_attention"],
+        group(300, (150, 200, 90, 100, 60)),
+    )
+    count = sum(example.trained for example in examples)
+    exact = results(model := made_up(config, "all"), micro_batches(model, examples, 1), count)
+    model = made_up(config, "all", device="cuda", dtype="bf16", fused=True)
+    apart, found = apart_and_shared(model, [examples], 256)
+    assert worst_error(found, exact) < 2 * worst_error(apart, exact)
 
 
 @pytest.mark.gpu

@@ -46,15 +46,15 @@ SHARE_OF_HOST = 0.6  # It usually binds before what is free does, so that each s
 
 def choose_device(settings: ModelSettings) -> Literal["cpu", "cuda"]:
     if settings.device == "cuda" and not torch.cuda.is_available():
-        raise Refusal("model.device=cuda, but there is no CUDA card here; model.device=cpu runs without")
+        raise Refusal("model.device=cuda, but there is no CUDA GPU here; model.device=cpu runs without")
     return "cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu"
 
 
 def room_here(device: str, ranks: int = 1) -> float:
     """The bytes that one of `ranks` ranks may plan for. A lone one allows for a GPU's other users."""
     if device == "cuda":
-        cards = range(min(ranks, torch.cuda.device_count()))
-        room = min(torch.cuda.get_device_properties(card).total_memory for card in cards) - CARD_RESERVE
+        gpus = range(min(ranks, torch.cuda.device_count()))
+        room = min(torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus) - CARD_RESERVE
         if ranks > 1:  # Their plan must be the same at every start.
             return room
         ours = free_bytes(torch.device("cuda")) + torch.cuda.memory_reserved() + CONTEXT

@@ -68,16 +68,22 @@ def play(collector, count=4, groups=1):
     return collector.play(list(collector.task.prompts) * groups, count, seed=0)
 
 
-@pytest.mark.parametrize(("environment", "discount"), [(Scripted, None), (Scripted, 0.5), (Forgetful, 0.5)])
-def test_logprobs_and_gradient_are_those_of_transformers(collector, glm, tmp_path, environment, discount):
-    collector = collector(
-        environment, max_turns=4, max_tokens=6, discount=discount, betas=(0, 0), clip_grad=1e9
-    )
+@pytest.mark.parametrize(
+    ("environment", "discount", "budget"),
+    [(Scripted, None, 4096), (Scripted, 0.5, 30), (Forgetful, 0.5, 4096)],
+)
+def test_logprobs_and_gradient_are_those_of_transformers(
+    collector, glm, tmp_path, environment, discount, budget
+):
+    """In micro-batches of 30 tokens, the episodes share their first observation."""
+    sizes = {"max_turns": 4, "max_tokens": 6, "micro_batch_tokens": budget}
+    collector = collector(environment, **sizes, discount=discount, betas=(0, 0), clip_grad=1e9)
     model, [group] = collector.sampler.engine.model, play(collector, 6)
     assert len({len(trajectory.turns) for trajectory in group.trajectories}) > 1 and not group.uniform
     save_adapter(tmp_path / "adapter", extract_adapter(model, str(glm)))
-    optimizer = Optimizer(model, collector.settings)
-    assert Policy(Trainer(optimizer), collector.settings).update(1, [group])["logprob_gap"] < 1e-5
+    trainer = Trainer(optimizer := Optimizer(model, collector.settings))
+    assert Policy(trainer, collector.settings).update(1, [group])["logprob_gap"] < 1e-5
+    assert trainer.budget._has_shared == (budget == 30)
 
     base = AutoModelForCausalLM.from_pretrained(glm, dtype=torch.float32, experts_implementation="eager")
     reference = PeftModel.from_pretrained(base, tmp_path / "adapter", is_trainable=True)

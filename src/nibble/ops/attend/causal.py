@@ -7,13 +7,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from nibble.nvfp4.gpus import capability
 from nibble.ops.attend.reference import attend_causally
 
-FEWEST_TOKENS = 4096
-"""cuDNN builds a plan for each length, which a shorter sequence would not earn back."""
+FEWEST_TOKENS = 8192
+"""cuDNN takes about 0.3 s to plan each new length, which a short sequence would not earn back."""
 HEAD_SIZE = 128
 
 
 def suits(q_THK: Tensor, v_TGV: Tensor) -> bool:
-    """Only where it was timed against FlexAttention. Its backward pass adds up in no fixed order."""
+    """Only where it has run. It adds up the queries' gradient in no fixed order."""
     return (
         capability(q_THK.device) == (9, 0)
         and q_THK.dtype == torch.bfloat16
