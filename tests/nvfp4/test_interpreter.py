@@ -25,6 +25,9 @@ def test_the_portable_kernels_pass_their_tests_in_tritons_interpreter():
     recurrence = f"{here.parent}/ops/test_recurrence.py::test_the_kernels_"
     files += [f"{recurrence}give_each_sequence_its_own_results_and_gradients"]
     files += [f"{recurrence}go_on_from_a_state_and_pass_back_the_gradients_of_the_last_ones"]
+    files += [here.parent / "ops/test_prefill.py"]
+    tiled = "test_tiled_prefill_beside_decoding_groups_gives_the_trainers_logprobs"
+    files += [f"{here.parent}/sampling/engine/test_prefill.py::{tiled}"]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not gpu", *files]
     environment = {**os.environ, "TRITON_INTERPRET": "1"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)

@@ -17,7 +17,7 @@ from nibble.nvfp4.factors import Factors
 from nibble.nvfp4.kernels import codec, dispatch, few_rows, hopper_check, portable, schedule
 from nibble.ops.add_norm import fused as add_norm
 from nibble.ops.add_norm.reference import Norm
-from nibble.ops.attend import index, paged, paged_pools
+from nibble.ops.attend import index, paged, paged_pools, paged_tiles
 from nibble.ops.attend.pools import Pooling
 from nibble.ops.attend.sizes import CacheLayout
 from nibble.ops.copies import fused as copies
@@ -27,6 +27,7 @@ from nibble.ops.experts.tiles import Rank
 from nibble.ops.linear import unpacked
 from nibble.ops.recur import chunks, convolution
 from nibble.ops.recur import decoding as recurrent
+from nibble.ops.recur import prefill as long_runs
 from nibble.ops.rope import decoding as rows
 from nibble.ops.rope.fused import rope
 from nibble.ops.route import fused as routing
@@ -189,6 +190,33 @@ def decoding(hidden, width, experts, rank, batch, heads, layout, is_gpt_oss=Fals
     few_rows.multiply(empty(batch, width), [weight], None, few_rows.choose(batch, weight), [factors])
 
 
+def prefill(heads, layout, has_window=False, dtype=torch.bfloat16):
+    """Tiled attention, for the rows of a prompt and for groups' prefixes."""
+    numbers, address = empty(TOKENS, dtype=torch.int64), empty(1, dtype=torch.int64)
+    slots, tiled = empty(64, 8192, dtype=torch.int32), empty(4, TOKENS, dtype=torch.int32)
+    q, out = (empty(TOKENS, heads, size, dtype=dtype) for size in (layout.key_size, layout.value_size))
+    sinks, starts = (empty(heads, dtype=torch.float32), tiled[0]) if has_window else (None, None)
+    if layout.is_fp8 and gpu.capability < (8, 9):  # The engine refuses it.
+        layout = layout._replace(is_fp8=False)
+    paged.write(address, numbers, q[:, 0], out[:, 0], fp8=layout.is_fp8)
+    paged_tiles.prefill(q, address, layout, slots, tiled[1], numbers, 0.1, sinks, starts, out)
+    paged.attend(q[:64], address, layout, slots, numbers, numbers, 0.1, sinks, None, tiled[0], tiled[2:])
+
+
+def expanded_latents(heads=16):
+    numbers, layout = empty(TOKENS, dtype=torch.int64), CacheLayout(heads, 192, 128, heads * 192)
+    slots = empty(1, TOKENS, dtype=torch.int32)
+    paged_tiles.part(empty(TOKENS, heads, 192), numbers, layout, slots, numbers, numbers, 0.1)
+
+
+def recurrences_in_chunks(dtype=torch.bfloat16):
+    address, runs = empty(1, dtype=torch.int64), empty(3, TOKENS, dtype=torch.int64)
+    keys, values = (empty(TOKENS, heads, 128, dtype=dtype) for heads in (16, 32))
+    floats = empty(TOKENS, 32, dtype=torch.float32)
+    for rates in (floats, None):
+        long_runs.recur(keys, keys, values, floats, rates, address, runs, runs[0], values)
+
+
 def wide_heads(batch=64):
     numbers, address = empty(batch, dtype=torch.int64), empty(1, dtype=torch.int64)
     slots, heads = empty(batch, 8192, dtype=torch.int32), empty(batch, 16, 512)
@@ -298,6 +326,16 @@ CASES = {
     "decoding glm52": [partial(decoding, 6144, 1024, 64, 64, 16, 16, CacheLayout(1, 576, 512))],
     "decoding gpt-oss": [partial(decoding, 2880, 2880, 32, 16, 16, 64, CacheLayout(8, 64, 64, 512), True)],
     "delta rule": [delta_rule],
+    "prefill qwen3-30b": [partial(prefill, 32, CacheLayout(4, 128, 128, 512))],
+    "prefill qwen3.5": [partial(prefill, 16, CacheLayout(2, 256, 256, 512)), recurrences_in_chunks],
+    "prefill latent": [partial(prefill, 16, CacheLayout(1, 576, 512)), expanded_latents],
+    "prefill gpt-oss": [partial(prefill, 64, CacheLayout(8, 64, 64, 512), True)],
+    "prefill gemma4": [partial(prefill, 16, CacheLayout(2, 512, 512, 1024))],
+    "prefill fp8": [partial(prefill, 32, CacheLayout(4, 128, 128, 512, is_fp8=True))],
+    "prefill fp32": [
+        partial(prefill, 32, CacheLayout(4, 128, 128, 512), dtype=torch.float32),
+        partial(recurrences_in_chunks, torch.float32),
+    ],
     "pools and channels": [pools_and_channels],
     "copies and no gate": [copies_and_no_gate],
     "deepseek-v4": [deepseek_v4],

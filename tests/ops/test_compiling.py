@@ -30,6 +30,8 @@ KERNELS = {
     "sm120": ["delta rule", "rank 128", "rank 512", "products", "decoding gpt-oss"],
     "sm121": ["decoding gemma4", "decoding glm52", "pools and channels", "deepseek-v4"],
 }
+KERNELS["sm89"] += ["prefill qwen3.5"]
+KERNELS["sm90"] += ["prefill qwen3-30b"]
 ATTENTION = {
     "sm80": ["qwen3.5"],
     "sm86": ["qwen2"],
@@ -83,7 +85,8 @@ def misfits(job, kernels, most_spilled):
 def test_the_kernels_fit_a_multiprocessor(kernels, job):
     own = [kernel for kernel in kernels if kernel["job"] == job]
     is_tuned = job in ("sm90:qwen3-30b", "sm90:glm52", "sm90:no lora", "sm90:gate and up")
-    assert own and misfits(job, own, 0 if is_tuned else MOST_SPILLED) == []
+    most = 0 if is_tuned else MOST_SPILLED_IN_ATTENTION if "prefill" in job else MOST_SPILLED
+    assert own and misfits(job, own, most) == []
     assert [kernel for kernel in own if kernel.get("overlaps_registers")] == []
 
 

@@ -154,10 +154,12 @@ def _sampler_bytes(setup: Setup, settings: RlSettings, prompt_tokens: int) -> tu
     length = prompt_tokens + settings.max_tokens - 1
     width, pages = sizes.padded_length(length), pages_to_finish(length)
     page, limit = (
-        sizes.page_bytes(architecture, layout.tp, width, setup.value_bytes),
+        sizes.page_bytes(architecture, layout.tp, width, setup.value_bytes, settings.engine.fp8),
         (settings.engine.cache_gb or math.inf) * GB,
     )
-    window = Window.of(architecture, layout.tp, width, setup.value_bytes, sizes.rows_a_step(seats))
+    window = Window.of(
+        architecture, layout.tp, width, setup.value_bytes, sizes.rows_a_step(seats), settings.engine.fp8
+    )
     page, twins = page - window.page_bytes, window.fewest(pages)
     states, state = FEWEST_STATES, sizes.state_bytes(architecture, layout.tp)
     if (least := pages * page + twins * window.page_bytes + states * state) > limit:
@@ -182,8 +184,12 @@ def _sampler_bytes(setup: Setup, settings: RlSettings, prompt_tokens: int) -> tu
             math.prod(shape) for name, shape in shapes.items() if _is_projection(name, shape)
         )
         scratch = min(int(settings.scratch_gb * GB), merged)
-    rows = min(samples + prompts * prompt_tokens, sizes.rows_a_step(seats))
+    rows, gathered = sizes.rows_a_step(seats), replicas if layout.tp % (layout.ep * layout.etp) else 1
+    if setup.kernels.needs.has_triton:  # A step takes more only where the memory is to spare.
+        rows = sizes.rows_in_a_graph(architecture, seats, width, setup.value_bytes, gathered)
+    rows = min(samples + prompts * prompt_tokens, rows)
     rows, draws = (sizes.padded_rows(rows),) * 2 if setup.device == "cuda" else (rows, samples)
+    rows = sizes.rows_of_all_graphs(rows, seats)
     return cache + scratch, sizes.working_bytes(
-        architecture, rows * replicas, min(draws, seats), width, setup.value_bytes
+        architecture, rows * gathered, min(draws, seats), width, setup.value_bytes
     )

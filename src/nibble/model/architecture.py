@@ -115,9 +115,16 @@ class Architecture:
         """The parts that differ."""
         return tuple(dict.fromkeys(part for _, _, part in self.each_part()))
 
-    def cache(self, tp: int, longest: int) -> dict[tuple[int, str], CacheLayout]:
-        """One rank's stores, by layer and name, for sequences of up to `longest` tokens."""
-        return {(n, name): x for n, _, part in self.each_part() for name, x in part.cache(n, tp, longest)}
+    def cache(self, tp: int, longest: int, fp8: bool = False) -> dict[tuple[int, str], CacheLayout]:
+        """One rank's stores, by layer and name, for sequences of up to `longest` tokens.
+
+        Only attention's own can be in `fp8`. Rounding an indexer's keys would change its choices.
+        """
+        return {
+            (layer, name): layout._replace(is_fp8=fp8 and name == "keys")
+            for layer, _, part in self.each_part()
+            for name, layout in part.cache(layer, tp, longest)
+        }
 
     def state(self, tp: int) -> dict[tuple[int, str], tuple[int, ...]]:
         """The shapes of what one rank holds of a sequence's recurrent state, by layer and name."""

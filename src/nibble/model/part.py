@@ -88,7 +88,11 @@ class Part(ABC):
         yield from ()
 
     def sampling_bytes(self, longest: int) -> int:
-        """The temporaries of one row of a decoding step, where they are large."""
+        """The temporaries of one row of an engine's step, where they are large."""
+        return 0
+
+    def scoring_bytes(self, longest: int) -> int:
+        """Those of an indexer's scores and of sorting them, which `ROWS_TO_SCORE` rows have at a time."""
         return 0
 
 

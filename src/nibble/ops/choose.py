@@ -126,13 +126,15 @@ class Kernels:
             return Operations(*linears, experts=experts.published, embed=Table.as_published)
         from nibble.ops.add_norm.fused import of_few_rows
         from nibble.ops.experts.decoding import experts as few_experts
+        from nibble.ops.experts.fused import published
         from nibble.ops.linear import decoding
         from nibble.ops.rope.decoding import rope
         from nibble.ops.route.fused import route
         from nibble.ops.sample import fused
         from nibble.ops.sinkhorn.fused import sinkhorn
 
-        layers = decoding.linear, decoding.linears, of_few_rows, rope, route, few_experts
+        mlps = few_experts if "experts" in self.slow else partial(few_experts, of_many_rows=published)
+        layers = decoding.linear, decoding.linears, of_few_rows, rope, route, mlps
         sampling = partial(sample.sample, by_runs=fused)
         return _with_fused_copies(
             Operations(*layers, sample=sampling, embed=Table.as_published, sinkhorn=sinkhorn)

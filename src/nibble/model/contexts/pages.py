@@ -4,9 +4,9 @@ Prefill and decoding share a step. Every tensor rank holds all its B rows.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +14,8 @@ from torch.nn import functional
 
 from nibble.model.contexts.interface import Context, Route, Run
 from nibble.model.contexts.lookup import Lookup
-from nibble.model.contexts.step_pools import EagerPools, KernelPools
-from nibble.model.contexts.stores import Cache
+from nibble.model.contexts.step_pools import EagerPools, KernelPools, Table
+from nibble.model.contexts.stores import Cache, read, write
 from nibble.model.parallel.replica import Replica
 from nibble.ops.attend import latent, pools, sinks
 from nibble.ops.attend.mask import Mask
@@ -84,9 +84,12 @@ class Step(Context):
         mask: Mask,
     ) -> Tensor:
         self._write(layer, "keys", latent_BC, *[k_B1R.squeeze(1)] * bool(k_B1R.shape[2]))
-        return latent.absorbed(
-            q_BHK, up, k_B1R.shape[2], lambda q_BHX: self._attend(layer, q_BHX, scale, mask)
-        )
+        return self._attend_latent(layer, q_BHK, up, k_B1R.shape[2], scale, mask)
+
+    def _attend_latent(
+        self, layer: int, q_BHK: Tensor, up: Projection, rotary: int, scale: float, mask: Mask
+    ) -> Tensor:
+        return latent.absorbed(q_BHK, up, rotary, lambda q_BHX: self._attend(layer, q_BHX, scale, mask))
 
     def look_up(self, lookup: Lookup, dtype: torch.dtype) -> Tensor:
         return self.cache.looked_up[lookup][: len(self.tokens)]
@@ -166,7 +169,7 @@ class EagerStep(Step):
             self._visible.append(places_L <= positions_NQ.unsqueeze(2))
 
     def _write(self, layer: int, name: str, *parts_BX: Tensor) -> None:
-        self.cache.stores[layer, name].index_copy_(0, self._slots_in(layer, name), torch.cat(parts_BX, 1))
+        write(self.cache.stores[layer, name], self._slots_in(layer, name), torch.cat(parts_BX, 1))
 
     def _select(self, layer: int, q_BHI: Tensor, weights_BH: Tensor, topk: int) -> None:
         store, blocks = (
@@ -190,7 +193,7 @@ class EagerStep(Step):
     def _attend(
         self, layer: int, q_BHK: Tensor, scale: float, mask: Mask, sinks_H: Tensor | None = None
     ) -> Tensor:
-        store, (heads, key_size, value_size, values_at) = (
+        store, (heads, key_size, value_size, values_at, _) = (
             self.cache.stores[layer, "keys"],
             self.cache.layouts[layer, "keys"],
         )
@@ -199,7 +202,7 @@ class EagerStep(Step):
         masks = self._within(mask, masks) if mask.reach(self.cache.slots_SL.shape[1]) else masks
         slots = self._window_slots if (layer, "keys") in self.cache.windowed else self._slots
         for q_NQHK, slots_NL, visible_NQL in zip(self._split(q_BHK), slots, masks, strict=True):
-            entries_NLX, (count, rows) = functional.embedding(slots_NL, store), q_NQHK.shape[:2]
+            entries_NLX, (count, rows) = read(store, slots_NL, q_BHK.dtype), q_NQHK.shape[:2]
             # A latent's value keeps the rest of its key, since fused attention wants them equally wide.
             k, v = (
                 entries_NLX[..., start : start + heads * key_size].unflatten(2, (heads, -1))
@@ -270,72 +273,152 @@ class EagerStep(Step):
         return [part.unflatten(0, shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
 
-class KernelStep(Step):
-    """Nothing here depends on the rows' values, so a graph can capture it."""
+class Tiled(NamedTuple):
+    """What the kernels for many rows take over from those for decoding."""
 
-    def __init__(self, *arguments: Any) -> None:
-        from nibble.ops.attend import paged
+    decoding: int
+    """So many of the first rows include all that are left to decoding's kernels."""
+    starts_B: Tensor
+    """Where those begin to read: after a group's prefix, or for a row of tiled prefill at its end."""
+    prefill_B: Tensor | None
+    """The batch slot of each row of prefill or of padding, and -1 for the others."""
+    groups_2B: Tensor | None
+    """Of the first rows; see `paged_tiles.prefixes`."""
+    long_runs: Sequence[tuple[slice, int, int]] = ()
+    """The rows of each long prefill, its batch slot and its length after them. A graph cannot know these."""
+
+
+class KernelStep(Step):
+    """Nothing here but `long_runs` depends on the rows' values, so a graph can capture it."""
+
+    def __init__(self, *arguments: Any, tiled: Tiled | None = None) -> None:
+        from nibble.ops.attend import paged, paged_latent, paged_tiles
         from nibble.ops.recur import decoding as recurrent
+        from nibble.ops.recur import prefill as chunks
 
         super().__init__(*arguments)
-        self._kernels, self._all = paged, (self.cache.slots_SL, self.batch_slots_B, self.positions + 1)
-        self._chosen: dict[int | None, tuple[Tensor, Tensor, Tensor]] = {}
-        self._recurrent = recurrent
-        self._windows: dict[tuple[Mask, bool], tuple[Tensor, Tensor, Tensor]] = {}
+        self._kernels, self._tiles, self._recurrent, self._chunks = paged, paged_tiles, recurrent, chunks
+        self._tiled, self._lengths_B, self._latent = tiled, self.positions + 1, paged_latent
+        self._chosen: dict[int | None, Table] = {}
+        """Only the latest choice is ever read."""
+        self._windows: dict[Mask, tuple[Tensor, Tensor]] = {}
 
     def _write(self, layer: int, name: str, *parts_BX: Tensor) -> None:
-        self._kernels.write(self.cache.addresses[layer, name], self._slots_in(layer, name), *parts_BX)
+        address, fp8 = self.cache.addresses[layer, name], self.cache.layouts[layer, name].is_fp8
+        self._kernels.write(address, self._slots_in(layer, name), *parts_BX, fp8=fp8)
 
     def _select(self, layer: int, q_BHI: Tensor, weights_BH: Tensor, topk: int) -> None:
-        scores_BL = self._kernels.index_scores(
-            q_BHI, weights_BH, self.cache.addresses[layer, "index"], *self._all
+        slots_SL, batch_slots_B, lengths_B = table = self.cache.slots_SL, self.batch_slots_B, self._lengths_B
+        best_BK = self._kernels.best_keys(
+            q_BHI, weights_BH, self.cache.addresses[layer, "index"], *table, topk
         )
-        best_BK = scores_BL.argsort(dim=1, descending=True, stable=True)[:, :topk]  # As in `best_keys`.
-        slots_SL, batch_slots_B, lengths_B = self._all
         rows_B = torch.arange(len(batch_slots_B), device=batch_slots_B.device)
-        self._chosen[layer] = slots_SL[batch_slots_B.unsqueeze(1), best_BK], rows_B, lengths_B.clamp(max=topk)
+        self._chosen = {
+            layer: (slots_SL[batch_slots_B.unsqueeze(1), best_BK], rows_B, lengths_B.clamp(max=topk))
+        }
 
     @cached_property
     def _pools(self) -> KernelPools:
         return KernelPools(self.cache, self.batch_slots_B, self.positions, self.slots_B)
 
     def _take_chosen_pools(self, layer: int, size: int) -> None:
-        self._chosen[layer] = self._pools.chosen_tokens(layer, size)
+        self._chosen = {layer: self._pools.chosen_tokens(layer, size)}
+
+    def _attend_latent(
+        self, layer: int, q_BHK: Tensor, up: Projection, rotary: int, scale: float, mask: Mask
+    ) -> Tensor:
+        tiled, rank = self._tiled, self.cache.layouts[layer, "keys"].value_size
+        value_size = up.values // rank // q_BHK.shape[1] - (q_BHK.shape[2] - rotary)
+        if not (tiled and tiled.long_runs) or mask.selected_by in self._chosen or value_size > q_BHK.shape[2]:
+            return super()._attend_latent(layer, q_BHK, up, rotary, scale, mask)
+        absorbed = partial(self._attend_as, self._without_long_runs, layer, scale=scale, mask=mask)
+        out_BHV = latent.absorbed(q_BHK, up, rotary, absorbed)
+        entries = partial(read, self.cache.stores[layer, "keys"], dtype=q_BHK.dtype)
+        for rows, batch_slot, length in tiled.long_runs:
+            keys = self.cache.slots_SL[batch_slot, :length], entries, partial(self.ops.linear, up), rank
+            self._latent.attend(q_BHK[rows], *keys, scale, out_BHV[rows])
+        return out_BHV
+
+    @cached_property
+    def _without_long_runs(self) -> Tiled:
+        assert self._tiled and self._tiled.prefill_B is not None
+        prefill_B = self._tiled.prefill_B.clone()
+        for rows, _, _ in self._tiled.long_runs:
+            prefill_B[rows].fill_(-1)
+        return self._tiled._replace(prefill_B=prefill_B)
 
     def _attend(
         self, layer: int, q_BHK: Tensor, scale: float, mask: Mask, sinks_H: Tensor | None = None
     ) -> Tensor:
-        address, layout = self.cache.addresses[layer, "keys"], self.cache.layouts[layer, "keys"]
-        keys = self._chosen.get(mask.selected_by) or self._within(
-            mask, (layer, "keys") in self.cache.windowed
-        )
-        return self._kernels.attend(q_BHK, address, layout, *keys, scale, sinks_H)
+        return self._attend_as(self._tiled, layer, q_BHK, scale, mask, sinks_H)
+
+    def _attend_as(
+        self,
+        tiled: Tiled | None,
+        layer: int,
+        q_BHK: Tensor,
+        scale: float,
+        mask: Mask,
+        sinks_H: Tensor | None = None,
+    ) -> Tensor:
+        cache, lengths_B = self.cache, self._lengths_B
+        store = cache.addresses[layer, "keys"], cache.layouts[layer, "keys"]
+        if chosen := self._chosen.get(mask.selected_by):  # No two rows have the same keys.
+            return self._kernels.attend(q_BHK, *store, *chosen, scale, sinks_H)
+        slots_SL = cache.window_slots_SL if (layer, "keys") in cache.windowed else cache.slots_SL
+        earliest_B, (starts_B, groups_2B) = None, (tiled.starts_B, tiled.groups_2B) if tiled else (None, None)
+        if mask.reach(slots_SL.shape[1]):
+            (earliest_B, starts_B), groups_2B = self._window(mask), None
+        out_BHV = q_BHK.new_empty(*q_BHK.shape[:2], store[1].value_size)
+        if count := tiled.decoding if tiled else len(q_BHK):
+            keys = *store, slots_SL, self.batch_slots_B, lengths_B
+            self._kernels.attend(q_BHK[:count], *keys, scale, sinks_H, None, starts_B, groups_2B, out_BHV)
+        if tiled and tiled.prefill_B is not None:
+            keys = *store, slots_SL, tiled.prefill_B, lengths_B
+            self._tiles.prefill(q_BHK, *keys, scale, sinks_H, earliest_B, out_BHV)
+        return out_BHV
+
+    def _window(self, mask: Mask) -> tuple[Tensor, Tensor]:
+        """The first position that each row sees, and the first that decoding's kernel reads for it."""
+        if mask not in self._windows:
+            starts_B = earliest_B = mask.earliest(self.positions).clamp(min=0).int()
+            if self._tiled and self._tiled.prefill_B is not None:
+                starts_B = earliest_B.where(self._tiled.prefill_B < 0, self._tiled.starts_B)
+            self._windows[mask] = earliest_B, starts_B
+        return self._windows[mask]
 
     def convolve(self, layer: int, x_BC: Tensor, weight_CW: Tensor, store: str = "tail") -> Tensor:
         return self._recurrent.convolve(x_BC, weight_CW, self.cache.addresses[layer, store], self.runs_3B)
 
     def recur(self, layer: int, *inputs_B: Tensor) -> Tensor:
-        q_BGK, k_BGK, v_BHV, decay_BH, rate_BH = inputs_B
-        address = self.cache.addresses[layer, "matrix"]
-        return self._recurrent.recur(q_BGK, k_BGK, v_BHV, decay_BH, rate_BH, address, self.runs_3B)
+        return self._recur(self.cache.addresses[layer, "matrix"], *inputs_B)
 
     def scan(self, layer: int, q_BGK: Tensor, k_BGK: Tensor, v_BHV: Tensor, decay_BH: Tensor) -> Tensor:
-        address = self.cache.addresses[layer, "scanned"]
-        return self._recurrent.recur(q_BGK, k_BGK, v_BHV, decay_BH, None, address, self.runs_3B)
+        return self._recur(self.cache.addresses[layer, "scanned"], q_BGK, k_BGK, v_BHV, decay_BH)
 
-    def _within(self, mask: Mask, is_windowed: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-        """Each row gets a table of its own, as it does for an indexer's choice."""
-        slots_SL, batch_slots_B, lengths_B = self._all
-        if (reach := mask.reach(slots_SL.shape[1])) and (mask, is_windowed) not in self._windows:
-            slots_SL = self.cache.window_slots_SL if is_windowed else slots_SL
-            rows_B, places_W = (
-                torch.arange(n, device=batch_slots_B.device) for n in (len(batch_slots_B), reach)
-            )
-            first_B = mask.earliest(self.positions).clamp(min=0)
-            places_BW = (first_B.unsqueeze(1) + places_W).clamp(max=slots_SL.shape[1] - 1)
-            self._windows[mask, is_windowed] = (
-                slots_SL[batch_slots_B.unsqueeze(1), places_BW],
-                rows_B,
-                lengths_B - first_B,
-            )
-        return self._windows.get((mask, is_windowed), self._all)
+    def _recur(
+        self,
+        address: Tensor,
+        q_BGK: Tensor,
+        k_BGK: Tensor,
+        v_BHV: Tensor,
+        decay_BH: Tensor,
+        rate_BH: Tensor | None = None,
+    ) -> Tensor:
+        """With a decay for each channel, prefill too goes a token at a time."""
+        inputs = q_BGK, k_BGK, v_BHV, decay_BH, rate_BH, address
+        if not self._tiled or self._tiled.prefill_B is None or decay_BH.ndim == 3:
+            return self._recurrent.recur(*inputs, self.runs_3B)
+        decoding_3B, prefill_3B, firsts_B = self._runs_apart
+        out_BHV = self._recurrent.recur(*inputs, decoding_3B)
+        self._chunks.recur(*inputs, prefill_3B, firsts_B, out_BHV)
+        return out_BHV
+
+    @cached_property
+    def _runs_apart(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Those that decode, those of prefill, and the first rows of the latter."""
+        assert self._tiled and self._tiled.prefill_B is not None
+        decoding_3B, prefill_3B = self.runs_3B.clone(), self.runs_3B.clone()
+        prefill_3B[0].mul_(self._tiled.prefill_B >= 0)
+        decoding_3B[0].sub_(prefill_3B[0])
+        return decoding_3B[:, : self._tiled.decoding], prefill_3B, self._chunks.longest_first(prefill_3B[0])

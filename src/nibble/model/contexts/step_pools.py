@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nibble.model.contexts.stores import Cache
+from nibble.model.contexts.stores import Cache, read
 from nibble.ops.attend import pools, shared_kv
 from nibble.ops.attend.pools import Pooling
 from nibble.ops.attend.reference import best_keys, narrow
 from nibble.ops.attend.shared_kv import Sight
-from nibble.ops.attend.sizes import CacheLayout
 
 Store = tuple[int, str]
 Table = tuple[Tensor, Tensor, Tensor]
@@ -97,7 +96,7 @@ class EagerPools(_Pools):
             slots_NL = self._slots_of(store)[
                 batch_slots_NQ[:, :1], places_NL.clamp(min=0).minimum(positions_NQ[:, -1:])
             ]
-            kv_NLK = functional.embedding(slots_NL, self._cache.stores[store])
+            kv_NLK = read(self._cache.stores[store], slots_NL, q_BHK.dtype)
             if pooled:
                 pools_NPK, visible_NQP = pooled[number]
                 visible_NQP = self._chosen[layer][number] if layer in self._chosen else visible_NQP
@@ -138,8 +137,9 @@ class KernelPools(_Pools):
         self._paged, self._kernels = paged, paged_pools
         self._rows_B = torch.arange(len(self._batch_slots_B), device=self._batch_slots_B.device)
         self._tables: dict[tuple[int, int], Table] = {}
-        self._windows: dict[tuple[int, bool], Table] = {}
         self._chosen: dict[int, Tensor] = {}
+        """Only the latest choice is ever read."""
+        self._starts: dict[int, Tensor] = {}
 
     def pool(self, store: Store, pooling: Pooling, inputs_BX: Tensor, bias_SY: Tensor | None) -> Tensor:
         width = inputs_BX.shape[1] // (1 + (bias_SY is not None)) // (1 + pooling.overlaps)
@@ -152,8 +152,7 @@ class KernelPools(_Pools):
         self, layer: int, q_BHI: Tensor, k_BI: Tensor, weights_BH: Tensor, count: int, size: int
     ) -> None:
         address, table = self._cache.addresses[layer, "index"], self._with((layer, "index"), k_BI, size)
-        scores_BP = self._paged.index_scores(q_BHI, weights_BH, address, *table)
-        self._chosen[layer] = scores_BP.argsort(dim=1, descending=True, stable=True)[:, :count]
+        self._chosen = {layer: self._paged.best_keys(q_BHI, weights_BH, address, *table, count)}
 
     def chosen_tokens(self, layer: int, size: int) -> Table:
         """Where a row has too few pools, the sort has put the open one next."""
@@ -177,16 +176,11 @@ class KernelPools(_Pools):
                     ended_B.clamp(max=best_BN.shape[1]),
                 )
             more = addresses[layer, "pools"], *table
-        layout, latest = CacheLayout(1, q_BHK.shape[2], q_BHK.shape[2]), self._latest(store, window)
-        return self._paged.attend(q_BHK, addresses[store], layout, *latest, scale, sinks_H, more)
-
-    def _latest(self, store: Store, window: int) -> Table:
-        if (kind := (window, store in self._cache.windowed)) not in self._windows:
-            slots_SL, first_B = self._slots_of(store), (self._lengths_B - window).clamp(min=0)
-            places_W = torch.arange(min(window, slots_SL.shape[1]), device=first_B.device)
-            table_BW = slots_SL[self._batch_slots_B.unsqueeze(1), first_B.unsqueeze(1) + places_W]
-            self._windows[kind] = table_BW, self._rows_B, self._lengths_B - first_B
-        return self._windows[kind]
+        if window not in self._starts:
+            self._starts[window] = (self._lengths_B - window).clamp(min=0)
+        layout = self._cache.layouts[store]
+        own = addresses[store], layout, self._slots_of(store), self._batch_slots_B, self._lengths_B
+        return self._paged.attend(q_BHK, *own, scale, sinks_H, more, self._starts[window])
 
     def _with(self, store: Store, pools_BK: Tensor, size: int) -> Table:
         """Stores these pools, and gives the table of all that have ended."""

@@ -2,10 +2,12 @@
 
 from typing import Protocol
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 
 from nibble.model.contexts.lookup import Lookup
-from nibble.ops.attend.sizes import CacheLayout
+from nibble.ops.attend.sizes import LARGEST_FP8, CacheLayout
 
 
 class Cache(Protocol):
@@ -20,3 +22,16 @@ class Cache(Protocol):
     window: int
     window_slots_SL: Tensor
     looked_up: dict[Lookup, Tensor]
+
+
+def write(store: Tensor, slots_B: Tensor, entries_BX: Tensor) -> None:
+    if store.dtype == torch.float8_e4m3fn:  # torch would make NaN of what is too large, and cannot index it.
+        entries_BX = entries_BX.clamp(-LARGEST_FP8, LARGEST_FP8).to(store.dtype).view(torch.uint8)
+        store = store.view(torch.uint8)
+    store.index_copy_(0, slots_B, entries_BX)
+
+
+def read(store: Tensor, slots: Tensor, dtype: torch.dtype) -> Tensor:
+    if store.dtype == torch.float8_e4m3fn:
+        return functional.embedding(slots, store.view(torch.uint8)).view(store.dtype).to(dtype)
+    return functional.embedding(slots, store)

@@ -82,10 +82,6 @@ class GroupedQueryAttention(Mixer):
         if self.window:
             yield "keys", self.window
 
-    def sampling_bytes(self, longest: int) -> int:
-        """The window's places and slots."""
-        return 12 * self.window if self.window and self.window < longest else 0
-
     def memory(self, load: Load, prefix: str, layer: int) -> Cost:
         tokens, heads, kv_heads, size = (
             load.tokens,

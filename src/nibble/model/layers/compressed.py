@@ -105,8 +105,11 @@ class CompressedAttention(Mixer):
         yield from ((inputs_of(name), self.pooling.span) for name in ("pools", "index") if self.pool)
 
     def sampling_bytes(self, longest: int) -> int:
-        """Queries, and the two parts of a result. The indexer's scores, and sorting them."""
-        return 6 * FP32 * self.heads * self.size + (32 * longest // self.pool if self.indexer else 0)
+        """Queries, and the two parts of a result."""
+        return 6 * FP32 * self.heads * self.size
+
+    def scoring_bytes(self, longest: int) -> int:
+        return 32 * longest // self.pool if self.indexer else 0
 
     def memory(self, load: Load, prefix: str, layer: int) -> Cost:
         tokens, heads, out = load.tokens, self.heads // load.tp, load.matrix(f"{prefix}.o_b_proj")

@@ -64,8 +64,11 @@ class IndexedAttention(Mixer):
             yield Pooling(self.pool).cache("index", self.head_size, gated=False)
 
     def sampling_bytes(self, longest: int) -> int:
-        """The pools' scores and sorting them, and the chosen tokens' places and slots."""
-        return 32 * (longest // self.pool + self.topk) if longest > self.topk else 0
+        """The chosen tokens' places and slots."""
+        return 32 * self.topk if longest > self.topk else 0
+
+    def scoring_bytes(self, longest: int) -> int:
+        return 32 * (longest // self.pool) if longest > self.topk else 0
 
     def memory(self, load: Load, prefix: str, layer: int) -> Cost:
         if not (choice := self._choice(load)).kept:

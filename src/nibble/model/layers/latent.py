@@ -117,7 +117,10 @@ class LatentAttention(Mixer):
         return self.indexer.topk if self.indexer else 0
 
     def sampling_bytes(self, longest: int) -> int:
-        """The indexer's scores, and sorting them."""
+        """Absorbed queries, their copy and the results, in bf16. The chosen keys' places and slots."""
+        return 2 * self.heads * (3 * self.kv_rank + 2 * self.key_size) + 16 * min(self.keys_chosen(), longest)
+
+    def scoring_bytes(self, longest: int) -> int:
         return 32 * longest if self.indexer and longest > self.indexer.topk else 0
 
     def memory(self, load: Load, prefix: str, layer: int) -> Cost:

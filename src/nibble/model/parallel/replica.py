@@ -17,6 +17,8 @@ class Replica:
         self._ranks, self._groups = ranks, ranks.groups
         self.number: int = ranks.groups.dp.rank()
         self.shares_experts = ranks.tp % ranks.groups.tp_ep.size() != 0
+        self.gathered = ranks.dp if self.shares_experts else 1
+        """How many replicas' rows this rank's experts may serve."""
 
     def sum(self, partial_BD: Tensor) -> Tensor:
         """Over the tensor ranks, in place."""

@@ -1,15 +1,28 @@
 """Few rows on a GPU. The host learns nothing of the choices."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from nibble.ops.experts import decoding_kernels as kernels
-from nibble.ops.experts.reference import Mlp, activated, in_order_of_choices, squared_relu
-from nibble.ops.linear.decoding import can_fuse, fused, linear
+from nibble.ops.experts.reference import Mlp, activated, in_order_of_choices, published, squared_relu
+from nibble.ops.linear.decoding import MOST_ROWS_TO_FUSE, can_fuse, fused, linear
+
+MOST_CHOICES = 8192  # `kernels.sort` holds them all at once.
+MOST_DENSE_ROWS = 512
 
 
 def experts(
-    mlp: Mlp, x_ND: Tensor, chosen_NK: Tensor | None, mixing_NK: Tensor | None, is_read: bool = True
+    mlp: Mlp,
+    x_ND: Tensor,
+    chosen_NK: Tensor | None,
+    mixing_NK: Tensor | None,
+    is_read: bool = True,
+    of_many_rows: Callable[..., Tensor] = published,
 ) -> Tensor:
+    choices = len(x_ND) if chosen_NK is None else chosen_NK.numel()
+    if choices > min(max(MOST_ROWS_TO_FUSE * mlp.experts, MOST_DENSE_ROWS), MOST_CHOICES):
+        return of_many_rows(mlp, x_ND, chosen_NK, mixing_NK)
     twins = () if mlp.gate is None else (mlp.gate, mlp.up)
     if chosen_NK is None or mixing_NK is None:
         if twins and can_fuse(twins, x_ND, len(x_ND)):

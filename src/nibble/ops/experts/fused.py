@@ -29,6 +29,40 @@ def experts(
     return plus_mixed_bias(y_ND, mlp.biases.down, chosen_NK, mixing_NK, mlp.held)
 
 
+def published(mlp: Mlp, x_ND: Tensor, chosen_NK: Tensor | None, mixing_NK: Tensor | None) -> Tensor:
+    """For prefill: the same kernels, with the LoRA that was last published."""
+    order = EVERY_TOKEN if chosen_NK is None else sort(chosen_NK, mlp.held)
+    first, second = (*_inputs(mlp), None)[:2]
+    loras = [None if projection is None else projection.published for projection in (first, second, mlp.down)]
+    factors = [factor for lora in loras for factor in ((lora.a, lora.b) if lora else (None, None))]
+    rank = next((Rank(lora.b.shape[-1], lora.scale) for lora in loras if lora), Rank())
+    inner_PF, down_narrow = _inner(mlp, order, rank, x_ND.contiguous(), mixing_NK, factors)[:2]
+    y_ND = combine(_down(mlp, order, rank, inner_PF, down_narrow, factors[5]), order)
+    return plus_mixed_bias(y_ND, mlp.biases.down, chosen_NK, mixing_NK, mlp.held)
+
+
+def _inner(
+    mlp: Mlp, order: Permutation, rank: Rank, x_ND: Tensor, mixing_NK: Tensor | None, factors: frozen.Pair
+) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None, frozen.Pair]:
+    """Down's input and narrow rows; then gate, up and their narrow rows."""
+    gate_a, gate_b, up_a, up_b, down_a, _ = factors
+    x_PD, narrow = spread(x_ND, order, (gate_a, up_a), True, rank)
+    products, due = frozen.outputs(_inputs(mlp), x_PD, order.ends_E, narrow, (gate_b, up_b))
+    gate_PF, up_PF = products[0], None if mlp.gate is None else products[1]
+    del x_PD
+    inner_PF, down_narrow = activate(
+        gate_PF, up_PF, due, (gate_b, up_b, down_a), mixing_NK, order, rank, mlp.activation, mlp.biases[:2]
+    )
+    return inner_PF, down_narrow, gate_PF, up_PF, narrow
+
+
+def _down(
+    mlp: Mlp, order: Permutation, rank: Rank, inner_PF: Tensor, narrow: Tensor | None, b: Tensor | None
+) -> Tensor:
+    [y_PD], due = frozen.outputs([mlp.down], inner_PF, order.ends_E, (narrow, None), (b, None))
+    return add_expanded(y_PD, order, due, (b, None), False, rank)
+
+
 def _inputs(mlp: Mlp) -> tuple[Projection, ...]:
     """Where there is no gate, up takes its place in all that follows, and leaves its own empty."""
     return (mlp.up,) if mlp.gate is None else (mlp.gate, mlp.up)
@@ -48,30 +82,15 @@ class _GatedMlp(torch.autograd.Function):
         mixing_NK: Tensor | None,
         *factors: Tensor | None,
     ) -> Tensor:
-        (gate_a, gate_b, up_a, up_b, down_a, down_b), ends_E = factors, order.ends_E
-        x_PD, narrow = spread(x_ND, order, (gate_a, up_a), True, rank)
-        products, due = frozen.outputs(_inputs(mlp), x_PD, ends_E, narrow, (gate_b, up_b))
-        gate_PF, up_PF = products[0], None if mlp.gate is None else products[1]
-        del x_PD
-        inner_PF, down_narrow = activate(
-            gate_PF,
-            up_PF,
-            due,
-            (gate_b, up_b, down_a),
-            mixing_NK,
-            order,
-            rank,
-            mlp.activation,
-            mlp.biases[:2],
-        )
-        kept_ND = None if gate_a is None and up_a is None else x_ND
+        inner_PF, down_narrow, gate_PF, up_PF, narrow = _inner(mlp, order, rank, x_ND, mixing_NK, factors)
+        kept_ND = None if factors[0] is None and factors[2] is None else x_ND
         ctx.save_for_backward(kept_ND, mixing_NK, gate_PF, up_PF, *narrow, down_narrow, *order, *factors)
         ctx.mlp, ctx.rank = mlp, rank
         if not is_read:
             return torch.empty_like(x_ND)
-        [y_PD], due = frozen.outputs([mlp.down], inner_PF, ends_E, (down_narrow, None), (down_b, None))
+        y_PD = _down(mlp, order, rank, inner_PF, down_narrow, factors[5])
         del inner_PF
-        return combine(add_expanded(y_PD, order, due, (down_b, None), False, rank), order)
+        return combine(y_PD, order)
 
     @staticmethod
     def backward(ctx: Any, grad_ND: Tensor) -> tuple[Tensor | None, ...]:

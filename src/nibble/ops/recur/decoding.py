@@ -64,20 +64,25 @@ def _convolve(
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
+    """A run's first program takes the tokens that reach into its tail. Each later one has its own."""
     take_turn(EARLY)
-    row = tl.program_id(0)
+    row, tap = tl.program_id(0), tl.arange(0, PADDED_TAPS)[:, None]
+    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    exists, first = channel < CHANNELS, x + row * CHANNELS + channel
     length = tl.load(lengths + row).to(tl.int32)
+    is_near_start = tl.max(tl.load(lengths + row - tap, (tap < TAPS - 1) & (tap <= row), 0)) > 0
+    if (row >= TAPS - 1) & ~is_near_start:
+        total = tl.zeros((1, BLOCK), tl.float32)
+        for back in tl.static_range(TAPS):
+            gain = tl.load(weight + channel * TAPS + (TAPS - 1 - back), exists, 0.0)
+            total += tl.load(first - back * CHANNELS, exists, 0.0).to(tl.float32) * gain
+        tl.store(out + row * CHANNELS + channel, total, exists)
     if length > 0:
-        channel, tap = (
-            tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :],
-            tl.arange(0, PADDED_TAPS)[:, None],
-        )
-        exists, source = channel < CHANNELS, tl.load(sources + row)
-        store = tl.load(address).to(tl.pointer_type(tl.float32)) + channel
-        tail, first = store + (source + 1) * (TAPS - 1) * CHANNELS, x + row * CHANNELS + channel
+        source, store = tl.load(sources + row), tl.load(address).to(tl.pointer_type(tl.float32)) + channel
+        tail = store + (source + 1) * (TAPS - 1) * CHANNELS
         gains = tl.load(weight + channel * TAPS + tap, exists & (tap < TAPS), 0.0)
         token = 0
-        while token < length:
+        while token < tl.minimum(length, TAPS - 1):
             seen = _earlier(
                 first, tail, token + tap - (TAPS - 1), exists & (tap < TAPS), source >= 0, CHANNELS
             )
@@ -99,7 +104,7 @@ def recur(
     runs_3B: Tensor,
 ) -> Tensor:
     """Queries, keys and values may be slices of the same rows. With no rates, it is `scan`'s recurrence."""
-    (rows, heads, value_size), (_, key_heads, key_size) = v_BHV.shape, k_BGK.shape
+    (_, heads, value_size), (_, key_heads, key_size), rows = v_BHV.shape, k_BGK.shape, runs_3B.shape[1]
     out_BHV, block = v_BHV.new_zeros(v_BHV.shape), min(triton.next_power_of_2(value_size), VALUES_A_PROGRAM)
     _recur[(triton.cdiv(value_size, block), heads, rows)](
         q_BGK,

@@ -6,16 +6,21 @@ from torch import Tensor
 from nibble.model.contexts.lookup import Lookup
 from nibble.model.language_model import LanguageModel
 from nibble.sampling.engine.pages import slots_in
-from nibble.sampling.engine.sizes import padded_rows, rows_a_step
 from nibble.sampling.engine.windows import Window
 
 
 class Cache:
     def __init__(
-        self, model: LanguageModel, batch_slots: int, longest: int, window: Window | None = None
+        self,
+        model: LanguageModel,
+        batch_slots: int,
+        longest: int,
+        window: Window | None = None,
+        rows: int = 0,
+        fp8: bool = False,
     ) -> None:
         self.layouts, self.dtype = (
-            model.stage.own(model.architecture.cache(model.ranks.tp, longest)),
+            model.stage.own(model.architecture.cache(model.ranks.tp, longest, fp8)),
             model.dtype,
         )
         self.state_shapes = model.stage.own(model.architecture.state(model.ranks.tp))
@@ -30,9 +35,7 @@ class Cache:
         self._addresses = self.slots_SL.new_zeros(len(keys), 2, dtype=torch.int64)  # 16 bytes apart.
         self.addresses = dict(zip(keys, self._addresses, strict=True))
         self.looked_up = {
-            lookup: self.slots_SL.new_zeros(
-                padded_rows(rows_a_step(batch_slots)), lookup.width, dtype=self.dtype
-            )
+            lookup: self.slots_SL.new_zeros(rows, lookup.width, dtype=self.dtype)
             for lookup in model.modules()
             if isinstance(lookup, Lookup)
         }
@@ -41,7 +44,9 @@ class Cache:
     def allocate(self, pages: int, states: int = 0, twins: int = 0) -> None:
         self.stores = {
             key: self.slots_SL.new_empty(
-                slots_in(twins if key in self.windowed else pages), layout.width, dtype=self.dtype
+                slots_in(twins if key in self.windowed else pages),
+                layout.width,
+                dtype=torch.float8_e4m3fn if layout.is_fp8 else self.dtype,
             )
             for key, layout in self.layouts.items()
         } | {

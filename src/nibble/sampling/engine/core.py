@@ -8,17 +8,21 @@ import torch
 
 from nibble.errors import Refusal
 from nibble.model.language_model import LanguageModel
+from nibble.model.loading.offload import TOKENS_A_WAVE
+from nibble.nvfp4.gpus import capability
 from nibble.sampling import Rollout, check_prompt
 from nibble.sampling.engine import sizes
-from nibble.sampling.engine.pages import PAGE, Pages, pages_to_finish
+from nibble.sampling.engine.pages import PAGE, Pages, pages_for, pages_to_finish
 from nibble.sampling.engine.runner import Runner, Sampled
 from nibble.sampling.engine.scheduler import Batch, Progress, Request, Scheduler
 from nibble.sampling.engine.settings import EngineSettings
-from nibble.sampling.engine.states import States
+from nibble.sampling.engine.states import FEWEST_STATES, States
 from nibble.sampling.engine.windows import Window, WindowPages
 from nibble.system.free_memory import free_bytes
 
 SHARE_OF_FREE_MEMORY = {"cuda": 0.9, "cpu": 0.5}
+SHARE_FOR_PREFILL = 0.1
+"""Of the cache's room, the most that it gives up for larger steps."""
 CPU_CACHE_TO_SERVE = 2e9
 
 Finished = list[tuple[Request, Rollout]]
@@ -29,6 +33,10 @@ class Engine:
 
     def __init__(self, model: LanguageModel, settings: EngineSettings, scratch_gb: float = 1.0) -> None:
         self.model, self.settings, self.scratch_bytes = model, settings, scratch_gb * 1e9
+        if settings.fp8 and (8, 0) <= (found := capability(model.ranks.device)) < (8, 9):
+            raise Refusal(
+                "engine.cache_dtype=fp8 needs compute capability 8.9 or more, not {}.{}".format(*found)
+            )
         if model.ranks.device.type == "cuda":
             self.scratch_bytes = 0  # Merged weights are made anew each time, and a graph would keep the old.
         self.looks_ahead = model.ranks.device.type == "cuda"
@@ -60,21 +68,21 @@ class Engine:
         )
         try:
             with self.model.merged(self.scratch_bytes):
-                pages, states, twins = self._what_fits(longest, pages, sequences or batch_slots, width)
-                window = self._window(width)
-                if self.runner is None or self.runner.longest < width:
+                rows = self._most_rows(longest, width)
+                pages, states, twins = self._what_fits(longest, pages, sequences or batch_slots, width, rows)
+                window = self._window(width, rows)
+                if self.runner is None or self.runner.longest < width or self.runner.most_rows < rows:
                     self.runner = None  # Its graphs' memory goes first.
-                    self.runner = Runner(self.model, batch_slots, width, self.settings.graphs, window)
+                    self.runner = Runner(
+                        self.model, self.settings, width, window, self._rows_in_a_graph(width)
+                    )
                 self.runner.cache.allocate(pages, states, twins)
                 pool = WindowPages(pages, twins, window) if twins else Pages(pages)
-                self.scheduler, self._longest = (
-                    Scheduler(
-                        pool, batch_slots, sizes.rows_a_step(batch_slots), States(states) if states else None
-                    ),
-                    longest,
-                )
-                experts = self.model.expert_cache
-                with experts.holding(self._free_bytes(width)) if experts else nullcontext():
+                # Without a graph the host takes long over a step, but not as long as experts take to cross.
+                quick = 0 if (experts := self.model.expert_cache) else self.runner.rows_in_a_graph
+                self.scheduler = Scheduler(pool, batch_slots, rows, States(states) if states else None, quick)
+                self._longest = longest
+                with experts.holding(self._free_bytes(width, rows)) if experts else nullcontext():
                     yield
         finally:
             if self.runner:
@@ -105,14 +113,18 @@ class Engine:
         if model.ranks.device.type == "cuda" or self.settings.cache_gb:
             return pages
         width = sizes.padded_length(longest)
-        page = sizes.page_bytes(model.architecture, model.ranks.tp, width, model.dtype.itemsize)
+        page = sizes.page_bytes(
+            model.architecture, model.ranks.tp, width, model.dtype.itemsize, self.settings.fp8
+        )
         return min(pages, int(CPU_CACHE_TO_SERVE // (page or 1)))
 
     def longest_that_fits(self, tokens: int) -> int:
         """`tokens`, or the largest power of two below that the cache has room for. Every rank must call."""
         while True:
             try:
-                self._what_fits(tokens - 1, 0, 1, sizes.padded_length(tokens))
+                self._what_fits(
+                    tokens - 1, 0, 1, sizes.padded_length(tokens), sizes.rows_a_step(self.settings.seats)
+                )
                 return tokens
             except Refusal:
                 if (tokens := sizes.padded_length(tokens) // 2) < sizes.SHORTEST_TABLE:
@@ -156,16 +168,63 @@ class Engine:
         self._unfinished -= len(finished)
         return finished
 
-    def _window(self, width: int) -> Window:
-        model, rows = self.model, sizes.rows_a_step(self.settings.seats)
-        return Window.of(model.architecture, model.ranks.tp, width, model.dtype.itemsize, rows)
+    def _window(self, width: int, rows: int) -> Window:
+        return Window.of(
+            self.model.architecture,
+            self.model.ranks.tp,
+            width,
+            self.model.dtype.itemsize,
+            rows,
+            self.settings.fp8,
+        )
 
-    def _what_fits(self, longest: int, wanted: int, sequences: int, width: int) -> tuple[int, int, int]:
+    def _most_rows(self, longest: int, width: int) -> int:
+        """Of a step. More make prefill quicker, and take only memory that one sample can do without."""
+        model, rows = self.model, sizes.rows_a_step(self.settings.seats)
+        if not model.kernels.needs.has_triton:
+            return rows
+        window, needed, free = (
+            self._window(width, rows),
+            pages_to_finish(longest),
+            self._free_bytes(width, rows),
+        )
+        room = self.settings.cache_gb * 1e9 if self.settings.cache_gb else free
+        least = needed * self._page_bytes(width, window) + window.fewest(needed) * window.page_bytes
+        least += FEWEST_STATES * sizes.state_bytes(model.architecture, model.ranks.tp)
+        share = model.stage.share_of_cache(model.ranks.tp, width)
+
+        def cost(count: int) -> float:
+            return self._working_bytes(width, count) / share + (pages_for(count) + 1) * window.page_bytes
+
+        budget = cost(rows) + min(SHARE_FOR_PREFILL * min(room, free), room - least - window.page_bytes)
+        most = TOKENS_A_WAVE if model.expert_cache else sizes.MOST_ROWS
+        while (more := sizes.padded_rows(rows + 1)) <= most and cost(more) <= budget:
+            rows = more
+        return model.replica.least_of_all(rows)
+
+    def _rows_in_a_graph(self, width: int) -> int:
+        model = self.model
+        return sizes.rows_in_a_graph(
+            model.architecture, self.settings.seats, width, model.dtype.itemsize, model.replica.gathered
+        )
+
+    def _page_bytes(self, width: int, window: Window) -> int:
+        """In the layers that have no window."""
+        model = self.model
+        return (
+            sizes.page_bytes(
+                model.architecture, model.ranks.tp, width, model.dtype.itemsize, self.settings.fp8
+            )
+            - window.page_bytes
+        )
+
+    def _what_fits(
+        self, longest: int, wanted: int, sequences: int, width: int, rows: int
+    ) -> tuple[int, int, int]:
         """How many pages, how many recurrent states, and how many pages for sliding windows."""
-        model, needed, window = self.model, pages_to_finish(longest), self._window(width)
-        page = sizes.page_bytes(model.architecture, model.ranks.tp, width, model.dtype.itemsize)
-        page = page - window.page_bytes or 1
-        room = self.settings.cache_gb * 1e9 if self.settings.cache_gb else self._free_bytes(width)
+        model, needed, window = self.model, pages_to_finish(longest), self._window(width, rows)
+        page = self._page_bytes(width, window) or 1
+        room = self.settings.cache_gb * 1e9 if self.settings.cache_gb else self._free_bytes(width, rows)
         wanted, states = max(wanted, needed), 0
         if state := sizes.state_bytes(model.architecture, model.ranks.tp):
             states = sizes.states_to_sample(sequences, self.settings.seats)
@@ -192,17 +251,27 @@ class Engine:
             )
         return pages, states, twins
 
-    def _free_bytes(self, width: int) -> float:
+    def _working_bytes(self, width: int, rows: int) -> int:
+        """Twice: the graphs keep theirs, and a step that is larger or of a new size runs outside them."""
+        model, batch_slots = self.model, self.settings.seats
+        return sum(
+            sizes.working_bytes(
+                model.architecture, count * model.replica.gathered, batch_slots, width, model.dtype.itemsize
+            )
+            for count in (
+                rows,
+                sizes.rows_of_all_graphs(min(rows, self._rows_in_a_graph(width)), batch_slots),
+            )
+        )
+
+    def _free_bytes(self, width: int, rows: int) -> float:
         model, device, batch_slots = self.model, self.model.ranks.device, self.settings.seats
         free = free_bytes(device)
         if device.type == "cuda":  # What the trainer has freed is still with torch's allocator.
             free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         else:
             free //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        # Twice: the graphs keep theirs, and a step of a new size first runs outside them.
-        working = 2 * sizes.working_bytes(
-            model.architecture, sizes.rows_a_step(batch_slots), batch_slots, width, model.dtype.itemsize
-        )
-        tables = 4 * batch_slots * width * (1 + bool(self._window(width).stores))
+        working = self._working_bytes(width, rows)
+        tables = 4 * batch_slots * width * (1 + bool(self._window(width, rows).stores))
         room = SHARE_OF_FREE_MEMORY[device.type] * max(free - working - tables, 0)
         return room / model.stage.share_of_cache(model.ranks.tp, width)  # The sizes are of all stages.

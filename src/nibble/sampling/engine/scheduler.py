@@ -9,6 +9,7 @@ With a recurrent state, a sequence either prefills or decodes in a step, so no r
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +39,8 @@ class Progress:
 
     holding: Holding
     track: Track | None = None
+    unread: int | None = None
+    """Its tokens that the cache lacked when the scheduler first looked."""
 
     def __init__(self, request: Request, version: int) -> None:
         self.request, self.tokens, self.rollout = request, list(request.tokens), Rollout(version=version)
@@ -89,9 +92,13 @@ class Batch:
 class Scheduler:
     """First come, first served. When pages run out, the youngest gives its own up and waits."""
 
-    def __init__(self, pages: Pages, batch_slots: int, rows: int, states: States | None = None) -> None:
+    def __init__(
+        self, pages: Pages, batch_slots: int, rows: int, states: States | None = None, quick_rows: int = 0
+    ) -> None:
+        """A step of more than `quick_rows` has a cost of its own, which only twice as many repay."""
         assert rows >= batch_slots
         self.pages, self.states, self.most_rows = pages, states, rows
+        self._quick_rows, self._rows = min(quick_rows or rows, rows), rows
         self.waiting: deque[Progress] = deque()
         self.running: list[Progress] = []
         self.preemptions = 0
@@ -107,9 +114,11 @@ class Scheduler:
             if isinstance(progress.holding, WindowHolding):
                 progress.holding.pass_on()
         batch, preemptions = Batch(), self.preemptions
+        is_large = self._quick_rows < self.most_rows and self._has_to_prefill(2 * self._quick_rows)
+        self._rows = self.most_rows if is_large else self._quick_rows
         for progress in self.running:  # Preempting shortens the list from its end.
             self._advance(progress, batch)
-        while self.preemptions == preemptions and batch.rows < self.most_rows and self._admit(batch):
+        while self.preemptions == preemptions and batch.rows < self._rows and self._admit(batch):
             self._advance(self.running[-1], batch)
         return batch
 
@@ -126,6 +135,21 @@ class Scheduler:
             self._evict(progress)
         elif progress in self.waiting:  # Or its last token is on its way.
             self.waiting.remove(progress)
+
+    def _has_to_prefill(self, tokens: int) -> bool:
+        """Whether about so many are due, of those who run or for whom there is a batch slot."""
+        if self.running:  # Only the youngest can have a prompt left.
+            tokens -= len(self.running[-1].tokens) - len(self.running[-1].holding.slots)
+        before: list[int] = []
+        for progress in islice(self.waiting, len(self._batch_slots)):
+            if tokens > 0 and progress.tokens != before:  # A group's prompt is computed once.
+                if progress.unread is None:
+                    progress.unread = len(progress.tokens) - sum(
+                        page.length for page in self._find(progress.tokens)
+                    )
+                tokens -= progress.unread
+            before = progress.tokens
+        return tokens <= 0
 
     def _admit(self, batch: Batch) -> bool:
         if not (self.waiting and self._batch_slots):
@@ -180,7 +204,7 @@ class Scheduler:
             return
         start, newest = len(holding.slots), len(tokens) - 1
         if start < newest:
-            count = min(newest - start, self.most_rows - batch.rows)
+            count = min(newest - start, self._rows - batch.rows)
             if not self._grow(progress, count, batch):
                 return
             batch.prefills.append(
@@ -191,7 +215,7 @@ class Scheduler:
                 digest = holding.seal(tokens)
                 if track:
                     track.seal(digest)
-            if track or batch.rows == self.most_rows:
+            if track or batch.rows == self._rows:
                 return
         if self._grow(progress, 1, batch):
             token = tokens[start] if start == newest else -1 - progress.row

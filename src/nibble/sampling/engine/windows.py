@@ -36,12 +36,14 @@ class Window:
     """The most of a step."""
 
     @staticmethod
-    def of(architecture: Architecture, tp: int, longest: int, value_bytes: int, rows: int) -> "Window":
-        parts, layouts = architecture.each_part(), architecture.cache(tp, longest)
+    def of(
+        architecture: Architecture, tp: int, longest: int, value_bytes: int, rows: int, fp8: bool = False
+    ) -> "Window":
+        parts, layouts = architecture.each_part(), architecture.cache(tp, longest, fp8)
         windows = {(n, name): size for n, _, part in parts for name, size in part.windows() if size < longest}
         windows = {key: size for key, size in windows.items() if key in layouts}
-        width = sum(layouts[key].width for key in windows)
-        return Window(frozenset(windows), max(windows.values(), default=0), PAGE * value_bytes * width, rows)
+        page = PAGE * sum(layouts[key].token_bytes(value_bytes) for key in windows)
+        return Window(frozenset(windows), max(windows.values(), default=0), page, rows)
 
     @property
     def most_held(self) -> int:
