@@ -10,7 +10,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from nibble.model.contexts.pages import EagerStep, KernelStep
+from nibble.model.contexts.kernel_step import KernelStep
+from nibble.model.contexts.pages import EagerStep
 from nibble.nvfp4.factors import Factors
 from nibble.ops.add_norm.reference import Norm
 from nibble.ops.attend.mask import Mask

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nibble.model.contexts.pages import EagerStep, KernelStep, Tiled
+from nibble.model.contexts.kernel_step import KernelStep, Tiled
+from nibble.model.contexts.pages import EagerStep
 from nibble.model.language_model import LanguageModel
 from nibble.nvfp4.gpus import runs_triton
 from nibble.ops.score.truncation import Truncation
