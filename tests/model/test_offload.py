@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 import torch
@@ -55,6 +56,18 @@ def test_gradients_and_samples_are_those_of_the_resident_model(monkeypatch, pack
     for seed in range(2):  # Sampling and training leave other experts in the same memory.
         assert same(scores_and_gradients(offloaded, forking(12)), expected)
         assert samples(sampler, seed) == samples(EmbeddedSampler(resident, 0), seed)
+
+
+def test_a_large_step_sends_whole_layers_with_the_published_lora(monkeypatch):
+    resident, offloaded = (
+        made_up(CONFIG, "experts", recompute=True),
+        made_up(CONFIG, "experts", offload=True, offload_lora=True),
+    )
+    sampler, cache, large = EmbeddedSampler(offloaded, 0), offloaded.expert_cache, cycle([True, False])
+    monkeypatch.setattr(cache, "before_step", lambda is_large, begin=cache.before_step: begin(next(large)))
+    assert samples(sampler) == samples(EmbeddedSampler(resident, 0))
+    assert offloaded.offload.crossed == 5 * 4  # Five of nine steps, and four layers.
+    assert mean_loss(offloaded, forking(12), 100) == mean_loss(resident, forking(12), 100)
 
 
 @pytest.mark.parametrize(("wave", "waves"), [(1000, 1), (24, 2)])

@@ -114,7 +114,7 @@ def test_offloaded_experts_take_a_long_prompt_in_one_step(monkeypatch):
         [random_tokens(9000).tolist()],
     )
     samplers = [
-        EmbeddedSampler(made_up(config, "experts", device="cuda", fused=True, offload=x))
+        EmbeddedSampler(made_up(config, "experts", device="cuda", fused=True, offload=x, offload_lora=x))
         for x in (True, False)
     ]
     forms = forms_of(monkeypatch)

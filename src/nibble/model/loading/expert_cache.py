@@ -26,7 +26,7 @@ class ExpertCache:
         self._slots: dict[tuple[int, int], int] = {}
         """By layer and expert."""
         self._stores: dict[Key, Tensor] = {}
-        self._steps = 0
+        self._steps, self._sends_layers = 0, False
         self._tallied_LE = self._uses_LE.clone()
         self._fetched: int | None = None
         self._addresses = {layer: self._table(layer).to(offload.device) for layer in offload.layers}
@@ -54,13 +54,21 @@ class ExpertCache:
         fetched, self._fetched = self._fetched, None
         return fetched
 
-    def before_step(self) -> None:
+    def before_step(self, is_large: bool = False) -> None:
+        """A large step touches every expert. Unless most are here, layers cross ahead, as in training."""
+        self._sends_layers = is_large and 2 * len(self._slots) < self._uses_LE.numel()
         self._offload.forget()
         self._steps += 1
         if self._steps % STEPS_BETWEEN_CHOICES == 0:
             self._choose()
 
     def bring(self, layer: int, chosen_NK: Tensor) -> None:
+        if self._sends_layers:
+            self._offload.bring(layer, backward=False, to_sample=True)
+            self._fetched = (self._fetched or 0) + sum(
+                x.nbytes for x in self._offload.sampled(layer).values()
+            )
+            return
         offload, touched_E = self._offload, (chosen_NK.view(-1, 1) == self._held_E).any(0)
         self._uses_LE[offload.layers.index(layer)].add_(touched_E)
         if runs_triton(offload.device):

@@ -31,7 +31,7 @@ class Offload:
         self.crossed = 0
         """The layers that have been copied whole."""
         self._stages: list[dict[Key, Tensor]] = [{} for _ in range(STAGES)]
-        self._holds: list[int | None] = [None] * STAGES
+        self._holds: list[tuple[int, bool] | None] = [None] * STAGES
         self._arrived: list[Any] = [None] * STAGES
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
@@ -65,13 +65,13 @@ class Offload:
     def stage(self, layer: int) -> dict[Key, Tensor]:
         return self._stages[self.layers.index(layer) % STAGES]
 
-    def bring(self, layer: int, backward: bool) -> None:
+    def bring(self, layer: int, backward: bool, to_sample: bool = False) -> None:
         """Later work waits for this layer, and the next one sets out."""
-        self._send(number := self.layers.index(layer))
+        self._send(number := self.layers.index(layer), to_sample)
         if arrived := self._arrived[number % STAGES]:
             arrived.wait()
         if 0 <= (following := number + (-1 if backward else 1)) < len(self.layers):
-            self._send(following)
+            self._send(following, to_sample)
 
     def forget(self) -> None:
         """For whoever writes to the stages, or may have changed the LoRA."""
@@ -96,13 +96,14 @@ class Offload:
     def _pinned(self, key: Key, whole: Tensor) -> Tensor:
         return pinned_copy(whole)
 
-    def _send(self, number: int) -> None:
-        if self._holds[stage := number % STAGES] == (layer := self.layers[number]):
+    def _send(self, number: int, to_sample: bool = False) -> None:
+        if self._holds[stage := number % STAGES] == (layer := self.layers[number], to_sample):
             return
         if self._stream:  # The last use of this stage has been launched, and may not have run.
             self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            for key, tensor in (self.host[layer] | self.factors[layer]).items():
+            lora = self.published if to_sample else self.factors
+            for key, tensor in (self.host[layer] | lora[layer]).items():
                 self._stages[stage][key].copy_(tensor, non_blocking=True)
         self._arrived[stage] = self._stream.record_event() if self._stream else None
-        self._holds[stage], self.crossed = layer, self.crossed + 1
+        self._holds[stage], self.crossed = (layer, to_sample), self.crossed + 1

@@ -140,7 +140,8 @@ class Engine:
         assert self.runner and self.scheduler, "the engine is not open"
         batch = self.scheduler.schedule()
         if self.model.expert_cache:
-            self.model.expert_cache.before_step()
+            small = max(self.runner.rows_in_a_graph, sizes.rows_a_step(self.settings.seats))
+            self.model.expert_cache.before_step(is_large=batch.rows > small)
         for watch in self.watchers:
             watch(batch)
         started: tuple[Batch, Sampled] | None = batch, self.runner.run(batch)
