@@ -67,7 +67,7 @@ def _cells(config: dict[str, Any], is_whole: bool) -> list[str]:
     total, peak = sum(sizes.values()), fit.least_peak(setup)
     share, layers = sum(sizes[name] for name in setup.packed) / total, setup.architecture.sparse_layers
     offloaded = fit.least_peak(setup.changed("model", offloaded_layers=len(layers)))
-    gpus = [next(iter(fit.cards_that_hold(each)), "several") for each in (peak, offloaded)]
+    gpus = [next(iter(fit.gpus_that_hold(each)), "several") for each in (peak, offloaded)]
     return [
         verdict,
         f"{total / 1e9:,.0f}B",

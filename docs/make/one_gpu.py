@@ -24,7 +24,7 @@ def one_gpu_estimate(jobs: Iterable[dict[str, Any]]) -> dict[str, Any] | None:
         return None
     rig = Runs(RIGS, {"rig": "glm52-one-gpu"}).rig
     setup = replace(read_setup("glm52", rig.rl, rig.rl.micro_batch_tokens), least_cache=True)
-    setup = fit.with_offload_chosen(setup, fit.CARDS["H100"] - fit.CARD_RESERVE)
+    setup = fit.with_offload_chosen(setup, fit.GPUS["H100"] - fit.GPU_RESERVE)
     experts, rate = setup.architecture.experts, sft["host_to_gpu_gb_per_second"] * GB
     assert experts
     lora = sum(offloaded_lora_bytes(setup))

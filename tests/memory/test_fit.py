@@ -35,7 +35,7 @@ PUBLISHED = "lora.rank=64"
 def on_h100s(monkeypatch):
     monkeypatch.setattr("nibble.model.loading.placement.host_bytes", lambda: 20e9)
     monkeypatch.setattr(fit, "choose_device", lambda _: "cuda")
-    monkeypatch.setattr(fit, "room_here", lambda *_: fit.CARDS["H100"] - fit.CARD_RESERVE)
+    monkeypatch.setattr(fit, "room_here", lambda *_: fit.GPUS["H100"] - fit.GPU_RESERVE)
     monkeypatch.setattr(fit, "host_room_here", lambda *_: 0)
 
 
@@ -65,7 +65,7 @@ def test_following_the_advice_makes_glm52_fit_a_node_of_h100s(on_h100s, packed_g
 @pytest.mark.parametrize("shape", ["qwen3-30b", "qwen3.5-35b"])
 @pytest.mark.parametrize("kind", [SftSettings, RlSettings])
 def test_the_defaults_fit_32_gb_and_a_folder_of_8(on_h100s, monkeypatch, shape, kind):
-    monkeypatch.setattr(fit, "room_here", lambda *_: 32e9 - fit.CARD_RESERVE)
+    monkeypatch.setattr(fit, "room_here", lambda *_: 32e9 - fit.GPU_RESERVE)
     run = planned(shape, kind(), ranks=1)
     assert run.micro_batch_tokens >= 4096 < run.longest < 40960
     architecture = read_setup(shape, kind(), 1).architecture
@@ -91,7 +91,7 @@ def test_one_card_is_told_how_many_it_takes(on_h100s, packed_glm52):
 
 def test_a_small_card_is_told_to_lower_the_rank_and_not_to_find_another():
     setup = read_setup("qwen3-30b", SftSettings.load(None, ["model.recompute=true", PUBLISHED]), 4096)
-    advice = fit.advice(setup, 1, fit.CARDS["24 GB"] - fit.CARD_RESERVE)
+    advice = fit.advice(setup, 1, fit.GPUS["24 GB"] - fit.GPU_RESERVE)
     assert "lora.rank=" in advice and "ranks" not in advice
 
 
@@ -286,4 +286,4 @@ def test_on_unified_memory_a_plan_has_what_the_host_can_give(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (40e9, 130e9))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 1e9)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=120e9))
-    assert fit.room_here("cuda") == 121e9 + fit.CONTEXT - fit.CARD_RESERVE
+    assert fit.room_here("cuda") == 121e9 + fit.CONTEXT - fit.GPU_RESERVE

@@ -88,7 +88,7 @@ def test_rl_resumes_whole_wherever_its_lora_then_lives(three_sparse_layers, tmp_
 
 def glm52_on_an_h100(kind, *overrides):
     setup = replace(read_setup("glm52", kind.load(None, overrides), 4096), least_cache=True)
-    return fit.with_offload_chosen(setup, fit.CARDS["H100"] - fit.CARD_RESERVE)
+    return fit.with_offload_chosen(setup, fit.GPUS["H100"] - fit.GPU_RESERVE)
 
 
 def test_the_plan_sends_the_lora_along_only_where_it_does_not_fit():

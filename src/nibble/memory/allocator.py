@@ -1,4 +1,4 @@
-"""Reading torch's allocator over the stretches of a piece of work, on a card or on the CPU."""
+"""Reading torch's allocator over the stretches of a piece of work, on a GPU or on the CPU."""
 
 import gc
 import os
@@ -19,19 +19,19 @@ class Reading:
     """At the end of the stretch."""
     peak: int = 0
     reserved: int | None = None
-    """The most that a card's allocator took from the driver, gaps included."""
+    """The most that a GPU's allocator took from the driver, gaps included."""
 
 
 class Meter:
     def __init__(self, device: str) -> None:
-        self._on_card = device == "cuda"
-        self._start = torch.cuda.memory_allocated() if self._on_card else 0
+        self._on_gpu = device == "cuda"
+        self._start = torch.cuda.memory_allocated() if self._on_gpu else 0
         self.readings: dict[str, Reading] = {}
 
     @contextmanager
     def stretch(self) -> Iterator[Reading]:
         self.readings[name := f"stretch {len(self.readings)}"] = reading = Reading()
-        if not self._on_card:
+        if not self._on_gpu:
             with profiler.record_function(name):
                 yield reading
             return
@@ -54,7 +54,7 @@ def metered(device: str) -> Iterator[Meter]:
         return
     # The CPU's allocator keeps no total, but it tells the profiler of each block that comes and goes.
     meter = Meter(device)
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it reports the lack of a card as an error.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it reports the lack of a GPU as an error.
     with profiler.profile(profile_memory=True, use_kineto=True) as profile:
         yield meter
     assert profile.kineto_results is not None

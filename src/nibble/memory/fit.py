@@ -22,7 +22,7 @@ from nibble.system.free_memory import free_bytes, host_bytes, is_apart_from_host
 from nibble.train.settings import RlSettings
 
 GIB = 2**30
-CARDS = {
+GPUS = {
     "24 GB": 23.5 * GIB,
     "32 GB": 31.4 * GIB,
     "40 GB": 39.4 * GIB,
@@ -32,7 +32,7 @@ CARDS = {
     "B200": 178.3 * GIB,
 }
 # What the allocator does not count: the CUDA context, NCCL's buffers, and the gaps between cached blocks.
-CARD_RESERVE = 2 * GB
+GPU_RESERVE = 2 * GB
 CONTEXT = 0.6 * GB
 PROCESS_RESERVE = 0.5 * GB
 MOST_RANKS = 64
@@ -54,11 +54,11 @@ def room_here(device: str, ranks: int = 1) -> float:
     """The bytes that one of `ranks` ranks may plan for. A lone one allows for a GPU's other users."""
     if device == "cuda":
         gpus = range(min(ranks, torch.cuda.device_count()))
-        room = min(torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus) - CARD_RESERVE
+        room = min(torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus) - GPU_RESERVE
         if ranks > 1:  # Their plan must be the same at every start.
             return room
         ours = free_bytes(torch.device("cuda")) + torch.cuda.memory_reserved() + CONTEXT
-        return min(room, ours - CARD_RESERVE)
+        return min(room, ours - GPU_RESERVE)
     return psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) - PROCESS_RESERVE
 
 
@@ -70,8 +70,8 @@ def host_room_here(device: str, taken: int = 0) -> float:
     return max(min(most / ranks, host_bytes() / ranks - HOST_RESERVE) - taken, 0)
 
 
-def cards_that_hold(peak: int) -> list[str]:
-    return [card for card, size in CARDS.items() if peak <= size - CARD_RESERVE]
+def gpus_that_hold(peak: int) -> list[str]:
+    return [gpu for gpu, size in GPUS.items() if peak <= size - GPU_RESERVE]
 
 
 def leanest_layout(setup: Setup, ranks: int) -> Setup:

@@ -8,10 +8,10 @@ import torch
 
 from nibble.memory.activations import input_bytes
 from nibble.memory.fit import (
-    CARD_RESERVE,
-    CARDS,
+    GPU_RESERVE,
+    GPUS,
     MOST_RANKS,
-    cards_that_hold,
+    gpus_that_hold,
     leanest_layout,
     room_here,
     with_choices,
@@ -28,7 +28,7 @@ FORMAT_VERSION = 1
 
 def single(model: str, setup: Setup, measured: bool) -> dict[str, Any]:
     """A plan has the choices that a run would make. A measurement is of the set-up as it is given."""
-    chosen = [row for card in CARDS if (row := _chosen(setup, card))] if setup.device == "cuda" else []
+    chosen = [row for gpu in GPUS if (row := _chosen(setup, gpu))] if setup.device == "cuda" else []
     given, planned_for = setup, None
     if not measured:
         planned_for, room = _place(setup, [row["card"] for row in chosen])
@@ -63,8 +63,8 @@ def _place(setup: Setup, holders: list[str]) -> tuple[str, float]:
     """Where a run would be, and its room: here, or for want of a GPU, on an H100 or a GPU that holds it."""
     if setup.device == "cpu" or torch.cuda.is_available():
         return "this machine", room_here(setup.device, setup.ranks)
-    card = holders[0] if holders and "H100" not in holders else "H100"
-    return card, CARDS[card] - CARD_RESERVE
+    gpu = holders[0] if holders and "H100" not in holders else "H100"
+    return gpu, GPUS[gpu] - GPU_RESERVE
 
 
 def comparison(model: str, setup: Setup, measured: bool) -> dict[str, Any]:
@@ -144,27 +144,27 @@ def _measured(setup: Setup) -> dict[str, Any]:
     }
 
 
-def _chosen(setup: Setup, card: str) -> dict[str, Any] | None:
-    """What a run on that card takes, if it fits. RL's cache gets the room that is left."""
+def _chosen(setup: Setup, gpu: str) -> dict[str, Any] | None:
+    """What a run on that GPU takes, if it fits. RL's cache gets the room that is left."""
     chosen = with_choices(
-        replace(setup, least_cache=True).changed("model", offload=False), room := CARDS[card] - CARD_RESERVE
+        replace(setup, least_cache=True).changed("model", offload=False), room := GPUS[gpu] - GPU_RESERVE
     )
     figures = {"tokens": chosen.tokens, "recomputed_layers": chosen.recomputed_layers}
     peak = plan(chosen).peak
-    return {"card": card, **figures, "peak_gb": peak / GB} if peak <= room else None
+    return {"card": gpu, **figures, "peak_gb": peak / GB} if peak <= room else None
 
 
 def _leanest_layouts(setup: Setup) -> list[dict[str, Any]]:
-    """For 1, 2, 4 and more ranks, until the smallest card is enough or more ranks save nothing."""
+    """For 1, 2, 4 and more ranks, until the smallest GPU is enough or more ranks save nothing."""
     rows: list[dict[str, Any]] = []
     ranks = 1
     while ranks <= MOST_RANKS:
         leanest = leanest_layout(setup, ranks)
-        cards = cards_that_hold(peak := plan(leanest).peak)
+        gpus = gpus_that_hold(peak := plan(leanest).peak)
         if rows and peak / GB >= rows[-1]["peak_gb"]:
             break
-        rows.append({"ranks": ranks, **dict(leanest.layout), "peak_gb": peak / GB, "cards": cards})
-        if cards == cards_that_hold(0):
+        rows.append({"ranks": ranks, **dict(leanest.layout), "peak_gb": peak / GB, "cards": gpus})
+        if gpus == gpus_that_hold(0):
             break
         ranks *= 2
     return rows

@@ -38,7 +38,7 @@ def _lines(record: dict[str, Any]) -> Iterator[str]:
     if record["pack"] == "none" and "room_gb" in record:
         yield "No weight is packed. `--pack experts` plans what `nibble quantize` makes of a MoE."
     if "cards" in record:
-        yield f"GPUs that hold it{' whole' * ('host_gb' in record)}: {_cards(record)}"
+        yield f"GPUs that hold it{' whole' * ('host_gb' in record)}: {_gpus(record)}"
     if record.get("chosen"):
         yield "\nWhat a run chooses on each"
         yield "GPU    micro-batch  layers recomputed       peak"
@@ -49,7 +49,7 @@ def _lines(record: dict[str, Any]) -> Iterator[str]:
         yield "ranks  tp  ep etp       peak  GPUs"
         for row in record["leanest_layouts"]:
             ways = "".join(f"{row[name]:4}" for name in record["layout"])
-            yield f"{row['ranks']:5}{ways}{_size(row['peak_gb'])}  {_cards(row)}"
+            yield f"{row['ranks']:5}{ways}{_size(row['peak_gb'])}  {_gpus(row)}"
     else:
         yield from _variants(record.get("variants") or [{"name": "this set-up", **record}], bool(parts))
 
@@ -81,7 +81,7 @@ def _variants(variants: list[dict[str, Any]], after_plan: bool) -> Iterator[str]
         yield "Communication is left out: the other ranks are absent, and no token travels."
 
 
-def _cards(row: dict[str, Any]) -> str:
+def _gpus(row: dict[str, Any]) -> str:
     return ", ".join(row["cards"]) or "none"
 
 

@@ -212,7 +212,7 @@ def test_by_the_planner_an_h100_and_the_jobs_host_hold_every_run_of_the_one_gpu_
     from nibble.memory import fit, planner
     from nibble.memory.setup import read_setup
 
-    runs, room = rig("glm52-one-gpu"), fit.CARDS["H100"] - fit.CARD_RESERVE
+    runs, room = rig("glm52-one-gpu"), fit.GPUS["H100"] - fit.GPU_RESERVE
     for stage, run in (("sft", runs.main), *(("rl", run) for run in (runs.main, *runs.variants.values()))):
         setup = fit.with_offload_chosen(read_setup("glm52", getattr(run.rig, stage), 4096), room)
         assert planner.plan(setup).peak < 0.9 * room and setup.settings.model.offload_lora

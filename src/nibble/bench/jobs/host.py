@@ -27,8 +27,8 @@ def rate_to_gpu() -> float:
 def planned_host_bytes(shape: str, held_to_gb: float | None) -> int:
     """For SFT with no settings and all of the shape's layers, on this GPU or for want of one on an H100."""
     setup = read_setup(shape, settings := SftSettings(), settings.micro_batch_tokens).repacked("experts")
-    room = fit.room_here("cuda") if torch.cuda.is_available() else fit.CARDS["H100"] - fit.CARD_RESERVE
-    room = held_to_gb * GB - fit.CARD_RESERVE if held_to_gb else room
+    room = fit.room_here("cuda") if torch.cuda.is_available() else fit.GPUS["H100"] - fit.GPU_RESERVE
+    room = held_to_gb * GB - fit.GPU_RESERVE if held_to_gb else room
     setup = fit.with_offload_chosen(replace(setup, sequence_tokens=KEYS_WORTH_RECOMPUTING), room)
     return sum(host_plan(setup))
 

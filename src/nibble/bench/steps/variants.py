@@ -9,7 +9,7 @@ import torch
 
 from nibble.bench.steps.workload import Shape
 from nibble.errors import Refusal
-from nibble.memory.fit import CARD_RESERVE, room_here, with_micro_batch_chosen, with_recompute_chosen
+from nibble.memory.fit import GPU_RESERVE, room_here, with_micro_batch_chosen, with_recompute_chosen
 from nibble.memory.planner import GB
 from nibble.model.language_model import LanguageModel
 from nibble.settings import merge, parse_override
@@ -44,9 +44,9 @@ class Variant:
         settings = SftSettings.parse({key: value for key, value in values.items() if key != GPU_GB})
         setup = replace(shape.setup, settings=settings, tokens=settings.micro_batch_tokens)
         if GPU_GB in values:
-            if not isinstance(gpu, int | float) or gpu * GB <= CARD_RESERVE:
-                raise Refusal(f"{GPU_GB} needs a number above {CARD_RESERVE / GB:g}, not {gpu!r}")
-            room = gpu * GB - CARD_RESERVE
+            if not isinstance(gpu, int | float) or gpu * GB <= GPU_RESERVE:
+                raise Refusal(f"{GPU_GB} needs a number above {GPU_RESERVE / GB:g}, not {gpu!r}")
+            room = gpu * GB - GPU_RESERVE
         setup = with_micro_batch_chosen(setup, room or room_here(setup.device))
         if room:
             setup = with_recompute_chosen(setup, room)
@@ -61,7 +61,7 @@ class Variant:
         if self.room and limits:
             free, whole = torch.cuda.mem_get_info()
             context = whole - free - torch.cuda.memory_reserved()
-            torch.cuda.set_per_process_memory_fraction(min((self.room + CARD_RESERVE - context) / whole, 1.0))
+            torch.cuda.set_per_process_memory_fraction(min((self.room + GPU_RESERVE - context) / whole, 1.0))
         try:
             yield
         finally:

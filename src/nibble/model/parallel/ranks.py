@@ -175,7 +175,7 @@ class Ranks:
 
     @cached_property
     def hosts(self) -> Any:
-        """All ranks, by a way that does not wait for their cards. All must ask for it together."""
+        """All ranks, by a way that does not wait for their GPUs. All must ask for it together."""
         return dist.new_group(backend="gloo", timeout=PATIENCE) if dist.get_backend() == "nccl" else None
 
     def from_first[Result](self, work: Callable[[], Result], passed: type[Exception] = Refusal) -> Result:
@@ -245,8 +245,8 @@ def choose_device(settings: ModelSettings) -> torch.device:
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     index = int(os.environ.get("LOCAL_RANK", 0))
-    if index >= (cards := torch.cuda.device_count()):
-        raise Refusal(f"this needs {index + 1} CUDA card(s) and sees {cards}; model.device=cpu runs without")
+    if index >= (gpus := torch.cuda.device_count()):
+        raise Refusal(f"this needs {index + 1} GPU(s) and sees {gpus}; model.device=cpu runs without")
     return torch.device("cuda", index)
 
 

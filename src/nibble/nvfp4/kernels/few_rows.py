@@ -84,7 +84,7 @@ def _runs(device: torch.device) -> bool:
 
 
 def choose(rows_an_expert: float, packed: Packed) -> Tiling:
-    """The quickest of those tried on an H100. All fit the shared memory of any card from Ampere on."""
+    """The quickest of those tried on an H100. All fit the shared memory of any GPU from Ampere on."""
     out_features, in_features = packed.shape[-2:]
     is_lone, device = packed.codes.ndim == 2, packed.codes.device
     if is_lone:
@@ -99,7 +99,7 @@ def choose(rows_an_expert: float, packed: Packed) -> Tiling:
         tiling = Tiling(tokens, warps=4, chunk=256, stages=2, blocks=3)
     if not is_lone or capability(device) < (9, 0):
         return tiling
-    # A lone matrix has too few tiles to fill the card, so clusters of blocks share each.
+    # A lone matrix has too few tiles to fill the GPU, so clusters of blocks share each.
     tiles = triton.cdiv(out_features, 32 * tiling.warps) * math.ceil(rows_an_expert / tokens)
     most = min(MOST_SPLITS, 2 * multiprocessors(device) // tiles)
     chunks = math.ceil(in_features / tiling.chunk)
@@ -165,11 +165,11 @@ def multiply(
     return y
 
 
-def compile_for(card: tuple[int, int], tiling: Tiling, **macros: object) -> bytes:
+def compile_for(capability: tuple[int, int], tiling: Tiling, **macros: object) -> bytes:
     from nibble.nvfp4.kernels.nvrtc import compile_source
 
     sizes = {name.upper(): value for name, value in tiling._asdict().items()}
-    return compile_source("few_rows.cu", macros | sizes, card)
+    return compile_source("few_rows.cu", macros | sizes, capability)
 
 
 @cache

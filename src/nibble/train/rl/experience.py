@@ -15,6 +15,7 @@ from nibble.train.rl import guard, objective
 from nibble.train.rl.credit import token_advantages
 from nibble.train.rl.trajectory import Group
 from nibble.train.settings import RlSettings
+from nibble.train.waves import in_waves
 
 
 class Experience:
@@ -23,7 +24,7 @@ class Experience:
     def __init__(
         self, model: LanguageModel, groups: Sequence[Group], settings: RlSettings, budget: Budget
     ) -> None:
-        self._ranks, self._settings, device = model.ranks, settings, model.ranks.device
+        self._model, self._ranks, self._settings, device = model, model.ranks, settings, model.ranks.device
         rollouts = [rollout for group in groups for rollout in group.rollouts]
         episodes = [trajectory for group in groups for trajectory in group.trajectories]
         examples = [[e for episode in group.trajectories for e in episode.examples()] for group in groups]
@@ -104,7 +105,8 @@ class Experience:
         return self._cached_cut(groups, tokens, self._budget.may_share)
 
     def _logprobs(self, batches: Sequence[MicroBatch]) -> Iterator[tuple[MicroBatch, Tensor]]:
-        return ((batch, self._score(batch).logprobs) for batch in leaders_last(batches))
+        ordered = in_waves(self._model, leaders_last(batches))
+        return ((batch, self._score(batch).logprobs) for batch in ordered)
 
     def _score(self, batch: MicroBatch, entropy: bool = False) -> Scores:
         settings = self._settings
