@@ -55,6 +55,17 @@ def test_the_floor_is_that_of_a_case_worked_out_on_paper(shape):
     assert tally.figures(long - short, 11, rate=1e3)["floor_ms"] == read
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_timed_rows_touch_as_many_experts_as_independent_ones_would(shape, tied):
+    config = json.loads((shape / "config.json").read_text()) | {"tie_word_embeddings": tied}
+    (shape / "config.json").write_text(json.dumps(config | {"num_experts": 64, "num_local_experts": 64}))
+    opened = workload.open_shape(str(shape), None, ())
+    with opened.model() as model, sampling.independent_rows(model) as independent:
+        tally, sampler = Tally(opened.setup), EmbeddedSampler(model)
+        counts = tally.count(sampler.engine, lambda: sampler.sample([[5, 6]], 16, independent(16), 0))
+    assert tally.figures(counts, 18, 1)["experts_touched"] == pytest.approx(1 - (61 / 64) ** 16, abs=0.07)
+
+
 def test_the_record_has_nibble_beside_its_peers(nibble, shape):
     printed = nibble("bench", "steps", "--shape", shape, "--rows", 8, "--out", shape / "steps.json")
     record = json.loads((shape / "steps.json").read_text())

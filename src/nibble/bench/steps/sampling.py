@@ -2,6 +2,8 @@
 
 import random
 import statistics
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,6 +12,7 @@ import torch
 from nibble.bench.steps.floor import Tally
 from nibble.bench.steps.workload import GROUP, PROMPT_TOKENS, Shape, seconds
 from nibble.data.template import Example
+from nibble.model.architecture import EMBEDDING
 from nibble.model.language_model import LanguageModel
 from nibble.sampling import Sampling
 from nibble.sampling.engine.sampler import EmbeddedSampler
@@ -23,28 +26,14 @@ SHORT, LONG = 32, 96
 ROUNDS = 3
 BATCH_SLOTS, REQUESTS, SPREAD = 64, 256, (32, 512)
 LORA_DEVIATION = 0.02
+LOUDER, FLAT_TEMPERATURE = 2**7, 1e6
 
 
 def measure(model: LanguageModel, shape: Shape, rate: float) -> dict[str, list[dict[str, Any]]]:
     _update(model, 0)
-    timed, watched = EmbeddedSampler(model), EmbeddedSampler(model)
-    tally, entries = Tally(shape.setup), []
-    for rows in shape.recipe.rows:
-        # Absent replicas are dealt their share too.
-        prompts = shape.tokens(rows // GROUP, PROMPT_TOKENS) * model.ranks.dp
-
-        def generate(sampler: EmbeddedSampler, tokens: int, prompts: list[list[int]] = prompts) -> Any:
-            return partial(sampler.sample, prompts, GROUP, Sampling(tokens, frozenset()), 0)
-
-        long, short = (tally.count(watched.engine, generate(watched, tokens)) for tokens in (LONG, SHORT))
-        generate(timed, LONG)()
-        times = [
-            (seconds(generate(timed, LONG)) - seconds(generate(timed, SHORT))) / (LONG - SHORT) * 1e3
-            for _ in range(ROUNDS)
-        ]
-        floor, ms = tally.figures(long - short, PROMPT_TOKENS + LONG, rate), statistics.median(times)
-        rounds = [round(time, 3) for time in times]
-        entries.append({"rows": rows, "ms": round(ms, 3), "rounds_ms": rounds, **floor, "peers": {}})
+    timed = EmbeddedSampler(model)
+    with independent_rows(model) as sampling:
+        entries = [_token(timed, shape, rows, sampling, rate) for rows in shape.recipe.rows]
     if model.ranks.size > 1:  # With absent peers, trainer and sampler add up different parts.
         return {"sampling": entries}
     return {
@@ -52,6 +41,41 @@ def measure(model: LanguageModel, shape: Shape, rate: float) -> dict[str, list[d
         "agreement": _agreement(timed, model, shape),
         "uneven": [_uneven(model, shape)],
     }
+
+
+@contextmanager
+def independent_rows(model: LanguageModel) -> Iterator[Callable[[int], Sampling]]:
+    """Gives the sampling for so many tokens. Each row's token is then uniform, and alone decides its experts.
+
+    Left as they are, random weights send the samples of one prompt to much the same few.
+    """
+    embedding = model.held[EMBEDDING].parameter.data
+    own = model.architecture.vocabulary // model.ranks.tp  # No absent peer embeds the others.
+    embedding *= LOUDER
+    try:
+        yield lambda tokens: Sampling(tokens, frozenset(), FLAT_TEMPERATURE, known_tokens=own)
+    finally:
+        embedding /= LOUDER
+
+
+def _token(
+    timed: EmbeddedSampler, shape: Shape, rows: int, sampling: Callable[[int], Sampling], rate: float
+) -> dict[str, Any]:
+    watched, tally = EmbeddedSampler(model := timed.engine.model), Tally(shape.setup)
+    prompts = shape.tokens(rows // GROUP, PROMPT_TOKENS) * model.ranks.dp  # Absent replicas get their share.
+
+    def generate(sampler: EmbeddedSampler, tokens: int) -> Any:
+        return partial(sampler.sample, prompts, GROUP, sampling(tokens), 0)
+
+    long, short = (tally.count(watched.engine, generate(watched, tokens)) for tokens in (LONG, SHORT))
+    generate(timed, LONG)()
+    times = [
+        (seconds(generate(timed, LONG)) - seconds(generate(timed, SHORT))) / (LONG - SHORT) * 1e3
+        for _ in range(ROUNDS)
+    ]
+    floor, ms = tally.figures(long - short, PROMPT_TOKENS + LONG, rate), statistics.median(times)
+    rounds = [round(time, 3) for time in times]
+    return {"rows": rows, "ms": round(ms, 3), "rounds_ms": rounds, **floor, "peers": {}}
 
 
 def _update(model: LanguageModel, seed: int) -> None:

@@ -89,7 +89,8 @@ def with_lora(model: Any, shape: Shape) -> Any:
 def _train(model: Any, shape: Shape) -> dict[str, Any]:
     """With recompute, without which it does not fit a GPU at the shapes that come with nibble."""
     settings, recipe = shape.setup.settings, shape.recipe
-    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    # Within the versions that nibble takes, transformers gave this a new name, and deprecated the old one.
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     tuned = with_lora(model, shape).train()
     adam = torch.optim.AdamW([p for p in tuned.parameters() if p.requires_grad], settings.lr, fused=True)
     tokens = torch.tensor(shape.tokens(recipe.sequences, recipe.length), device=model.device)
