@@ -128,3 +128,8 @@ def test_a_number_that_would_overflow_or_hang_is_refused(values):
 def test_a_number_that_overflows_fp32_is_refused_by_name(name):
     with pytest.raises(Refusal, match=rf"{name}: 1e\+39 overflows fp32"):
         RlSettings.load(None, [f"{name}=1.0e+39"])
+
+
+def test_a_setting_without_its_section_is_told_where_it_belongs():
+    with pytest.raises(Refusal, match=r"that is 'model\.offload'"):
+        RlSettings.load(None, ["offload=true"])

@@ -42,6 +42,9 @@ class Settings(BaseModel):
             return "only --set takes dots, so nest it as {}: {{{}: ...}}".format(*key.split(".", 1))
         if answer := answer_to(key):
             return answer
+        for section, field in cls.model_fields.items():
+            if key in getattr(field.annotation, "model_fields", ()):
+                return f"that is '{section}.{key}'"
         close = difflib.get_close_matches(key, cls.model_fields, n=1)
         return f"did you mean {close[0]!r}?" if close else "known: " + ", ".join(cls.model_fields)
 

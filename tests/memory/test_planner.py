@@ -43,6 +43,13 @@ def test_the_plan_names_the_cards_and_layouts_that_hold_it(nibble):
     assert next(row["ranks"] for row in record["leanest_layouts"] if "H100" in row["cards"]) == 8
 
 
+def test_the_plan_names_the_small_gpus_that_need_offloading_and_each_column_of_a_layout(nibble):
+    lines = nibble("memory", "qwen3.5-35b").splitlines()
+    assert "With experts in host memory, which a run chooses by itself: 12 GB, 16 GB, 24 GB" in lines
+    [at] = [number for number, line in enumerate(lines) if line.startswith("ranks")]
+    assert lines[at].index("peak") + 4 == lines[at + 1].index(" GB") + 3
+
+
 @pytest.mark.parametrize(
     ("options", "card"),
     [

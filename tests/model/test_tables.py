@@ -107,6 +107,18 @@ def test_peft_and_a_merge_follow_other_spellings_and_a_scaled_embedding(tmp_path
         torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
 
 
+@torch.no_grad()
+def test_peft_finds_nemotrons_embedding_beside_its_experts(tmp_path):
+    write_tiny("nemotron_h", base := tmp_path / "base")
+    model = adapted(base, targets=("embed_tokens", "up_proj", "down_proj"), experts="each")
+    save_adapter(tmp_path / "ours", extract_adapter(model, str(base)))
+    export_adapter(None, tmp_path / "ours", tmp_path / "peft")
+    theirs = PeftModel.from_pretrained(in_transformers(base), tmp_path / "peft")
+    again = load_model(base, tmp_path / "peft", CPU, LoraSettings(dtype="fp32"))
+    for found in (theirs(TOKENS).logits, logits_of(again, TOKENS.tolist())):
+        torch.testing.assert_close(found, logits_of(model, TOKENS.tolist()), atol=2e-4, rtol=0)
+
+
 def test_an_adapter_that_brings_another_head_is_refused(base, tmp_path):
     made_by_peft(base, tmp_path / "peft", target_modules=["lm_head"])
     tensors = load_file(file := tmp_path / "peft/adapter_model.safetensors")

@@ -352,6 +352,8 @@ def _peft_config(adapter: Adapter) -> dict[str, Any]:
         selection["exclude_modules"] = excluded
     # Beside a list of layers, PEFT finds what lies outside them only by its whole name.
     whole = {m for m in adapter.factors if layer_of(m) is None and "layers_to_transform" in selection}
+    if f"{BACKBONE}.embeddings" in adapter.factors:  # PEFT renames this trunk in keys, but not in targets.
+        whole.add("model.embeddings")
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

@@ -38,9 +38,7 @@ def require_targets(modules: Collection[str], config: dict[str, Any]) -> None:
     """Refuses modules of this model that SGLang cannot adapt."""
     text, only = text_config_of(config), conventions_of(config).sglang_targets
     if not (known := set(_KNOWN if only is None else only)):
-        raise Refusal(
-            f"SGLang {VERSION} has no LoRA for {config['model_type']}; export with --merge or --for vllm"
-        )
+        raise Refusal(f"SGLang {VERSION} has no LoRA for {config['model_type']}; export with --merge")
     if text.get("kv_lora_rank") and not text.get("q_lora_rank"):  # It adapts these only once they are fused.
         known -= {"q_proj", "kv_a_proj_with_mqa"}
     if unknown := sorted(_leaves(modules) - known):

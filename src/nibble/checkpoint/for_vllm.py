@@ -22,7 +22,10 @@ def require_targets(adapter: Adapter, model: Checkpoint) -> None:
     if keys := sorted(m for m in modules if m.endswith(".k_proj") and f"{m[:-6]}v_proj.weight" not in model):
         raise Refusal(f"{keys[0]} gives values too, which vLLM would leave unadapted; export with --merge")
     if family.vllm_experts == "only beside a tower" and is_alone and any(map(is_routed, modules)):
-        raise Refusal(f"nibble gives vLLM the experts of {name} only beside its tower; export with --merge")
+        raise Refusal(
+            f"a LoRA on the experts of {name} is exported for vLLM only if the base has its vision tower; "
+            "export with --merge"
+        )
     if (tables := sorted(modules & TABLES)) and (
         not family.vllm_tables or model.shape(f"{EMBED_TOKENS}.weight")[0] > MOST_TOKENS
     ):

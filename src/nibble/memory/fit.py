@@ -23,6 +23,8 @@ from nibble.train.settings import RlSettings
 
 GIB = 2**30
 GPUS = {
+    "12 GB": 11.6 * GIB,
+    "16 GB": 15.5 * GIB,
     "24 GB": 23.5 * GIB,
     "32 GB": 31.4 * GIB,
     "40 GB": 39.4 * GIB,

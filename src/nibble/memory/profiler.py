@@ -104,10 +104,9 @@ def _rl_step(
 ) -> dict[str, Any]:
     """Every sample runs to `max_tokens`. Routers choose freely, since the engine has no load to be dealt."""
     settings = settings.model_copy(update={"micro_batch_tokens": setup.tokens})
-    sampler, policy = (
-        EmbeddedSampler(model, settings.scratch_gb, settings.engine),
-        Policy(Trainer(optimizer), settings),
-    )
+    trainer = Trainer(optimizer)
+    trainer.budget.may_share = False  # A run shares a prompt only with memory that the plan leaves over.
+    sampler, policy = EmbeddedSampler(model, settings.scratch_gb, settings.engine), Policy(trainer, settings)
     vocabulary, size = setup.architecture.vocabulary // setup.layout.tp, settings.group_size
     shape, generator = (settings.groups, max(setup.prompt_tokens or 0, 1)), torch.Generator().manual_seed(0)
     prompts = torch.randint(vocabulary, shape, generator=generator).tolist()

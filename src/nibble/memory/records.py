@@ -13,6 +13,7 @@ from nibble.memory.fit import (
     MOST_RANKS,
     gpus_that_hold,
     leanest_layout,
+    least_peak,
     room_here,
     with_choices,
     with_most_savings,
@@ -24,6 +25,7 @@ from nibble.system.progress import progress
 from nibble.system.provenance import provenance
 
 FORMAT_VERSION = 1
+ENOUGH = "24 GB"
 
 
 def single(model: str, setup: Setup, measured: bool) -> dict[str, Any]:
@@ -54,6 +56,7 @@ def single(model: str, setup: Setup, measured: bool) -> dict[str, Any]:
     if setup.device == "cuda" and not measured:
         record |= {
             "chosen": chosen,
+            "gpus_with_offload": [gpu for gpu in _with_offload(given) if gpu not in record["cards"]],
             "leanest_layouts": _leanest_layouts(with_most_savings(replace(given, least_cache=True))),
         }
     return record
@@ -154,8 +157,16 @@ def _chosen(setup: Setup, gpu: str) -> dict[str, Any] | None:
     return {"card": gpu, **figures, "peak_gb": peak / GB} if peak <= room else None
 
 
+def _with_offload(setup: Setup) -> list[str]:
+    """The GPUs that hold it once all routed experts are on the host."""
+    if not setup.architecture.experts or setup.settings.model.offload is False:
+        return []
+    layers = len(setup.architecture.sparse_layers)
+    return gpus_that_hold(least_peak(setup.changed("model", offloaded_layers=layers)))
+
+
 def _leanest_layouts(setup: Setup) -> list[dict[str, Any]]:
-    """For 1, 2, 4 and more ranks, until the smallest GPU is enough or more ranks save nothing."""
+    """For 1, 2, 4 and more ranks, until a common GPU is enough or more ranks save nothing."""
     rows: list[dict[str, Any]] = []
     ranks = 1
     while ranks <= MOST_RANKS:
@@ -164,7 +175,7 @@ def _leanest_layouts(setup: Setup) -> list[dict[str, Any]]:
         if rows and peak / GB >= rows[-1]["peak_gb"]:
             break
         rows.append({"ranks": ranks, **dict(leanest.layout), "peak_gb": peak / GB, "cards": gpus})
-        if gpus == gpus_that_hold(0):
+        if ENOUGH in gpus:
             break
         ranks *= 2
     return rows

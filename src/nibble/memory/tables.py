@@ -31,6 +31,7 @@ def _lines(record: dict[str, Any]) -> Iterator[str]:
         uses = {"lora": "their LoRA, with its optimizer and copies", "inputs": "all layers' inputs"}
         for part, size in record.get("host_parts_gb", {}).items():
             yield from [f"{'on the host':13}{_size(size)}  for {uses[part]}"] if size and part in uses else []
+        yield f"{'host in all':13}{_size(sum(record['host_parts_gb'].values()))}"
     if layers := record.get("inputs_on_host"):
         yield f"{'on the host':13}{_size(record['inputs_on_host_gb'])}  for the inputs of {layers} layers"
     if record.get("tile"):
@@ -39,14 +40,16 @@ def _lines(record: dict[str, Any]) -> Iterator[str]:
         yield "No weight is packed. `--pack experts` plans what `nibble quantize` makes of a MoE."
     if "cards" in record:
         yield f"GPUs that hold it{' whole' * ('host_gb' in record)}: {_gpus(record)}"
+    if more := record.get("gpus_with_offload"):
+        yield f"With experts in host memory, which a run chooses by itself: {', '.join(more)}"
     if record.get("chosen"):
-        yield "\nWhat a run chooses on each"
+        yield "\nWhat a run chooses on each that holds it whole"
         yield "GPU    micro-batch  layers recomputed       peak"
         for row in record["chosen"]:
             yield f"{row['card']:7}{row['tokens']:11}{row['recomputed_layers']:19}{_size(row['peak_gb'])}"
     if "leanest_layouts" in record:
         yield "\nThe leanest layouts, with as much recompute as may be, and no smaller micro-batch"
-        yield "ranks  tp  ep etp       peak  GPUs"
+        yield f"ranks{''.join(f'{name:>4}' for name in record['layout'])}       peak  GPUs"
         for row in record["leanest_layouts"]:
             ways = "".join(f"{row[name]:4}" for name in record["layout"])
             yield f"{row['ranks']:5}{ways}{_size(row['peak_gb'])}  {_gpus(row)}"

@@ -38,13 +38,11 @@ def training_template(folder: Path, settings: RowSettings, chats: Sequence[Chat]
     if not (faulty := sorted(untrained & template.trained_stops)):
         return template
     name = template.tokenizer.convert_ids_to_tokens
-    cause = (
-        f"The base never learned to write {name(faulty[0])}, and a LoRA leaves its row of the head as it is"
-    )
+    cause = f"The base never learned to write {name(faulty[0])}, which takes a LoRA on lm_head to teach"
     if (stop := next((token for token in others if token not in untrained), None)) is None:
         notice(f"Warning: {cause}. It has no other control token to end a turn with, so it may not stop.")
         return template
-    notice(f"{cause}. So turns end with {name(stop)} instead.")
+    notice(f"{cause}. So turns end with {name(stop)} instead. replace_untrained_stop=false keeps it.")
     return template.ending_turns_with(stop)
 
 
