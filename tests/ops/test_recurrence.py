@@ -98,6 +98,36 @@ def test_the_kernels_go_on_from_a_state_and_pass_back_the_gradients_of_the_last_
     assert max(map(relative_error, results(()), results(("recur",)))) < tolerance
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("tree", [forked(1, 20), TokenTree([[1, 2, 3], [2, 1]])], ids=["forked", "one wave"])
+def test_waves_of_kimis_rule_reach_flash_linear_attention_in_a_form_that_it_accepts(monkeypatch, tree):
+    """Its own function checks the arguments. Its reference form then stands in for its kernels."""
+    chunk = pytest.importorskip("fla.ops.kda.chunk")
+    from fla.ops.kda.naive import naive_recurrent_kda
+
+    def apply(*arguments):
+        given = inspect.signature(chunk.ChunkKDAFunction.forward).bind(None, *arguments).arguments
+        assert given["use_qk_l2norm_in_kernel"] and given["output_final_state"] and not given["state_v_first"]
+        named = {name: given[name] for name in ("v", "g", "beta")}
+        named |= {name: functional.normalize(given[name], dim=-1) for name in "qk"}
+        runs = [
+            naive_recurrent_kda(
+                **{name: x[:, slice(*given["cu_seqlens"][n : n + 2])] for name, x in named.items()},
+                scale=given["scale"],
+                initial_state=state[None],
+                output_final_state=True,
+            )
+            for n, state in enumerate(given["initial_state"])
+        ]
+        return torch.cat([out for out, _ in runs], 1), torch.cat([state for _, state in runs])
+
+    monkeypatch.setattr(chunk.ChunkKDAFunction, "apply", apply)
+    torch.manual_seed(0)
+    inputs = *torch.randn(3, len(tree), 2, 8), -torch.rand(len(tree), 2, 8), torch.rand(len(tree), 2)
+    found, expected = (TreeRecurrence(tree, torch.device("cpu"), x).recur(*inputs) for x in ((), ("recur",)))
+    assert relative_error(found, expected) < 1e-5
+
+
 def test_a_rank_reads_its_part_of_each_section_from_a_stored_state(tmp_path):
     second_of_two = SimpleNamespace(size=lambda: 2, rank=lambda: 1)
     ranks = Ranks(torch.device("cpu"), SimpleNamespace(tp=second_of_two, dp=second_of_two, pp=second_of_two))
