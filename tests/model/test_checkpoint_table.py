@@ -49,7 +49,7 @@ def test_a_whole_config_has_its_first_layer_as_the_description_has_it(tmp_path, 
     ],
 )
 def test_a_whole_text_model_adds_up_to_a_listing_of_its_real_files(release, tensors, values):
-    """The tensors are counted without scales and routed experts. families.md names the listings."""
+    """The tensors are counted without scales and routed experts. test_published.py names the listings."""
     architecture = read_architecture(unfolded(WHOLE[release]))
     shapes = [
         *architecture.on_host.values(),

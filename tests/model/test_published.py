@@ -5,6 +5,24 @@ a shape and a name, which transformers' own model and its map to the published n
 storage follows the release's declaration. `[012]` stands for those layers, `*` for each expert, and `#` for
 each shard of a table. After an empty line come samples of what a listing of the real files has besides, and
 nibble does not load: scales for a cache, multi-token prediction and a vision tower.
+
+These releases also agree with a listing of their real files that a public repository holds:
+
+- openai/gpt-oss-20b, with a copy of its index: a layer's names, and the total size to the byte.
+- nvidia/Gemma-4-26B-A4B-NVFP4, with a summary of its headers: the matrices' shapes and types, the experts'
+  scales, and that experts lie one by one.
+- RadixArk/Qwen3.8-Flash-Next-NVFP4, with its own number of tensors and the headers of its bf16 source: the
+  source's names and shapes, and its number of values.
+- nvidia/NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4 and unsloth/Qwen3.8-27B-NVFP4, with their headers in
+  mudler/vllm.cpp: names, shapes and types in each kind of layer, and the number of tensors.
+- deepseek-ai/DeepSeek-V4-Flash, with all headers of 0xSero/DeepSeek-V4-Flash-0731-REAP, a copy with fewer
+  experts: nibble opens them, and finds every weight in its shape.
+- nvidia/DeepSeek-V4-Flash-NVFP4, with excerpts of its headers: an expert's tensors, which stay MXFP4 in
+  multi-token prediction.
+- nvidia/GLM-5.3-Flash-NVFP4, with the names of LibertAIDAI's NVFP4 copy in Avarok-Cybersecurity/atlas: every
+  name of the text model but the scales', and their number.
+
+No listing was found of RedHatAI's uploads, or of Unsloth's for the newer families.
 """
 
 import json
