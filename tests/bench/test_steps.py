@@ -8,6 +8,7 @@ import pytest
 import torch
 from tiny_families import FAMILIES, SIZES
 
+from nibble.bench import steps
 from nibble.bench.steps import rl, sampling, workload
 from nibble.bench.steps.floor import Tally
 from nibble.errors import Refusal
@@ -38,7 +39,7 @@ def shape(tmp_path, monkeypatch):
 
 
 def test_the_floor_is_that_of_a_case_worked_out_on_paper(shape):
-    opened = workload.open_shape(str(shape), None, ())
+    opened = workload.open_shape(str(shape), None, (), ("lora.rank=16", "lora.experts=each"))
     with opened.model() as model:
         tally, sampler, size = Tally(opened.setup), EmbeddedSampler(model), model.dtype.itemsize
         short, long = (
@@ -76,10 +77,25 @@ def test_the_record_has_nibble_beside_its_peers(nibble, shape):
         and trained["peers"]["transformers+peft"]["tokens_per_second"] > 0
     )
     assert [row["sampler"] < row["next_adapter"] for row in record["agreement"]] == [True, True]
+    assert drawn["lora"] == trained["lora"] == {"rank": 8, "experts": "shared-outer"}
+    assert trained["peers"]["transformers+peft"]["lora"] == {"rank": 8, "experts": "each"}
     assert "times the floor" in printed and "uneven lengths" in printed
     nibble("bench", "steps", "--shape", shape, "--part=training", "--no-peers", "--out", shape / "steps.json")
     again = json.loads((shape / "steps.json").read_text())
     assert again["sampling"] == [drawn] and [entry["peers"] for entry in again["training"]] == [{}]
+
+
+def test_entries_that_named_no_lora_are_given_the_one_that_they_had():
+    older = [{"shape": "qwen3-30b"}, {"shape": "qwen3-30b", "set": ["lora.rank=4"]}, {"shape": "glm52"}]
+    newer = {"shape": "gemma4-26b", "lora": {"rank": 8, "experts": "shared-outer"}}
+    empty = {"card": None, "commit": "a"} | {table: [] for table in steps.TABLES + steps.LATER_TABLES}
+    kept = steps.added_to(empty | {"training": [*older, newer]}, empty)["training"]
+    assert [tuple(entry["lora"].values()) for entry in kept] == [
+        (16, "each"),
+        (4, "each"),
+        (64, "shared-outer"),
+        (8, "shared-outer"),
+    ]
 
 
 def test_a_hybrid_is_timed_and_its_floor_reads_and_writes_each_rows_state(nibble, shape):
@@ -120,6 +136,7 @@ def test_variants_start_from_one_adapter_and_a_small_gpu_recomputes_or_does_not_
     printed = nibble(*arguments, "--set=model.dtype=fp32", *(f"--variant={words}" for words in variants))
     [plain], [cut, small] = (json.loads(out.read_text())[table] for table in ("training", "variants"))
     assert cut["first_grad_norm"] == pytest.approx(plain["first_grad_norm"], rel=1e-4)
+    assert cut["planned_peak_gb"] <= plain["planned_peak_gb"] and cut["lora"] == plain["lora"]
     assert (cut["recomputed_layers"], small["recomputed_layers"]) == (0, 2)
     assert "with card_gb=2.0001: does not fit" in printed
     assert "x aten::" in nibble(*arguments, "--profile")

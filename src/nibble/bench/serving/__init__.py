@@ -26,7 +26,6 @@ from nibble.system.provenance import provenance
 from nibble.system.terminal import aligned
 
 PROMPT_WORDS, REQUESTS_A_CLIENT, BYTES_AND_SPECIALS = 64, 2, 261
-DEFAULT_LORA = ("lora.rank=8", "lora.alpha=64", "lora.experts=shared-outer")
 CASES: dict[str, dict[str, Any]] = {
     "whole": {},
     "streamed": {"stream": True},
@@ -36,7 +35,7 @@ Chats = Sequence[list[dict[str, str]]]
 
 
 def measure(name: str, clients: int, tokens: int, layers: int | None) -> dict[str, Any]:
-    shape, chance = open_shape(name, layers, (), DEFAULT_LORA), random.Random(0)
+    shape, chance = open_shape(name, layers, ()), random.Random(0)
     words = [f" w{n}" for n in range(shape.setup.architecture.vocabulary - BYTES_AND_SPECIALS)]
 
     def chats(count: int = REQUESTS_A_CLIENT * clients) -> Chats:

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,12 +13,15 @@ from nibble.bench.steps.rl import time_rl
 from nibble.bench.steps.variants import Variant
 from nibble.bench.steps.workload import RECIPES, Shape, copy_rate, open_shape
 from nibble.errors import Refusal
+from nibble.settings import merge, parse_override
 from nibble.system.progress import notice
 from nibble.system.provenance import provenance
 
 TABLES = ("sampling", "uneven", "agreement", "training", "rl")
 LATER_TABLES = ("variants", "trl", "prefill")
 """Earlier records lack these."""
+
+FORMER_LORA = {"rank": 16, "experts": "each"}
 
 Found = dict[str, list[dict[str, Any]]]
 
@@ -51,6 +55,7 @@ def measure(
             heading = {
                 "shape": shape.name,
                 "layers": shape.setup.architecture.layers,
+                "lora": shape.lora,
                 "commit": origin["commit"],
                 "measured_by": origin["command"],
                 **({"set": list(overrides)} if overrides else {}),
@@ -69,12 +74,19 @@ def added_to(earlier: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
     for table in TABLES + LATER_TABLES:
         timed = [_subject(entry) for entry in record[table]]
         kept = [
-            {"commit": earlier["commit"]} | entry
+            {"commit": earlier["commit"], "lora": _former_lora(entry)} | entry
             for entry in earlier.get(table, ())
             if _subject(entry) not in timed
         ]
         tables[table] = record[table] + kept
     return record | tables
+
+
+def _former_lora(entry: dict[str, Any]) -> dict[str, Any]:
+    """That of an entry that names none, from before the steps took the model's default."""
+    recipe = RECIPES[entry["shape"]].settings if entry["shape"] in RECIPES else {"lora": FORMER_LORA}
+    lora = reduce(merge, map(parse_override, entry.get("set", ())), recipe)["lora"]
+    return {key: lora[key] for key in FORMER_LORA}
 
 
 def _subject(entry: dict[str, Any]) -> tuple[Any, ...]:

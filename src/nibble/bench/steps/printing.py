@@ -5,6 +5,8 @@ from typing import Any
 
 def table(record: dict[str, Any]) -> str:
     found = [f"{record['card'] or 'The CPU'}, copying at {record['copy_gb_per_second']:,} GB/s"]
+    rows = (row for part in ("sampling", "training", "prefill", "rl") for row in record[part])
+    found += dict.fromkeys(f"{row['shape']} has {describe_lora(row['lora'])}" for row in rows)
     for row in record["sampling"]:
         beside = "".join(
             f"; {name} {'does not fit' if ms is None else f'{ms} ms'}" for name, ms in row["peers"].items()
@@ -32,7 +34,10 @@ def table(record: dict[str, Any]) -> str:
         for row in record["agreement"]
     ]
     for row in record["training"]:
-        beside = "".join(f"; {name} {_speed(peer)}" for name, peer in row["peers"].items())
+        beside = "".join(
+            f"; {name} {_speed(peer)}" + (f", with {describe_lora(peer['lora'])}" if peer else "")
+            for name, peer in row["peers"].items()
+        )
         found.append(f"{row['shape']}, SFT of {row['sequences']} x {row['length']:,}: {_speed(row)}{beside}")
         found += _details(row)
     for row in record["variants"]:
@@ -55,6 +60,10 @@ def table(record: dict[str, Any]) -> str:
         for row in record["trl"]
     ]
     return "\n".join(found)
+
+
+def describe_lora(lora: dict[str, Any]) -> str:
+    return f"a LoRA of rank {lora['rank']} (experts: {lora['experts']})"
 
 
 def _details(row: dict[str, Any]) -> list[str]:

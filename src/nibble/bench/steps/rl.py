@@ -71,7 +71,9 @@ def _run(shape: Shape, values: dict[str, Any], folder: Path) -> dict[str, Any]:
         raise Refusal(f"`nibble rl` failed at the shape {shape.name}")
     log = [json.loads(line) for line in (folder / "out/metrics.jsonl").read_text().splitlines()]
     ran_with = json.loads((folder / "out/run.json").read_bytes())["settings"]
-    settings = RlSettings.parse(values | {key: ran_with[key] for key in ("micro_batch_tokens", "model")})
+    settings = RlSettings.parse(
+        values | {key: ran_with[key] for key in ("micro_batch_tokens", "model", "lora")}
+    )
     tokens = settings.micro_batch_tokens
     setup = replace(shape.setup, settings=settings, tokens=tokens, prompt_tokens=PROMPT_TOKENS)
     planned = plan(setup := with_choices(setup, room_here(setup.device)))

@@ -26,11 +26,12 @@ SHORT, LONG = 32, 96
 ROUNDS = 3
 BATCH_SLOTS, REQUESTS, SPREAD = 64, 256, (32, 512)
 LORA_DEVIATION = 0.02
+"""Of the factor B, times the LoRA's scale."""
 LOUDER, FLAT_TEMPERATURE = 2**7, 1e6
 
 
 def measure(model: LanguageModel, shape: Shape, rate: float) -> dict[str, list[dict[str, Any]]]:
-    _update(model, 0)
+    _update(model, shape, 0)
     timed = EmbeddedSampler(model)
     with independent_rows(model) as sampling:
         entries = [_token(timed, shape, rows, sampling, rate) for rows in shape.recipe.rows]
@@ -78,11 +79,12 @@ def _token(
     return {"rows": rows, "ms": round(ms, 3), "rounds_ms": rounds, **floor, "peers": {}}
 
 
-def _update(model: LanguageModel, seed: int) -> None:
+def _update(model: LanguageModel, shape: Shape, seed: int) -> None:
+    lora = shape.setup.settings.lora
     generator = torch.Generator(model.ranks.device).manual_seed(seed)
     for name, held in model.trainable.items():
         if name.endswith("lora_B"):
-            held.parameter.data.normal_(0, LORA_DEVIATION, generator=generator)
+            held.parameter.data.normal_(0, LORA_DEVIATION * lora.rank / lora.plain_alpha, generator=generator)
 
 
 @torch.no_grad()
@@ -98,7 +100,7 @@ def _agreement(sampler: EmbeddedSampler, model: LanguageModel, shape: Shape) -> 
         examples = [Example(p, r.tokens) for p, group in zip(prompts, groups, strict=True) for r in group]
         sampled = torch.tensor([p for group in groups for rollout in group for p in rollout.logprobs])
         trained, apart = score(examples, 4096), score(examples, 2 * PROMPT_TOKENS)
-        _update(model, version + 1)
+        _update(model, shape, version + 1)
         sampler.publish(version + 1)
         others = {"sampler": sampled, "other_micro_batches": apart, "next_adapter": score(examples, 4096)}
         entries.append(

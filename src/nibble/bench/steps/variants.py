@@ -42,6 +42,7 @@ class Variant:
             values = merge(values, parse_override(word))
         gpu, room = values.get(GPU_GB), None
         settings = SftSettings.parse({key: value for key, value in values.items() if key != GPU_GB})
+        settings = settings.model_copy(update={"lora": shape.setup.settings.lora})
         setup = replace(shape.setup, settings=settings, tokens=settings.micro_batch_tokens)
         if GPU_GB in values:
             if not isinstance(gpu, int | float) or gpu * GB <= GPU_RESERVE:

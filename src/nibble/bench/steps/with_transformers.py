@@ -32,6 +32,8 @@ def can_train(shape: Shape) -> bool:
 
 def _lacks_gated_backward() -> bool:
     """Triton before 3.7.1 compiles it wrongly for Hopper, so the library refuses to run it."""
+    if not find_spec("fla"):
+        return False
     from fla import utils
 
     return utils.IS_NVIDIA_HOPPER and not utils.TRITON_ABOVE_3_7_1
@@ -73,17 +75,31 @@ def _sample(model: Any, shape: Shape, rows: int) -> float:
     return round((generate(LONG) - generate(SHORT)) / (LONG - SHORT) * 1e3, 1)
 
 
+def nearest_lora(shape: Shape) -> dict[str, Any]:
+    """PEFT cannot share a factor between experts, so each gets a pair of the same rank."""
+    return shape.lora | ({"experts": "each"} if shape.lora["experts"] == "shared-outer" else {})
+
+
 def with_lora(model: Any, shape: Shape) -> Any:
+    """transformers holds a layer's experts as two parameters, so gate and up share their factor A."""
     from peft import LoraConfig, get_peft_model
 
-    settings = shape.setup.settings
-    fused = ["experts.gate_up_proj", "experts.down_proj"] if shape.setup.architecture.experts else None
-    lora = LoraConfig(
-        r=settings.lora.rank,
-        target_modules=[] if fused else list(settings.lora.targets),
-        target_parameters=fused,
+    lora = shape.setup.settings.lora
+    factors = shape.setup.architecture.lora_factors(lora)
+    routed = {name.rpartition(".")[2] for name, pair in factors.items() if pair[0].experts}
+    dense = {name.rpartition(".")[2] for name, pair in factors.items() if not pair[0].experts}
+    fused = [
+        f"experts.{name}"
+        for name in ("gate_up_proj", "up_proj", "down_proj")
+        if any(target.removesuffix("_proj") in name for target in routed)
+        if any(held.endswith(f"experts.{name}") for held, _ in model.named_parameters())
+    ]
+    config = LoraConfig(
+        r=lora.rank,
+        target_modules=sorted(dense),
+        target_parameters=fused or None,
     )
-    return get_peft_model(model, lora, autocast_adapter_dtype=False)
+    return get_peft_model(model, config, autocast_adapter_dtype=False)
 
 
 def _train(model: Any, shape: Shape) -> dict[str, Any]:
@@ -101,4 +117,4 @@ def _train(model: Any, shape: Shape) -> dict[str, Any]:
         adam.step()
         adam.zero_grad()
 
-    return timed(step, shape)
+    return timed(step, shape) | {"lora": nearest_lora(shape)}

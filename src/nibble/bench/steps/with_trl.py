@@ -14,7 +14,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from nibble.bench.peers.with_trl import CHECKPOINTING
 from nibble.bench.steps import rl
-from nibble.bench.steps.with_transformers import build, if_it_fits, with_lora
+from nibble.bench.steps.with_transformers import build, if_it_fits, nearest_lora, with_lora
 from nibble.bench.steps.workload import GROUP, PROMPT_TOKENS, Shape
 from nibble.memory.fit import room_here
 from nibble.memory.planner import plan
@@ -34,7 +34,8 @@ def time_grpo(shape: Shape) -> dict[str, Any]:
         groups //= 2
     with TemporaryDirectory(prefix="nibble-bench-") as folder:
         times = if_it_fits(partial(_step, shape, groups, settings.max_tokens, Path(folder))) or {}
-    return {"version": version("trl"), "samples": groups * GROUP, "max_tokens": settings.max_tokens, **times}
+    sizes = {"samples": groups * GROUP, "max_tokens": settings.max_tokens}
+    return {"version": version("trl"), "lora": nearest_lora(shape), **sizes, **times}
 
 
 def _step(shape: Shape, groups: int, tokens: int, folder: Path) -> dict[str, float]:

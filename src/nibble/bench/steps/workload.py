@@ -40,7 +40,7 @@ class Recipe:
     """A training step has this many sequences of this length."""
 
 
-ONE_GPU = Recipe({"lora": {"rank": 16, "alpha": 16, "experts": "each"}}, "experts", (16, 64, 256), 16, 1024)
+ONE_GPU = Recipe({}, "experts", (16, 64, 256), 16, 1024)
 RECIPES = {
     "glm52": Recipe(
         {
@@ -61,6 +61,11 @@ class Shape:
     config: dict[str, Any]
     recipe: Recipe
     setup: Setup
+
+    @property
+    def lora(self) -> dict[str, Any]:
+        """As a record names it."""
+        return self.setup.settings.lora.model_dump(include={"rank", "experts"})
 
     def tokens(self, count: int, length: int, seed: int = 0) -> list[list[int]]:
         """Within this rank's part of the embedding, since no peer adds its own."""
