@@ -60,7 +60,7 @@ def _cells(config: dict[str, Any], is_whole: bool) -> list[str]:
             setup = read_setup(folder, SftSettings(), TOKENS)
         except Refusal as refusal:
             return [f"Not possible: {str(refusal).partition(';')[0]}", *[""] * 5]
-    verdict = f"Possible, as `{text_model(config)['model_type']}`"
+    verdict = f"`{text_model(config)['model_type']}`"
     if not is_whole:
         return [verdict, *[""] * 5]
     sizes = {name: math.prod(w.shape) * (w.experts or 1) for name, w in setup.architecture.weights.items()}

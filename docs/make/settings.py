@@ -54,7 +54,7 @@ SECTIONS: dict[str, tuple[str, list[type[Settings]]]] = {
     "SGLang": ("sglang.", [SglangSettings]),
     "Mario": ("mario.", [MarioSettings]),
     "Evaluation": ("", [EvalSettings]),
-    "Chat": ("", [ChatSettings, Cuts]),
+    "Chat": ("", [ChatSettings]),
     "The server": ("", [ServerSettings]),
     "Rounding": ("", [RoundingSettings]),
     "A base model": ("", [experiment.BaseSettings]),
@@ -71,8 +71,8 @@ SECTIONS: dict[str, tuple[str, list[type[Settings]]]] = {
     "A pretrained model": ("pretrained.models.NAME.", [Subject]),
 }
 TITLES = {kind: title for title, (_, kinds) in SECTIONS.items() for kind in kinds}
-# Arguments of `generate` and of `load`'s model, and sections that are listed above.
-NOT_LISTED = {GenerateOptions, GenerateSettings, LoadSettings, PassSettings, ServeSettings}
+# Arguments of `generate` and of `load`'s model, and what is listed above under another class.
+NOT_LISTED = {Cuts, GenerateOptions, GenerateSettings, LoadSettings, PassSettings, ServeSettings}
 
 
 class Setting(NamedTuple):

@@ -85,7 +85,7 @@ class Disk(Settings):
     bf16: PositiveInt
     """The unquantized model."""
     nvfp4: PositiveInt
-    """The packed model."""
+    """The quantized model."""
     run: PositiveInt
     """The most that one run holds at a time."""
 
@@ -111,7 +111,7 @@ class Rig(Settings):
     pack: Pack = "all"
     """Whether to quantize the routed `experts`, or `all` linear layers.
 
-    Unset, a model under `pretrained` has its experts packed, or all of it if it has none.
+    Unset, a model under `pretrained` has its experts quantized, or all of it if it has none.
     """
     rounding: Method = "nearest"
     """How the base is rounded."""
@@ -134,7 +134,7 @@ class Rig(Settings):
     memory_layers: PositiveInt | None = None
     """Measure only so many of the model's first layers, where one rank could not hold them all."""
     memory_glm52: Pack | None = None
-    """Also measure one rank of the whole GLM-5.2, packed in this way."""
+    """Also measure one rank of the whole GLM-5.2, quantized in this way."""
     ranks: PositiveInt = 1
     """The trainer's processes."""
     sampler: Annotated[str, Field(pattern=r"^(embedded|sglang|https?://\S+)$")] = "embedded"

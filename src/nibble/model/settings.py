@@ -80,9 +80,9 @@ class ModelSettings(Settings):
     """Of the activations. `auto` is `bf16` on a GPU and `fp32` on a CPU. A recent CPU is faster with
     `bf16`."""
     backend: Literal["auto", "torch", "triton", "te"] = "auto"
-    """What multiplies by a packed weight. See docs/reference/kernels.md#back-ends."""
+    """What multiplies by a quantized weight. See docs/reference/kernels.md#back-ends."""
     layouts: Literal[1, 2] = 1
-    """Copies of each packed weight. `1` serves both passes, and `2` is the baseline for memory."""
+    """Copies of each quantized weight. `1` serves both passes, and `2` is the baseline for memory."""
     recompute: bool | None = None
     """Activation checkpointing: keep only each layer's input for backward, and compute the rest again. Unset,
     `recomputed_layers` decides."""

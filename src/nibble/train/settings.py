@@ -148,7 +148,7 @@ class DistillSettings(BatchSettings):
     teacher_model: Annotated[str, Field(min_length=1)] | None = None
     """Its name on the teacher's server. Unset, it is the only one that the server lists."""
     scratch_gb: NonNegativeFloat = 1.0
-    """On a CPU, hold up to this much of the weights unpacked while sampling. 0 holds none."""
+    """On a CPU, hold up to this much of the weights dequantized while sampling. 0 holds none."""
     engine: EngineSettings = EngineSettings()
     """The embedded sampler."""
 
@@ -224,7 +224,7 @@ class RlSettings(TrainSettings, TaskSettings):
     """Sampled before and after the run, when no prompt is held out. Held-out prompts are answered greedily,
     once each."""
     scratch_gb: NonNegativeFloat = 1.0
-    """On a CPU, hold up to this much of the weights unpacked while sampling. 0 holds none."""
+    """On a CPU, hold up to this much of the weights dequantized while sampling. 0 holds none."""
     speculative: bool = False
     """On a CPU, draft each sample from earlier steps' and check it in a few passes. See
     docs/reference/sampling.md#speculative-decoding."""
