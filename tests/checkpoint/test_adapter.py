@@ -53,7 +53,7 @@ def test_what_peft_saves_gives_pefts_update(glm, tmp_path, rank_stabilized):
         ({"use_dora": True}, {}, "use_dora"),
         ({"peft_type": "IA3"}, {}, "IA3"),
         ({"r": "4"}, {}, "positive whole r"),
-        ({"r": 8}, {}, "not factors of rank 8"),
+        ({"r": 8}, {}, "not factors of LoRA rank 8"),
         ({}, {f"{EXPERTS}.2.up_proj.lora_B.weight": None}, "lora_B of expert 2 of .*up_proj is missing"),
         ({}, {f"{EXPERTS}.2.up_proj.lora_B.weight": torch.ones(9, 4)}, "differs in shape"),
         ({}, {f"{EXPERTS}.2.up_proj.lora_B.weight": torch.full((48, 4), torch.nan)}, "up_proj.lora_B .* NaN"),

@@ -46,8 +46,8 @@ def test_inspect_warns_where_the_config_and_the_tensors_disagree(packed_glm, mak
     declared["ignore"].append("model.layers.0.mlp*")
     tensors = tensors_of(packed_glm) | {"model.extra.weight": torch.ones(2, 16)}
     output = nibble("inspect", make_folder(tensors, quantization_config=declared))
-    assert "model.layers.0.mlp.down_proj and 2 more: packed, but declared unpacked" in output
-    assert "model.extra: unpacked, but not on the config's list" in output
+    assert "model.layers.0.mlp.down_proj and 2 more: quantized, but declared unquantized" in output
+    assert "model.extra: unquantized, but not on the config's list" in output
 
 
 def test_export_writes_an_adapter_or_says_what_a_merge_kept(packed_glm, make_adapter, tmp_path):

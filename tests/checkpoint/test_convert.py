@@ -177,7 +177,7 @@ def test_granites_packed_stacks_are_read_and_a_copy_has_its_experts_apart(make_f
     config = {"model_type": "granitemoe", "num_local_experts": 2}
     config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}
     old = make_folder({f"{stack}.{role}": tensor for role, tensor in tensors.items()}, **config)
-    assert "packed in a stack, which servers misread" in describe(Checkpoint.open(old))["warnings"][0]
+    assert "quantized in a stack, which servers misread" in describe(Checkpoint.open(old))["warnings"][0]
     quantize_checkpoint(old, new := tmp_path / "new")
     assert tensors_of(new)["model.layers.0.block_sparse_moe.experts.1.down_proj.weight"].equal(
         packed.codes[1]

@@ -178,7 +178,7 @@ def test_a_base_whose_config_vllm_misreads_is_named_and_can_be_mended(make_folde
     export_adapter(old, tmp_path / "trained", tmp_path / "warned", "vllm")
     said = capsys.readouterr().err
     assert "vLLM takes layer 10 of" in said and "vllm serve" not in said
-    assert "vLLM takes this layer for unpacked" in describe(Checkpoint.open(old))["warnings"][0]
+    assert "vLLM takes this layer for unquantized" in describe(Checkpoint.open(old))["warnings"][0]
     export_adapter(api.quantize(old, tmp_path / "new"), tmp_path / "trained", tmp_path / "out", "vllm")
     assert "vllm serve" in capsys.readouterr().err
 

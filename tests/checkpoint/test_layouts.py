@@ -116,7 +116,7 @@ def test_what_compressed_tensors_writes_reads_to_its_values(tmp_path, tensors_of
     for module in packed_modules(checkpoint):
         ours = dequantize(checkpoint.read(f"{module}.weight"))
         torch.testing.assert_close(ours, decompress(tensors, module), **TWO_BF16_ROUNDINGS)
-    assert not any("list of unpacked" in warning for warning in describe(checkpoint)["warnings"])
+    assert not any("list of unquantized" in warning for warning in describe(checkpoint)["warnings"])
 
 
 @pytest.mark.parametrize("pack", ["experts", "all"])

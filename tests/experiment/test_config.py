@@ -42,7 +42,7 @@ def test_a_rig_hands_its_rounding_to_quantize(tmp_path):
     assert asked.rounding_arguments == ["--rounding=calibrated", f"--calibration={text}"]
     with pytest.raises(Refusal, match="calibration needs rounding calibrated"):
         runs_of(f"calibration={text}")
-    with pytest.raises(Refusal, match="comes packed"):
+    with pytest.raises(Refusal, match="comes quantized"):
         runs_of("rig=glm52", "model=nvidia/GLM-5.2-NVFP4", "rounding=search")
 
 

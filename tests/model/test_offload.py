@@ -157,8 +157,13 @@ def test_the_plan_offloads_only_what_it_must():
     assert offloaded_bytes(few)[0] == pytest.approx(128 * 3 * 768 * 2048 * 4.5 / 8, rel=1e-4)
 
 
-def test_a_cpu_does_not_offload_to_itself(packed_glm):
+def test_a_cpu_does_not_offload_to_itself_and_says_so(packed_glm, nibble, tmp_path, capsys):
+    said = "model.offload has no effect, since the CPU computes in host memory already."
     assert load_model(packed_glm, settings=ModelSettings(device="cpu", offload=True)).offload is None
+    assert capsys.readouterr().err.count(said) == 1
+    (rows := tmp_path / "rows.jsonl").write_text('{"prompt": "yes", "completion": "no"}')
+    arguments = ["--model", packed_glm, "--data", rows, "--out", tmp_path / "run", "--steps=1"]
+    assert nibble("sft", *arguments, "--set=model={device: cpu, offload: true}").count(said) == 1
 
 
 @pytest.mark.parametrize(

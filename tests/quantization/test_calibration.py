@@ -49,7 +49,7 @@ def test_search_lowers_the_error_of_a_model_that_nibble_cannot_run(glm, report_o
         api.quantize(config.parent, tmp_path / way, rounding=way) for way in ("nearest", "search")
     )
     assert report_of(searched)["relative_error"] < 0.9 * report_of(plain)["relative_error"]
-    assert capsys.readouterr().err.count("can pack this model, but not train it") == 2
+    assert capsys.readouterr().err.count("can quantize this model, but not train it") == 2
     with pytest.raises(Refusal, match=r"calibration runs the model.*'unheard_of' is not supported"):
         api.quantize(config.parent, tmp_path / "calibrated", rounding="calibrated")
 

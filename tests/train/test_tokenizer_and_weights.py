@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -82,6 +84,16 @@ def test_turns_end_with_a_stop_that_the_base_can_write(folder, capsys):
     for each in (template, Template(folder, **template.arguments)):
         assert [example.completion[-1] for example in each.examples(read_chats(ROWS)[0])] == [stop]
     assert training_template(folder, RowSettings(replace_untrained_stop=False)).end_of_turn == 0
+
+
+@pytest.mark.slow
+def test_two_process_ranks_say_once_what_both_find(folder, tmp_path):
+    as_a_base_model(folder)
+    (rows := tmp_path / "rows.jsonl").write_text('{"prompt": "yes", "completion": "no", "mood": 1}')
+    command = [sys.executable, "-m", "nibble", "sft", "--model", folder, "--data", rows, "--steps=1"]
+    command += ["--out", tmp_path / "run", "--gpus=2", "--set=model.device=cpu"]
+    said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert (said.count("never learned to write"), said.count("are not trained on: 'mood'")) == (1, 1)
 
 
 def test_a_model_with_no_template_takes_text_and_no_chats(folder):

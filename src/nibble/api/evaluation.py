@@ -7,7 +7,6 @@ from pathlib import Path
 from nibble.api.adapter_slot import AdapterSlot
 from nibble.api.eval_settings import EvalSettings
 from nibble.api.generation import open_template
-from nibble.api.launch import is_first_rank
 from nibble.api.trained_rows import say_if_trained_on
 from nibble.api.trials import Trial
 from nibble.checkpoint import locate
@@ -17,7 +16,7 @@ from nibble.data.template import Template
 from nibble.errors import Refusal
 from nibble.model.families import read_architecture
 from nibble.report.comparison import Measured, Metrics, beside_base, judged_alike
-from nibble.system.progress import notice
+from nibble.system.progress import common_notice
 
 
 def compare(
@@ -27,8 +26,10 @@ def compare(
     open_trial: Callable[[Template, Limit], Trial],
 ) -> list[Metrics]:
     """An adapter is asked through the template that it was trained with, and so is the base beside it."""
-    if settings.unread and is_first_rank():
-        notice(f"These settings are for training, and have no effect here: {', '.join(settings.unread)}.")
+    if settings.unread:
+        common_notice(
+            f"These settings are for training, and have no effect here: {', '.join(settings.unread)}."
+        )
     folder, trials, forms = locate(base, weights=False), dict[str, Trial](), dict[Path | None, str]()
     limit = Limit(settings, read_architecture(read_json(folder / CONFIG)).max_positions)
     asked: Sequence[Path | None] = adapters

@@ -1,6 +1,5 @@
 """From a job and its files to a run, with every check that can be made before a weight is read."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,7 +11,7 @@ from nibble.data import Chat
 from nibble.data.pairs import Pair
 from nibble.data.shelf import Shelf
 from nibble.errors import Refusal
-from nibble.system.progress import activity, notice
+from nibble.system.progress import activity, is_first_rank, notice
 from nibble.system.records import holds_record, require_replaceable, write_record
 from nibble.tasks import Task
 from nibble.tasks.environment import EpisodicTask
@@ -86,10 +85,6 @@ def launch_rl(
         write_record(path, result.make(task, evaluation["greedy"]["text"]))
         notice(result.notice.format(path=path))
     return evaluation
-
-
-def is_first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
 
 
 @contextmanager

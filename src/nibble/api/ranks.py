@@ -131,7 +131,7 @@ class Crew:
                         seconds = 0 if is_last and rank is ranks[0] else SECONDS_TO_FOLLOW
                         deadline = min(deadline, time.monotonic() + seconds)
         except (EOFError, ConnectionError):
-            raised.append(RuntimeError("a rank has died; what it printed last may say why"))
+            raised.append(RuntimeError("a process rank has died; what it printed last may say why"))
         finally:
             if busy or any(isinstance(content, KeyboardInterrupt) for _, content in ends.values()):
                 self.close(0)
@@ -153,7 +153,7 @@ class Crew:
     def _accept(self, server: socket.socket) -> tuple[int, Connection]:
         while not wait([server], SECONDS_BETWEEN_LOOKS):
             if (status := self._launcher.status()) is not None:
-                raise RuntimeError(f"the ranks ended with status {status} before they began")
+                raise RuntimeError(f"the process ranks ended with status {status} before they began")
         connection = Connection(server.accept()[0].detach())
         return connection.recv(), connection
 

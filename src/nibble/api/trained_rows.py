@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from nibble import migration
-from nibble.api.launch import is_first_rank
 from nibble.checkpoint.folder import read_json
 from nibble.data.chats import Chat, open_chats
 from nibble.data.digests import as_json, plain
@@ -16,7 +15,7 @@ from nibble.data.settings import RowSettings
 from nibble.data.shelf import Shelf
 from nibble.data.sources import open_evaluation, open_source
 from nibble.errors import Refusal
-from nibble.system.progress import notice
+from nibble.system.progress import common_notice
 from nibble.train.order import hold_out
 from nibble.train.run.ownership import RECORD
 
@@ -41,9 +40,9 @@ def say_if_trained_on(adapter: Path, rows: Shelf[Any], places: Sequence[int]) ->
             known = {key(theirs, int(place)) for place in trained_N}
             found |= {place for place in places if key(rows, place) in known}
             share = settings.held_out if is_same and len(trained_N) < len(usable_N) else share
-    if found and is_first_rank():
+    if found:
         remedy = f"--set held_out={share} takes only the rows that its run kept back" if share else ""
-        notice(
+        common_notice(
             f"Warning: {adapter} was trained on {len(found):,} of these {len(places):,} rows, so they say "
             f"little about new ones. {remedy or 'Give rows that it has not seen'}."
         )

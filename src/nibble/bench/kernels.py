@@ -1,4 +1,4 @@
-"""The packed products beside bf16 `torch._grouped_mm`, dequantize-then-multiply and humming-kernels."""
+"""The NVFP4 products beside bf16 `torch._grouped_mm`, dequantize-then-multiply and humming-kernels."""
 
 import random
 import statistics
@@ -215,7 +215,7 @@ def _layers(experts: int, width: int, hidden: int, tokens: Sequence[int]) -> Ite
 def table(record: dict[str, Any]) -> str:
     lines = [f"{record['hardware']['gpu']}, median milliseconds", ""]
     lines.append(
-        f"{'weight':17} pass           routing tokens    bf16 dequant+mm humming  packed ratio   error"
+        f"{'weight':17} pass           routing tokens    bf16 dequant+mm humming   NVFP4 ratio   error"
     )
     for row in record["products"]:
         ms = row["ms"]
@@ -229,7 +229,7 @@ def table(record: dict[str, Any]) -> str:
         "",
         f"A whole layer of experts with LoRA of rank {record['settings']['lora_rank']}, both passes",
     ]
-    lines.append(f"{'weight':17} routing tokens    bf16  packed ratio   error")
+    lines.append(f"{'weight':17} routing tokens    bf16   NVFP4 ratio   error")
     lines += [
         f"{_size(row):17} {row['routing']:7} {row['tokens']:6} {row['ms']['bf16']:7.3f} "
         f"{row['ms']['packed']:7.3f} "

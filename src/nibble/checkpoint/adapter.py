@@ -195,7 +195,7 @@ def load_adapter(folder: str | Path) -> Adapter:
         try:
             factors = unfuse(factors, rank, fused, interleaved)
         except RuntimeError:
-            raise Refusal(f"the fused experts in {file} are not factors of rank {rank}") from None
+            raise Refusal(f"the fused experts in {file} are not factors of LoRA rank {rank}") from None
     else:
         factors, rank, alpha = follow_config(factors, config)
     base, fingerprint = (
@@ -332,7 +332,9 @@ def _check(adapter: Adapter, where: Path) -> None:
         fits = a.ndim == b.ndim == axes and a.shape[-2] == b.shape[-1] == adapter.rank
         if not fits or (axes == 3 and len(a) != len(b) and min(len(a), len(b)) != 1):
             shapes = f"A {list(a.shape)} and B {list(b.shape)}"
-            raise Refusal(f"{module} in {where} has {shapes}, which are not factors of rank {adapter.rank}")
+            raise Refusal(
+                f"{module} in {where} has {shapes}, which are not factors of LoRA rank {adapter.rank}"
+            )
         require_finite(a, f"{module}.lora_A", where)
         require_finite(b, f"{module}.lora_B", where)
 

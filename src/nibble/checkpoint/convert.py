@@ -35,7 +35,7 @@ def plan_packing(model: str | Path, target: Path, layout: str, pack: Pack | None
     if spare := [
         name for name, weight in source.weights.items() if weight.activation_scale and name not in packed
     ]:
-        notice(f"{len(spare)} layers stay unpacked and so lose their activation scales, such as {spare[0]}")
+        notice(f"{len(spare)} layers stay unquantized and lose their activation scales, such as {spare[0]}")
     origin = (
         unpacked_origin(source.folder) if any(map(source.is_packed, source.names)) else portable_name(model)
     )
@@ -81,9 +81,9 @@ def choose_packed(source: Checkpoint, pack: Pack | None) -> set[str]:
         cause = f"{left[0]} has width {source.shape(left[0])[1]}, which {BLOCK} does not divide"
         if pack == "experts" or not packed:
             raise Refusal(cause)
-        notice(f"{len(left)} linear layers stay unpacked: {cause}")
+        notice(f"{len(left)} linear layers stay unquantized: {cause}")
     if not wanted:
-        missing = "routed experts: try --pack all" if pack == "experts" else "linear layers to pack"
+        missing = "routed experts: try --pack all" if pack == "experts" else "linear layers to quantize"
         raise Refusal(f"{source.folder} has no {missing}")
     return packed
 

@@ -63,7 +63,7 @@ def export_adapter(
         obstacle = for_vllm.obstacle(source)
     if consumer != "peft" and source.packed_stacks:
         obstacle = (
-            f"servers misread the packed stacks of {model}; `nibble quantize` makes a copy that they read"
+            f"servers misread the quantized stacks of {model}; `nibble quantize` makes a copy that they read"
         )
     adapter = replace(adapter, base=_base_for(consumer, model, source, adapter))
     chat = ChatFiles.of(source.folder, folder)
@@ -115,10 +115,10 @@ def _base_for(consumer: str, model: str | Path, source: Checkpoint, adapter: Ada
                     continue
             elif name != unpacked_origin(source.folder):
                 continue  # Only a download could tell what it is.
-            notice(f"transformers cannot load NVFP4, so the export names the unpacked {name} as its base.")
+            notice(f"transformers cannot load NVFP4, so the export names the unquantized {name} as its base.")
             return portable_name(name)
     notice(
-        f"warning: transformers cannot load {model}, so the export names no base. Unpack it with "
+        f"warning: transformers cannot load {model}, so the export names no base. Convert it with "
         "`nibble dequantize`, and give that folder as --model."
     )
     return ""

@@ -89,13 +89,13 @@ def obstacle(model: Path, expert_lora: bool) -> str | None:
     if expert_lora and stated.method == MODELOPT.name and stated.fp8 and not stated.fp4:
         return f"SGLang has no LoRA for FP8 experts from ModelOpt, as in {model}; {remedy}"
     if expert_lora and stated.method == MODELOPT.name and not family.sglang_packed_experts:
-        return f"SGLang ignores a LoRA on this family's packed experts, as in {model}; dequantize it"
+        return f"SGLang ignores a LoRA on this family's quantized experts, as in {model}; dequantize it"
     # With no weights at hand the trunk's name is unknown. A config lists what is packed, or else what is not.
     packed = [stated.packs(f"{trunk}.layers.0.self_attn.kv_b_proj") for trunk in TRUNKS]
     if text is config:
         packed = packed[:1]
     if text.get("kv_lora_rank") and (any(packed) if stated.targets else all(packed)):
-        return f"SGLang reads kv_b_proj as unpacked, and {model} has it packed; {remedy}"
+        return f"SGLang reads kv_b_proj as unquantized, and {model} has it quantized; {remedy}"
     return None
 
 

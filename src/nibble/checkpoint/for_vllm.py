@@ -47,7 +47,7 @@ def obstacle(model: Checkpoint) -> str | None:
     if not (names := misread(model)):
         return None
     return (
-        f"vLLM takes layer {layer_of(names[0])} of {model.folder} for unpacked; "
+        f"vLLM takes layer {layer_of(names[0])} of {model.folder} for unquantized; "
         "`nibble quantize` makes a copy with the same weights and a mended config"
     )
 

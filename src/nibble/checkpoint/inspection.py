@@ -57,20 +57,20 @@ def server_traps(checkpoint: Checkpoint) -> Iterator[str]:
     for name, weight in weights.items():
         # DeepSeek declares FP8, and says elsewhere that its experts are in four bits.
         if weight.layout and weight.layout.name != stated.method and not (weight.is_mxfp4 and stated.fp8):
-            found[f"packed in the {weight.layout.name} layout, which the config does not declare"].append(
+            found[f"quantized in the {weight.layout.name} layout, which the config does not declare"].append(
                 name
             )
         elif stated.method in LAYOUTS and (weight.layout or is_linear(name, weight.shape)):
             listed = any(stated.leaves_unpacked(module_of(n)) for n in {weight.name, weight.origin.name})
             if listed and weight.layout:
-                found["packed, but declared unpacked"].append(name)
+                found["quantized, but declared unquantized"].append(name)
             elif not listed and not weight.block_scales:
-                found["unpacked, but not on the config's list of unpacked modules"].append(name)
+                found["unquantized, but not on the config's list of unquantized modules"].append(name)
     for name in packed:
         if stated.fp4_activations and not weights[name].activation_scale:
             found["no activation scale, though the config declares 4-bit activations"].append(name)
         if name.endswith(".kv_b_proj.weight"):
-            found["SGLang reads this layer as unpacked; to serve the model, use --pack experts"].append(name)
+            found["SGLang reads this layer as unquantized; to serve it, use --pack experts"].append(name)
         group = [other for other in fused_with(name) if other in weights and weights[other].layout]
         with suppress(Refusal):  # A bad scale is listed among the problems.
             if name == group[0] and len(group) > 1 and len({_tensor_scale(checkpoint, n) for n in group}) > 1:
@@ -79,11 +79,11 @@ def server_traps(checkpoint: Checkpoint) -> Iterator[str]:
     if checkpoint.spelling.conventions.interleaved and (experts := list(filter(is_routed, packed))):
         found["vLLM and SGLang load this family's experts only in MXFP4 or bf16"] = experts
     if misread := for_vllm.misread(checkpoint):
-        found["vLLM takes this layer for unpacked; `nibble quantize` makes a copy that it reads"] = misread
+        found["vLLM takes this layer for unquantized; `nibble quantize` makes a copy that it reads"] = misread
     if stacks := checkpoint.packed_stacks:
-        found["packed in a stack, which servers misread; `nibble quantize` makes a copy that they read"] = (
-            stacks
-        )
+        found[
+            "quantized in a stack, which servers misread; `nibble quantize` makes a copy that they read"
+        ] = stacks
     for trap, names in found.items():
         others = f" and {len(names) - 1} more" if names[1:] else ""
         yield f"{module_of(weights[names[0]].name)}{others}: {trap}"

@@ -22,7 +22,7 @@ def follow_config(stored: Factors, config: PeftConfig) -> tuple[Factors, int, fl
         if min(a.ndim, b.ndim) < 2 or not a.shape[-2] == b.shape[-1] == own:
             shapes = f"A {list(a.shape)} and B {list(b.shape)}"
             raise Refusal(
-                f"{module} in {config.file.parent} has {shapes}, which are not factors of rank {own}"
+                f"{module} in {config.file.parent} has {shapes}, which are not factors of LoRA rank {own}"
             )
         if abs((scale := config.alpha(name) / own) - alpha / rank) > 1e-9 * abs(scale):
             if not alpha:
@@ -80,7 +80,9 @@ def _split(
     )
     fits = a.ndim == b.ndim == 2 and a.numel() and b.numel() and len(a) == b.shape[1]
     if not fits or len(a) % rank or len(b) % len(projections):
-        raise Refusal(f"the fused experts {parameter} in {config.file.parent} are not factors of rank {rank}")
+        raise Refusal(
+            f"the fused experts {parameter} in {config.file.parent} are not factors of LoRA rank {rank}"
+        )
     a_ERI, b_EOR = a.unflatten(0, (-1, rank)), b.unflatten(1, (rank, -1)).permute(2, 0, 1)
     for projection, part in zip(projections, b_EOR.chunk(len(projections), 1), strict=True):
         yield f"{experts}.{projection}", parameter, (a_ERI, part)

@@ -12,7 +12,7 @@ from nibble.system.records import holds_record, write_record
 
 commands = typer.Typer(help="Measure a part of nibble beside its peer.", no_args_is_help=True)
 
-Out = Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the figures to this JSON file.")]
+Out = Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the results to this JSON file.")]
 PARTS = ("sampling", "training", "prefill", "rl", "trl")
 
 
@@ -51,7 +51,7 @@ def steps(
     profile: Annotated[bool, typer.Option(help="Say where the time of each step of SFT goes.")] = False,
     out: Annotated[
         Path | None,
-        typer.Option(dir_okay=False, help="Write the figures to this JSON file, or add them to it."),
+        typer.Option(dir_okay=False, help="Write the results to this JSON file, or add them to it."),
     ] = None,
 ) -> None:
     """Time whole steps with random weights, beside transformers and beside what the memory's speed allows."""
@@ -94,7 +94,7 @@ def jobs(
     shrink: Annotated[int, typer.Option(min=1, help="Divide the jobs' lengths by this, as for a CPU.")] = 1,
     out: Annotated[
         Path | None,
-        typer.Option(dir_okay=False, help="Write the figures to this JSON file, or add them to it."),
+        typer.Option(dir_okay=False, help="Write the results to this JSON file, or add them to it."),
     ] = None,
 ) -> None:
     """Run whole jobs through the command line with random weights: their time, memory and disk."""
@@ -181,7 +181,7 @@ def kernels(
     ] = None,
     out: Out = None,
 ) -> None:
-    """Time the packed products on a GPU, beside bf16, dequantizing, and humming-kernels if it is installed.
+    """Time the NVFP4 products on a GPU, beside bf16, dequantizing, and humming-kernels if it is installed.
 
     With no size given, it takes GLM-5.2's experts and then Qwen3-30B-A3B's.
     """
@@ -196,7 +196,7 @@ def kernels(
 @commands.command()
 def attention(
     model: Annotated[str, typer.Option(help="Whose shapes to take.")] = "glm52",
-    tp: Annotated[int, typer.Option(min=1, help="The ranks that divide the heads.")] = 4,
+    tp: Annotated[int, typer.Option(min=1, help="The process ranks that divide the heads.")] = 4,
     tokens: Annotated[
         list[int] | None,
         typer.Option(min=1, help="Repeat it for several.  [default: 2048 to 16384, or 1024 on a CPU]"),

@@ -106,7 +106,7 @@ def quantize(
     if report["modules"]:
         _print_layers(report, relative_error="relative error")
     else:
-        print("The packed weights were copied as they are.")
+        print("The quantized weights were copied as they are.")
     if "kl" in report:
         _print_fidelity(report, "the source", "nearest")
     summary = describe(Checkpoint.open(target), read_values=False)
@@ -199,7 +199,7 @@ def export(
     if settings.chosen:
         raise Refusal(f"{settings.chosen} is for --merge nvfp4; an adapter is written as it is")
     written = export_adapter(model, adapter, out, (consumer or Consumer.PEFT).value, keep_shared)
-    print(f"{out}: an adapter of rank {written.rank} for {consumer or Consumer.PEFT}")
+    print(f"{out}: an adapter of LoRA rank {written.rank} for {consumer or Consumer.PEFT}")
     if written.shared_outer:
         notice("Keep --experts-shared-outer-loras: without it, SGLang may answer wrongly and give no error.")
 
@@ -207,7 +207,7 @@ def export(
 def _headline(summary: dict[str, Any]) -> str:
     share = summary["packed_parameters"] / max(summary["parameters"], 1)
     return (
-        f"{summary['layout']}, {summary['parameters']:,} parameters, {share:.1%} packed, "
+        f"{summary['layout']}, {summary['parameters']:,} parameters, {share:.1%} quantized, "
         f"{summary['bits_per_weight']:.2f} bits per weight, {summary['bytes'] / 1e9:.3g} GB"
     )
 

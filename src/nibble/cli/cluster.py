@@ -36,7 +36,7 @@ def slurm_rl(
     context: typer.Context,
     model: Annotated[str, typer.Option(help=MODEL_HELP)],
     out: Annotated[Path, typer.Option(help="The folder to write, with the sampler's log.")],
-    gpus: Annotated[int, typer.Option(min=1, help="The trainer's ranks.")] = 1,
+    gpus: Annotated[int, typer.Option(min=1, help="The trainer's process ranks.")] = 1,
     config: Annotated[Path | None, typer.Option(help="A YAML file of settings.")] = None,
     overrides: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting.")

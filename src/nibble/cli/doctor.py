@@ -17,7 +17,9 @@ SECONDS_FOR_A_RUNNING_SERVER = 30
 @commands.command()
 def doctor(
     model: Annotated[str | None, typer.Option(help="Plan RL on this folder, Hub name or glm52.")] = None,
-    gpus: Annotated[int | None, typer.Option(min=1, help="The run will have this many ranks.")] = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=1, help="The run will have this many process ranks.")
+    ] = None,
     sampler: Annotated[
         str | None,
         typer.Option(

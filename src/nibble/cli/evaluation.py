@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from nibble.cli.training import DATA, TASK, Config, Gpus, Model, Overrides, Seed, Tools, start_ranks
+from nibble.system.progress import is_first_rank
 
 commands = typer.Typer()
 
@@ -35,7 +36,6 @@ def evaluate(
     """Compare adapters with their base: by reward on a task, or by loss on chats."""
     from nibble import api
     from nibble.api.eval_settings import EvalSettings
-    from nibble.api.launch import is_first_rank
     from nibble.system.terminal import only_results_on_stdout
 
     settings = EvalSettings.load(config, overrides or (), seed=seed, evaluation_samples=samples)

@@ -105,7 +105,7 @@ def sighted_trial(
     model: Annotated[str, typer.Option(help="A Hugging Face folder or Hub name, NVFP4 or not.")],
     blind: Annotated[Path, typer.Option(metavar="PLAN.json", help="The blind plan to compare with.")],
     adapter: Annotated[Path | None, typer.Option(help="An adapter folder.")] = None,
-    out: Annotated[Path | None, typer.Option(help="Write the figures to this JSON file.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Write the results to this JSON file.")] = None,
     plan: Annotated[Path | None, typer.Option(help="Write the furthest game on 1-1 as a plan.")] = None,
     overrides: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting.")

@@ -32,7 +32,7 @@ def memory(
         Literal["experts", "all", "none"] | None,
         typer.Option(help="What is in NVFP4.  [default: as in the checkpoint]"),
     ] = None,
-    layouts: Annotated[int | None, typer.Option(help="Copies of each packed weight, 1 or 2.")] = None,
+    layouts: Annotated[int | None, typer.Option(help="Copies of each quantized weight, 1 or 2.")] = None,
     layers: Annotated[int | None, typer.Option(min=1, help="Keep only the first layers.")] = None,
     tokens: Annotated[
         int | None,
@@ -46,14 +46,15 @@ def memory(
     rl: Annotated[bool, typer.Option("--rl", help="Plan for RL, with its sampler, rather than SFT.")] = False,
     prompt_tokens: Annotated[int, typer.Option(min=0, help="With --rl, the length of each prompt.")] = 0,
     measure: Annotated[
-        bool, typer.Option("--measure", help="Train one rank here, on random weights.")
+        bool, typer.Option("--measure", help="Train one process rank here, on random weights.")
     ] = False,
     load: Annotated[
-        Literal["balanced", "skewed"], typer.Option(help="Skewed gives a rank's experts twice their share.")
+        Literal["balanced", "skewed"],
+        typer.Option(help="Skewed gives this process rank's experts twice their share."),
     ] = "balanced",
     compare: Annotated[bool, typer.Option("--compare", help="bf16, two layouts and one.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    out: Annotated[Path | None, typer.Option(help="Also write the figures to this JSON file.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Also write the results to this JSON file.")] = None,
 ) -> None:
     """Plan the memory of one process rank in training, or measure it."""
     from nibble.train.rl.command_settings import RlCommandSettings

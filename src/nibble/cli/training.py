@@ -14,7 +14,7 @@ import typer
 
 from nibble.errors import Refusal
 from nibble.system import slurm
-from nibble.system.progress import timed
+from nibble.system.progress import before_ranks, is_first_rank, timed
 from nibble.system.terminal import inert, print_text, unbreakable_output
 
 commands = typer.Typer()
@@ -57,10 +57,9 @@ def training_job(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def run(**flags: Any) -> None:
-        trains_here = not flags.get("show") and (
-            flags["gpus"] * flags["nodes"] == 1 or "LOCAL_RANK" in os.environ
-        )
-        with unbreakable_output(), timed(command.__name__) if trains_here else nullcontext():
+        trains_here = flags["gpus"] * flags["nodes"] == 1 or "LOCAL_RANK" in os.environ
+        work = timed(command.__name__) if trains_here else before_ranks()
+        with unbreakable_output(), nullcontext() if flags.get("show") else work:
             command(**flags)
 
     return run
@@ -119,7 +118,7 @@ def sft(
     ] = None,
 ) -> None:
     """Fine-tune a LoRA on chats."""
-    from nibble.api.launch import is_first_rank, launch_sft
+    from nibble.api.launch import launch_sft
     from nibble.data.chats import open_chats
     from nibble.data.sources import open_evaluation, open_source
     from nibble.train.run.job import Job
@@ -168,7 +167,7 @@ def dpo(
     ] = None,
 ) -> None:
     """Train a LoRA on preferences, by direct preference optimization."""
-    from nibble.api.launch import is_first_rank, launch_dpo
+    from nibble.api.launch import launch_dpo
     from nibble.data.pairs import open_pairs
     from nibble.data.sources import open_evaluation, open_source
     from nibble.train.run.job import Job
@@ -220,7 +219,7 @@ def distill(
     nodes: Nodes = 1,
 ) -> None:
     """Train a LoRA to say what a teacher would."""
-    from nibble.api.launch import is_first_rank, launch_distill
+    from nibble.api.launch import launch_distill
     from nibble.data.sources import open_evaluation, open_source
     from nibble.train.distill.data import open_rows
     from nibble.train.run.job import Job
@@ -269,7 +268,7 @@ def rl(
     ] = None,
 ) -> None:
     """Train a LoRA by reinforcement learning: DAPO unless the settings say otherwise."""
-    from nibble.api.launch import is_first_rank, launch_rl
+    from nibble.api.launch import launch_rl
     from nibble.api.tasks import describe, open_task
     from nibble.data.sources import open_evaluation, open_source
     from nibble.train.rl.command_settings import RlCommandSettings

@@ -18,7 +18,7 @@ from nibble.data.sources import Source, open_source
 from nibble.data.token_rows import Tokens, read_tokens
 from nibble.data.transcripts import read_glaive_system
 from nibble.errors import Refusal
-from nibble.system.progress import activity, notice
+from nibble.system.progress import activity, common_notice
 from nibble.system.text import fold
 
 _FLAGS = frozenset((*TRAINS, *SKIPS))
@@ -121,12 +121,16 @@ class ChatReading:
             advice = "The setting `columns` can give one a part, such as columns.reasoning=NAME."
             if "rejected" in self._unread:
                 advice = "SFT learns only the chosen answers. `nibble dpo` learns to prefer them."
-            notice(f"These columns of {self._source} are not trained on: {', '.join(unread[:20])}. {advice}")
+            common_notice(
+                f"These columns of {self._source} are not trained on: {', '.join(unread[:20])}. {advice}"
+            )
         self.name_oddities()
 
     def name_oddities(self) -> None:
         for oddity, count in self._oddities.items():
-            notice(f"Warning: {oddity}: {self._firsts[oddity]}{f', and {count - 1:,} more' * (count > 1)}.")
+            common_notice(
+                f"Warning: {oddity}: {self._firsts[oddity]}{f', and {count - 1:,} more' * (count > 1)}."
+            )
 
     def chat(self, row: Row) -> Chat:
         layout, system, reasoning = self._plans.get(names := row.names) or self._plan(row)

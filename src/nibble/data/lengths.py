@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nibble.data.settings import RowSettings
 from nibble.errors import Refusal
-from nibble.system.progress import notice
+from nibble.system.progress import common_notice
 
 MOST_LEFT_OUT = 0.01
 MOST_NAMED = 20
@@ -56,7 +56,7 @@ class Limit:
             )
             remedies.append("set too_long=drop to leave such rows out, or too_long=cut to shorten them")
             raise Refusal(f"{found}. To go on, {', or '.join(remedies)}")
-        notice(f"Warning: {found}. Such rows are {'cut' if self.cuts else 'left out'}.")
+        common_notice(f"Warning: {found}. Such rows are {'cut' if self.cuts else 'left out'}.")
 
     def explain(self, row: LongRow, max_tokens: int) -> str:
         if not max_tokens:

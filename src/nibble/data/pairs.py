@@ -17,7 +17,7 @@ from nibble.data.shelf import Label, Shelf
 from nibble.data.sources import Source
 from nibble.data.transcripts import is_transcript, read_transcript
 from nibble.errors import Refusal
-from nibble.system.progress import activity, notice
+from nibble.system.progress import activity, common_notice
 from nibble.system.text import fold
 
 SIDES = ("chosen", "rejected")
@@ -60,7 +60,9 @@ def open_pairs(data: Source, eval_data: Source | None, columns: Mapping[str, str
             raise Refusal(f"{source} has no chosen answer to train on")
         if alike:
             more = f", and {len(alike) - 1:,} more" * (len(alike) > 1)
-            notice(f"Warning: rows whose chosen and rejected are the same are left out: {alike[0]}{more}.")
+            common_notice(
+                f"Warning: rows whose chosen and rejected are the same are left out: {alike[0]}{more}."
+            )
         reading.name_oddities()
     warn_of_overlap(shelf, eval_data)
     return shelf

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nibble.data.row import Row
-from nibble.system.progress import notice
+from nibble.system.progress import common_notice
 from nibble.system.text import fold
 
 MOST_NAMED = 5
@@ -67,7 +67,7 @@ class Survey:
         for name, cells in self._cells.items():
             if cells.others and cells.numbers and 2 * cells.words <= cells.numbers + cells.others:
                 more = f"; and {cells.others - MOST_NAMED:,} more" * (cells.others > MOST_NAMED)
-                notice(
+                common_notice(
                     f"Warning: the column {name!r:.40} reaches the reward as text, numbers too, because not "
                     f"every cell is a number that prints as it was typed: {'; '.join(cells.named)}{more}. "
                     "Change those cells, or use JSON Lines to choose the types yourself."

@@ -9,7 +9,7 @@ from typing import Any
 
 from nibble.data.row import LONGEST_ROW, Row
 from nibble.errors import Refusal
-from nibble.system.progress import notice
+from nibble.system.progress import common_notice
 from nibble.system.text import fold, read_lines
 
 LAST_HEADER_LINE = 50
@@ -63,7 +63,7 @@ def read_table(file: Path, headers: Sequence[set[str]]) -> Iterator[Row]:
             if dialect["delimiter"] == "\t":  # Much TSV has no quoting, and little text has tabs.
                 raise Refusal(f'{cause}; put the cell in quotes and write its own " as "", or use JSON Lines')
             if not warned:
-                notice(f"Warning: {cause}. They are read as one.")
+                common_notice(f"Warning: {cause}. They are read as one.")
             warned = True
         if len(cells) < len(names) or len(stripped) > len(names):
             raise Refusal(

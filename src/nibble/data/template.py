@@ -27,7 +27,7 @@ from nibble.data.tidying import tidy
 from nibble.data.turns import Messages, Turns, WrittenTurn
 from nibble.data.vocabulary import Vocabulary, any_of
 from nibble.errors import Refusal
-from nibble.system.progress import notice
+from nibble.system.progress import common_notice
 from nibble.system.text import fold, read_text
 
 __all__ = ["Example", "NoTemplate", "Template", "read_template", "trained_turns"]
@@ -297,7 +297,7 @@ class Template:
     def _warn(self, text: str, kind: str | None = None) -> None:
         if (kind or text) not in self._said:
             self._said.add(kind or text)
-            notice(f"Warning: {text}.")
+            common_notice(f"Warning: {text}.")
 
 
 def trained_turns(chat: Chat) -> list[int]:

@@ -70,7 +70,7 @@ class Runs:
         self.main = PlannedRun(self.root, self.rig.seed, True, self.rig)
         self.comes_packed = _looks_packed(self.rig.model) if self.rig.packed is None else self.rig.packed
         if self.comes_packed and self.rig.rounding != "nearest":
-            raise Refusal(f"rounding: {self.rig.model} comes packed, so there is nothing to round")
+            raise Refusal(f"rounding: {self.rig.model} comes quantized, so there is nothing to round")
         for name, arm in rig.study.items():
             if self.comes_packed and not arm.quantized:
                 self.left_out[name] = f"{rig.model} has no bf16 weights"
@@ -203,7 +203,9 @@ class Runs:
 
     def _sweep_runs(self, point: Point) -> Iterator[PlannedRun]:
         if point.model and self.comes_packed:
-            raise Refusal(f"sweep.points: {self.rig.model} comes packed, so no point can name another model")
+            raise Refusal(
+                f"sweep.points: {self.rig.model} comes quantized, so no point can name another model"
+            )
         named = {"model-": Path(point.model).name} if point.model else {}
         label = "-".join(f"{key}{value}" for key, value in flatten({**named, **point.rl, "sft": point.sft}))
         label = re.sub(r"[^\w.-]+", "_", label) or "unchanged"

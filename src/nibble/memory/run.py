@@ -56,6 +56,8 @@ class RunPlan:
     def placing(self, settings: ModelSettings) -> ModelSettings:
         chosen = self._setup.settings.model
         count, with_lora = len(chosen.offloaded(self._setup.architecture.sparse_layers)), chosen.offload_lora
+        if settings.offload and not count:  # Loading says why it cannot.
+            return settings
         placed = {"offload": None, "offloaded_layers": count, "offload_lora": bool(with_lora)}
         return settings.model_copy(update=placed)
 

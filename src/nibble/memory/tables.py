@@ -37,7 +37,7 @@ def _lines(record: dict[str, Any]) -> Iterator[str]:
     if record.get("tile"):
         yield f"MLPs and delta nets take {record['tile']:,} tokens at a time."
     if record["pack"] == "none" and "room_gb" in record:
-        yield "No weight is packed. `--pack experts` plans what `nibble quantize` makes of a MoE."
+        yield "No weight is quantized. `--pack experts` plans what `nibble quantize` makes of a MoE."
     if "cards" in record:
         yield f"GPUs that hold it{' whole' * ('host_gb' in record)}: {_gpus(record)}"
     if more := record.get("gpus_with_offload"):

@@ -46,9 +46,9 @@ def resolve_backend(backend: Backend, device: torch.device | str) -> Backend:
 def packed_layer(packed: Packed, backend: Backend = "auto", layouts: Literal[1, 2] = 1) -> "PackedLayer":
     """A layer on the packed weight's device. `layouts=2` is the baseline that keeps a copy for backward."""
     if layouts not in (1, 2):
-        raise Refusal(f"a packed layer keeps 1 layout or 2, not {layouts!r}")
+        raise Refusal(f"a quantized layer keeps 1 layout or 2, not {layouts!r}")
     if packed.codes.ndim not in (2, 3):
-        raise Refusal(f"a packed layer needs a matrix or a stack of them, not {packed.codes.ndim} axes")
+        raise Refusal(f"a quantized layer needs a matrix or a stack of them, not {packed.codes.ndim} axes")
     if layouts == 2 and packed.codes.shape[-2] % 16:
         raise Refusal(f"two layouts need an output width that 16 divides, not {packed.codes.shape[-2]}")
     backend = resolve_backend(backend, packed.codes.device)

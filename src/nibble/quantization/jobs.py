@@ -37,12 +37,12 @@ def quantize(
     only_copies = not any(map(plan.rounds, plan.packed))
     if only_copies and settings.chosen and settings.rounding != "nearest":
         raise Refusal(
-            f"{model} is in four bits already, so there is nothing to round; start from its unpacked model"
+            f"{model} is in four bits already, so there is nothing to round; start from its unquantized model"
         )
     try:
         read_architecture(plan.source.config)
     except Refusal as refusal:
-        notice(f"warning: nibble can pack this model, but not train it: {refusal}")
+        notice(f"warning: nibble can quantize this model, but not train it: {refusal}")
     if only_copies:
         return plan.write(target, "quantize")
     if settings.chosen:

@@ -30,7 +30,7 @@ from nibble.server.tinker.learners import Learners
 from nibble.server.tinker.routes import TinkerRoutes
 from nibble.server.tinker.store import Store
 from nibble.server.worker import Worker
-from nibble.system.progress import notice
+from nibble.system.progress import is_first_rank, notice
 from nibble.train.template import NO_FORM
 
 KEY_VARIABLE = "NIBBLE_API_KEY"
@@ -55,7 +55,7 @@ class Server:
         self._settings = settings = settings or ServerSettings()
         self._key, named = _key_for(host), _name_adapters(name := settings.name or base, adapters)
         with ExitStack() as stack:
-            is_first = os.environ.get("RANK", "0") == "0"
+            is_first = is_first_rank()
             self._listener = stack.enter_context(closing(Listener(host, port))) if is_first else None
             store = stack.enter_context(closing(Store(train))) if train and is_first else None
             templates = {own: _template(locate(base), folder, settings) for own, folder in named.items()}

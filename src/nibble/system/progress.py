@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -22,6 +23,7 @@ SECONDS_BETWEEN_LINES = 5
 SECONDS_BETWEEN_FRAMES = 0.5
 SECONDS_UNSHOWN = 1  # Quicker work would only make a terminal flicker.
 BAR_WIDTH = 20
+_ranks_will_repeat = ContextVar("ranks_will_repeat", default=False)
 
 
 class Advance(Protocol):
@@ -31,6 +33,22 @@ class Advance(Protocol):
 def notice(text: str) -> None:
     """Control characters in it are shown, and not obeyed."""
     _display.say(text)
+
+
+def common_notice(text: str) -> None:
+    """Of what every process rank finds alike, so only the first says it."""
+    if is_first_rank() and not _ranks_will_repeat.get():
+        notice(text)
+
+
+@contextmanager
+def before_ranks() -> Iterator[None]:
+    """Checks that the process ranks will make again, which leave their common notices to those."""
+    token = _ranks_will_repeat.set(True)
+    try:
+        yield
+    finally:
+        _ranks_will_repeat.reset(token)
 
 
 @contextmanager
@@ -48,7 +66,7 @@ def timed(title: str) -> Iterator[None]:
         return
     with _display.showing(job := _Work(title, time.monotonic(), is_job=True)):
         yield
-    if _is_first_rank():
+    if is_first_rank():
         notice(f"{title} took {_clock(time.monotonic() - job.began)}")
 
 
@@ -61,7 +79,7 @@ def progress(title: str, total: int, done: int = 0, quiet_if_quick: bool = False
     bar = _Bar(title, time.monotonic(), total=total, done=done)
 
     def advance(amount: int = 1, note: str = "") -> None:
-        if not _is_first_rank():
+        if not is_first_rank():
             return
         bar.advance(amount, note, now := time.monotonic())
         if bar.done < total:
@@ -168,7 +186,7 @@ class _Display:
                 self.say("; ".join(self._lines()))
 
     def _keep_showing(self, idle: threading.Event) -> None:
-        while _is_first_rank() and not idle.wait(SECONDS_BETWEEN_FRAMES):
+        while is_first_rank() and not idle.wait(SECONDS_BETWEEN_FRAMES):
             with self._lock:
                 if self._can_redraw:
                     self._draw()
@@ -197,7 +215,7 @@ class _Display:
         ]
 
 
-def _is_first_rank() -> bool:
+def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 

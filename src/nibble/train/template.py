@@ -12,7 +12,7 @@ from nibble.data.settings import RowSettings
 from nibble.data.template import NoTemplate, Template
 from nibble.model.architecture import EMBEDDING
 from nibble.nvfp4 import Packed, dequantize
-from nibble.system.progress import notice
+from nibble.system.progress import common_notice
 
 # Of a typical row's length. SmolLM2's base has <|im_end|> 0.015 from another row, and its Instruct 0.14.
 ALIKE = 0.05
@@ -40,9 +40,11 @@ def training_template(folder: Path, settings: RowSettings, chats: Sequence[Chat]
     name = template.tokenizer.convert_ids_to_tokens
     cause = f"The base never learned to write {name(faulty[0])}, which takes a LoRA on lm_head to teach"
     if (stop := next((token for token in others if token not in untrained), None)) is None:
-        notice(f"Warning: {cause}. It has no other control token to end a turn with, so it may not stop.")
+        common_notice(
+            f"Warning: {cause}. It has no other control token to end a turn with, so it may not stop."
+        )
         return template
-    notice(f"{cause}. So turns end with {name(stop)} instead. replace_untrained_stop=false keeps it.")
+    common_notice(f"{cause}. So turns end with {name(stop)} instead. replace_untrained_stop=false keeps it.")
     return template.ending_turns_with(stop)
 
 

@@ -129,7 +129,7 @@ class Loader:
         numbers = range(index[0].start, index[0].stop)
         parts: list[Any] = [self.source.read(expert_name(name, e), *index[1:]).to(device) for e in numbers]
         if len({type(part) for part in parts}) > 1:
-            raise Refusal(f"only some experts of {name} are packed; pack all of a layer's experts or none")
+            raise Refusal(f"only some experts of {name} are quantized; a layer needs all or none")
         return Packed.stack(parts) if isinstance(parts[0], Packed) else torch.stack(parts)
 
     def _hold(self, name: str, value: Tensor) -> nn.Parameter:

@@ -15,6 +15,7 @@ from nibble.model.parallel.ranks import choose_device
 from nibble.model.part import Weight
 from nibble.model.settings import LoraSettings, ModelSettings, ParallelSettings
 from nibble.system.free_memory import free_bytes, host_bytes, is_apart_from_host
+from nibble.system.progress import common_notice
 
 PACKED_BYTES = 4.5 / 8
 SHARE_TO_STAY = 0.9
@@ -34,6 +35,10 @@ def placed(
     device, sparse = choose_device(settings), architecture.sparse_layers
     is_open = settings.offload is None and settings.offloaded_layers is None
     if not sparse or ((is_open or settings.offload) and not is_apart_from_host(device)):
+        if settings.offload:
+            unit = "CPU" if device.type == "cpu" else "GPU"
+            cause = f"the {unit} computes in host memory already" if sparse else "the model has no experts"
+            common_notice(f"model.offload has no effect, since {cause}.")
         return settings.model_copy(update={"offload": None, "offloaded_layers": 0})
     sizes, factors = _sizes(checkpoint, architecture, settings), _lora_sizes(architecture, settings, lora)
     total, count, free = (
