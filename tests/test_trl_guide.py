@@ -95,9 +95,9 @@ def test_the_ported_script_trains_and_merges(glm, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = re.findall(r"(?s)```python\n(.*?)```", PAGE)[0]
     exec(script.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(glm)), {"__name__": "script"})
-    assert len(Path("sft/metrics.jsonl").read_text().splitlines()) == 4
-    assert {"reward/correct", "reward/brief"} < json.loads(Path("rl/evaluation.json").read_text())[
+    assert len(Path("doubles-sft/metrics.jsonl").read_text().splitlines()) == 4
+    assert {"reward/correct", "reward/brief"} < json.loads(Path("doubles-rl/evaluation.json").read_text())[
         "after"
     ].keys()
-    before, after = (AutoModelForCausalLM.from_pretrained(each).model.layers[0] for each in (glm, "merged"))
+    before, after = (AutoModelForCausalLM.from_pretrained(each).model.layers[0] for each in (glm, "doubles"))
     assert not before.self_attn.o_proj.weight.equal(after.self_attn.o_proj.weight)

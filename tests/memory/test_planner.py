@@ -43,6 +43,12 @@ def test_the_plan_names_the_cards_and_layouts_that_hold_it(nibble):
     assert next(row["ranks"] for row in record["leanest_layouts"] if "H100" in row["cards"]) == 8
 
 
+def test_the_gpu_that_a_plan_fits_by_offloading_the_lora_is_named_among_those_that_hold_it(nibble):
+    record = json.loads(nibble("memory", "glm52", "--set", "lora.rank=64", "--json"))
+    assert record["peak_gb"] < record["room_gb"] and record["planned_for"] == "H100"
+    assert record["gpus_with_offload"] == ["H100", "H200", "B200"]
+
+
 def test_the_plan_names_the_small_gpus_that_need_offloading_and_each_column_of_a_layout(nibble):
     lines = nibble("memory", "qwen3.5-35b").splitlines()
     assert "With experts in host memory, which a run chooses by itself: 12 GB, 16 GB, 24 GB" in lines

@@ -158,11 +158,13 @@ def _chosen(setup: Setup, gpu: str) -> dict[str, Any] | None:
 
 
 def _with_offload(setup: Setup) -> list[str]:
-    """The GPUs that hold it once all routed experts are on the host."""
-    if not setup.architecture.experts or setup.settings.model.offload is False:
+    """The GPUs that hold it once all routed experts are on the host, and their LoRA if it may go."""
+    model = setup.settings.model
+    if not setup.architecture.experts or model.offload is False:
         return []
     layers = len(setup.architecture.sparse_layers)
-    return gpus_that_hold(least_peak(setup.changed("model", offloaded_layers=layers)))
+    most = setup.changed("model", offloaded_layers=layers, offload_lora=model.offload_lora is not False)
+    return gpus_that_hold(least_peak(most))
 
 
 def _leanest_layouts(setup: Setup) -> list[dict[str, Any]]:
