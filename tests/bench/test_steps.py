@@ -3,13 +3,17 @@
 import json
 import re
 from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from itertools import pairwise
 
 import pytest
 import torch
 from tiny_families import FAMILIES, SIZES
+from torch.nn.functional import scaled_dot_product_attention
 
 from nibble.bench import steps
-from nibble.bench.steps import rl, sampling, workload
+from nibble.bench.steps import rl, sampling, torch_flash, with_batching, with_transformers, workload
 from nibble.bench.steps.floor import Tally
 from nibble.errors import Refusal
 from nibble.sampling import Sampling
@@ -73,7 +77,7 @@ def test_the_record_has_nibble_beside_its_peers(nibble, shape):
     [drawn], [trained] = record["sampling"], record["training"]
     assert drawn["rows"] == 8 and drawn["floor_ms_with_prompts_once"] < drawn["floor_ms"]
     assert (
-        list(drawn["peers"]) == ["transformers"]
+        list(drawn["peers"]) == ["transformers", "transformers-batching"]
         and trained["peers"]["transformers+peft"]["tokens_per_second"] > 0
     )
     assert [row["sampler"] < row["next_adapter"] for row in record["agreement"]] == [True, True]
@@ -83,6 +87,57 @@ def test_the_record_has_nibble_beside_its_peers(nibble, shape):
     nibble("bench", "steps", "--shape", shape, "--part=training", "--no-peers", "--out", shape / "steps.json")
     again = json.loads((shape / "steps.json").read_text())
     assert again["sampling"] == [drawn] and [entry["peers"] for entry in again["training"]] == [{}]
+
+
+def test_a_peer_that_fails_is_recorded_with_its_reason_and_the_others_still_run(nibble, shape, monkeypatch):
+    def fail(error, *_):
+        raise error
+
+    monkeypatch.setattr(with_transformers, "sample", partial(fail, torch.OutOfMemoryError()))
+    monkeypatch.setattr(with_batching, "sample", partial(fail, ValueError("no such layer\nin this model")))
+    out = shape / "steps.json"
+    printed = nibble("bench", "steps", "--shape", shape, "--rows", 8, "--layers", 1, "--out", out)
+    [drawn], [trained] = (json.loads(out.read_text())[table] for table in ("sampling", "training"))
+    assert drawn["peers"] == {"transformers": None} and trained["peers"]["transformers+peft"]
+    assert drawn["failed_peers"] == {"transformers-batching": "ValueError: no such layer"}
+    assert "transformers-batching failed: ValueError: no such layer" in printed
+
+
+def attend_plainly(q, k, v, starts_q, starts_k, _q, _k, _dropout, causal, _debug, scale):
+    """Stands in on a CPU for torch's FlashAttention, whose mask ends at each row's last key."""
+    out = torch.zeros_like(q)
+    for (a, b), (c, d) in zip(pairwise(starts_q.tolist()), pairwise(starts_k.tolist()), strict=True):
+        seen = torch.ones(b - a, d - c, dtype=torch.bool).tril(d - c - (b - a)) if causal else None
+        heads_first = (x.transpose(0, 1) for x in (q[a:b], k[c:d], v[c:d]))
+        out[a:b] = scaled_dot_product_attention(*heads_first, seen, scale=scale, enable_gqa=True).transpose(
+            0, 1
+        )
+    return [out]
+
+
+def test_continuous_batching_with_torchs_flash_attention_chooses_the_models_best_tokens(shape, monkeypatch):
+    opened = workload.open_shape(str(shape), None, (), ["model.dtype=bf16"])
+    model, [prompt] = with_transformers.build(opened), opened.tokens(1, 12)
+    for layer in model.model.layers:  # So that attention decides the tokens.
+        layer.self_attn.o_proj.weight.data *= 200
+    if model.device.type == "cpu":
+        monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", attend_plainly)
+    with torch_flash.lent_to(model):
+        outputs, attention = with_batching.generate(
+            model, [prompt], 6, do_sample=False, temperature=None, top_k=None
+        )
+    assert len(outputs) == 8 and attention == "flash_attention_2"
+    ids = torch.tensor([prompt + output.generated_tokens for output in outputs], device=model.device)
+    logits = model(ids).logits[:, 11:-1].float()
+    assert (logits.max(2).values - logits.gather(2, ids[:, 12:, None])[..., 0]).max() < 0.03
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("unsloth"), reason="Unsloth needs an older TRL than `peers` has")
+def test_unsloth_is_timed_in_its_own_process(nibble, shape):
+    nibble("bench", "steps", "--shape", shape, "--part=training", "--out", shape / "steps.json")
+    timed = json.loads((shape / "steps.json").read_text())["training"][0]["peers"]["unsloth"]
+    assert timed["tokens_per_second"] > 0 and timed["lora_parameters"] >= 2 * 8 * 8 * (64 + 64 + 32 + 64)
 
 
 def test_entries_that_named_no_lora_are_given_the_one_that_they_had():

@@ -37,7 +37,9 @@ def steps(
         typer.Option(help="Samples at a time; may be repeated.  [default: 16 64 256, or 16 for glm52]"),
     ] = None,
     layers: Annotated[int | None, typer.Option(min=1, help="Keep only the first layers.")] = None,
-    peers: Annotated[bool, typer.Option(help="Time transformers too.")] = True,
+    peers: Annotated[
+        bool, typer.Option(help="Time transformers too, and Unsloth if it is installed.")
+    ] = True,
     overrides: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="A training setting; may be repeated."),

@@ -1,17 +1,15 @@
 """Whole steps at a real model's shape, with random weights: sampling, training and RL."""
 
-import gc
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from importlib.util import find_spec
 from typing import Any
 
-import torch
-
 from nibble.bench.steps import prefill, sampling, training, with_transformers
+from nibble.bench.steps.peers import add_peers
 from nibble.bench.steps.rl import time_rl
 from nibble.bench.steps.variants import Variant
-from nibble.bench.steps.workload import RECIPES, Shape, copy_rate, open_shape
+from nibble.bench.steps.workload import RECIPES, Shape, copy_rate, free, open_shape
 from nibble.errors import Refusal
 from nibble.settings import merge, parse_override
 from nibble.system.progress import notice
@@ -50,20 +48,37 @@ def measure(
     record = {"format_version": 1, "card": origin["hardware"].get("gpu"), **origin}
     record |= {"copy_gb_per_second": round(rate / 1e9)}
     record |= {part: [] for part in TABLES + LATER_TABLES}
+
+    def add(shape: Shape, found: Found) -> dict[str, Any]:
+        heading = {
+            "shape": shape.name,
+            "layers": shape.setup.architecture.layers,
+            "lora": shape.lora,
+            "commit": origin["commit"],
+            "measured_by": origin["command"],
+            **({"set": list(overrides)} if overrides else {}),
+        }
+        for part, entries in found.items():
+            record[part] += [heading | entry for entry in entries]
+        return record
+
     for shape, others in zip(opened, varied, strict=True):
-        for found in _measure_shape(shape, parts, rate, peers, others, profiled):
-            heading = {
-                "shape": shape.name,
-                "layers": shape.setup.architecture.layers,
-                "lora": shape.lora,
-                "commit": origin["commit"],
-                "measured_by": origin["command"],
-                **({"set": list(overrides)} if overrides else {}),
-            }
-            for part, entries in found.items():
-                record[part] += [heading | entry for entry in entries]
+        for found in _measure_shape(shape, parts, rate, others, profiled):
+            yield add(shape, found)
+            free()
+    # The peers come last, since one that fails may leave the GPU unusable to this process.
+    for shape in (shape for shape in opened if shape.is_whole):
+        own = (
+            [row for row in record[part] if row["shape"] == shape.name] for part in ("sampling", "training")
+        )
+        for _ in add_peers(shape, *own) if peers else ():
             yield record
-            _free()
+        if "trl" in parts and with_transformers.can_train(shape):
+            from nibble.bench.steps.with_trl import time_grpo
+
+            notice(f"{shape.name}: TRL")
+            free()
+            yield add(shape, {"trl": [time_grpo(shape)]})
 
 
 def added_to(earlier: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
@@ -94,9 +109,8 @@ def _subject(entry: dict[str, Any]) -> tuple[Any, ...]:
 
 
 def _measure_shape(
-    shape: Shape, parts: Sequence[str], rate: float, peers: bool, variants: Sequence[Variant], profiled: bool
+    shape: Shape, parts: Sequence[str], rate: float, variants: Sequence[Variant], profiled: bool
 ) -> Iterator[Found]:
-    is_whole = shape.setup.ranks == 1  # Neither transformers nor `nibble rl` can run one rank of a model.
     found: Found = {"sampling": [], "training": []}
     if set(parts) & found.keys():
         notice(f"{shape.name}: building the model")
@@ -104,7 +118,7 @@ def _measure_shape(
             if "training" in parts:  # First, so that its peak has nothing of the sampler's.
                 notice(f"{shape.name}: training")
                 found["training"] = [training.measure(model, shape, profiled) | {"peers": {}}]
-                _free()
+                free()
             for variant in variants:
                 notice(f"{shape.name}: training with {variant.words}")
                 yield {"variants": [training.measure_variant(model, variant, profiled)]}
@@ -113,26 +127,12 @@ def _measure_shape(
                 found |= sampling.measure(model, shape, rate)
         del model
         yield found
-        if peers and is_whole:
-            notice(f"{shape.name}: transformers")
-            with_transformers.add_peers(shape, found["sampling"], found["training"])
-            yield {}
     if "prefill" in parts:
         notice(f"{shape.name}: prefill")
         with shape.model() as model:
             entry = prefill.measure(model, shape)
         del model
         yield {"prefill": [entry]}
-    if "rl" in parts and is_whole:
+    if "rl" in parts and shape.is_whole:
         notice(f"{shape.name}: nibble rl")
         yield {"rl": [time_rl(shape)]}
-    if "trl" in parts and is_whole and with_transformers.can_train(shape):
-        from nibble.bench.steps.with_trl import time_grpo
-
-        notice(f"{shape.name}: TRL")
-        yield {"trl": [time_grpo(shape)]}
-
-
-def _free() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()

@@ -6,7 +6,7 @@ from typing import Any
 def table(record: dict[str, Any]) -> str:
     found = [f"{record['card'] or 'The CPU'}, copying at {record['copy_gb_per_second']:,} GB/s"]
     rows = (row for part in ("sampling", "training", "prefill", "rl") for row in record[part])
-    found += dict.fromkeys(f"{row['shape']} has {describe_lora(row['lora'])}" for row in rows)
+    found += dict.fromkeys(f"{row['shape']} has {_lora(row['lora'])}" for row in rows)
     for row in record["sampling"]:
         beside = "".join(
             f"; {name} {'does not fit' if ms is None else f'{ms} ms'}" for name, ms in row["peers"].items()
@@ -16,6 +16,7 @@ def table(record: dict[str, Any]) -> str:
             f"{row['ms'] / row['floor_ms']:.2f} times "
             f"the floor of {row['floor_ms']:.2f}; {row['experts_touched']:.0%} of experts read{beside}"
         )
+        found += _failures(row)
     found += [
         f"{row['shape']}, prefill of {row['tokens']:,} tokens: {row['seconds']:.2f} s, "
         f"{row['seconds'] / row['forward_seconds']:.2f} times the trainer's forward pass"
@@ -35,11 +36,11 @@ def table(record: dict[str, Any]) -> str:
     ]
     for row in record["training"]:
         beside = "".join(
-            f"; {name} {_speed(peer)}" + (f", with {describe_lora(peer['lora'])}" if peer else "")
+            f"; {name} {_speed(peer)}" + (f", with {_lora(peer['lora'])}" if peer else "")
             for name, peer in row["peers"].items()
         )
         found.append(f"{row['shape']}, SFT of {row['sequences']} x {row['length']:,}: {_speed(row)}{beside}")
-        found += _details(row)
+        found += _details(row) + _failures(row)
     for row in record["variants"]:
         found.append(f"{row['shape']}, with {row['variant']}: {_speed(row)}")
         found += _details(row)
@@ -62,8 +63,12 @@ def table(record: dict[str, Any]) -> str:
     return "\n".join(found)
 
 
-def describe_lora(lora: dict[str, Any]) -> str:
+def _lora(lora: dict[str, Any]) -> str:
     return f"a LoRA of rank {lora['rank']} (experts: {lora['experts']})"
+
+
+def _failures(row: dict[str, Any]) -> list[str]:
+    return [f"  {name} failed: {reason}" for name, reason in row.get("failed_peers", {}).items()]
 
 
 def _details(row: dict[str, Any]) -> list[str]:

@@ -50,13 +50,18 @@ def independent_rows(model: LanguageModel) -> Iterator[Callable[[int], Sampling]
 
     Left as they are, random weights send the samples of one prompt to much the same few.
     """
-    embedding = model.held[EMBEDDING].parameter.data
     own = model.architecture.vocabulary // model.ranks.tp  # No absent peer embeds the others.
-    embedding *= LOUDER
-    try:
+    with louder(model.held[EMBEDDING].parameter):
         yield lambda tokens: Sampling(tokens, frozenset(), FLAT_TEMPERATURE, known_tokens=own)
+
+
+@contextmanager
+def louder(embedding: torch.Tensor) -> Iterator[None]:
+    embedding.data *= LOUDER
+    try:
+        yield
     finally:
-        embedding /= LOUDER
+        embedding.data /= LOUDER
 
 
 def _token(

@@ -1,26 +1,17 @@
 """The peer: the same shape in transformers, unpacked. It samples with no LoRA, and trains with PEFT's."""
 
 from collections.abc import Callable
-from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from nibble.bench.steps.sampling import FLAT_TEMPERATURE, louder
 from nibble.bench.steps.training import timed
 from nibble.bench.steps.workload import GROUP, PROMPT_TOKENS, Shape, seconds
 
 SHORT, LONG = 2, 10
-
-
-def add_peers(shape: Shape, sampling: list[dict[str, Any]], training: list[dict[str, Any]]) -> None:
-    """A peer that runs out of memory is recorded as None."""
-    model = if_it_fits(partial(build, shape))
-    for entry in sampling:
-        entry["peers"]["transformers"] = model and if_it_fits(partial(_sample, model, shape, entry["rows"]))
-    for entry in training if can_train(shape) else ():
-        entry["peers"]["transformers+peft"] = model and if_it_fits(partial(_train, model, shape))
 
 
 def can_train(shape: Shape) -> bool:
@@ -46,16 +37,19 @@ def if_it_fits(work: Callable[[], Any]) -> Any:
         return None
 
 
+def plain_config(shape: Shape) -> dict[str, Any]:
+    return {key: value for key, value in shape.config.items() if key != "quantization_config"}
+
+
 def build(shape: Shape) -> Any:
-    config = {key: value for key, value in shape.config.items() if key != "quantization_config"}
     dtype = torch.bfloat16 if shape.setup.value_bytes == 2 else torch.float32
     with torch.device(shape.setup.device):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=dtype)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**plain_config(shape)), dtype=dtype)
     model.get_input_embeddings().weight.data.normal_()
     return model.eval()
 
 
-def _sample(model: Any, shape: Shape, rows: int) -> float:
+def sample(model: Any, shape: Shape, rows: int) -> float:
     """Milliseconds a token."""
     ids = torch.tensor(shape.tokens(rows // GROUP, PROMPT_TOKENS), device=model.device).repeat_interleave(
         GROUP, 0
@@ -67,12 +61,14 @@ def _sample(model: Any, shape: Shape, rows: int) -> float:
             "min_new_tokens": count,
             "do_sample": True,
             "top_k": 0,
+            "temperature": FLAT_TEMPERATURE,
             "pad_token_id": 0,
         }
         return seconds(lambda: model.generate(ids, attention_mask=torch.ones_like(ids), **options))
 
-    generate(LONG)
-    return round((generate(LONG) - generate(SHORT)) / (LONG - SHORT) * 1e3, 1)
+    with louder(model.get_input_embeddings().weight):
+        generate(LONG)
+        return round((generate(LONG) - generate(SHORT)) / (LONG - SHORT) * 1e3, 1)
 
 
 def nearest_lora(shape: Shape) -> dict[str, Any]:
@@ -102,7 +98,7 @@ def with_lora(model: Any, shape: Shape) -> Any:
     return get_peft_model(model, config, autocast_adapter_dtype=False)
 
 
-def _train(model: Any, shape: Shape) -> dict[str, Any]:
+def train(model: Any, shape: Shape) -> dict[str, Any]:
     """With recompute, without which it does not fit a GPU at the shapes that come with nibble."""
     settings, recipe = shape.setup.settings, shape.recipe
     # Within the versions that nibble takes, transformers gave this a new name, and deprecated the old one.
@@ -111,10 +107,13 @@ def _train(model: Any, shape: Shape) -> dict[str, Any]:
     adam = torch.optim.AdamW([p for p in tuned.parameters() if p.requires_grad], settings.lr, fused=True)
     tokens = torch.tensor(shape.tokens(recipe.sequences, recipe.length), device=model.device)
 
+    size = min(max(settings.micro_batch_tokens // recipe.length, 1), recipe.sequences)
+
     def step() -> None:
-        for ids in tokens.split(max(settings.micro_batch_tokens // recipe.length, 1)):
+        for ids in tokens.split(size):
             tuned(input_ids=ids, labels=ids, use_cache=False).loss.backward()
         adam.step()
         adam.zero_grad()
 
-    return timed(step, shape) | {"lora": nearest_lora(shape)}
+    held = {"lora": nearest_lora(shape), "lora_parameters": tuned.get_nb_trainable_parameters()[0]}
+    return timed(step, shape) | held | {"micro_batch_tokens": size * recipe.length}

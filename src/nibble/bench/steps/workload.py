@@ -1,5 +1,6 @@
 """The shapes that are timed, a model of each, and the clock."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -63,6 +64,11 @@ class Shape:
     setup: Setup
 
     @property
+    def is_whole(self) -> bool:
+        """Neither a peer nor `nibble rl` can run one rank of a model."""
+        return self.setup.ranks == 1
+
+    @property
     def lora(self) -> dict[str, Any]:
         """As a record names it."""
         return self.setup.settings.lora.model_dump(include={"rank", "experts"})
@@ -116,6 +122,11 @@ def seconds(work: Callable[[], object]) -> float:
     work()
     wait()
     return time.perf_counter() - began
+
+
+def free() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def copy_rate(device: str) -> float:
