@@ -14,6 +14,7 @@ import nibble as api
 from nibble.checkpoint.adapter import save_adapter
 from nibble.errors import Refusal
 from nibble.memory import fit
+from nibble.memory.advice import advice
 from nibble.memory.planner import plan
 from nibble.memory.run import RunPlan
 from nibble.memory.setup import read_setup
@@ -89,10 +90,10 @@ def test_one_card_is_told_how_many_it_takes(on_h100s, packed_glm52):
     assert "8 ranks with model.parallel" in refusal(packed_glm52, SftSettings.load(None, LEAN), ranks=1)
 
 
-def test_a_small_card_is_told_to_lower_the_rank_and_not_to_find_another():
+def test_a_small_gpu_is_told_to_lower_the_rank_and_not_to_find_another():
     setup = read_setup("qwen3-30b", SftSettings.load(None, ["model.recompute=true", PUBLISHED]), 4096)
-    advice = fit.advice(setup, 1, fit.GPUS["24 GB"] - fit.GPU_RESERVE)
-    assert "lora.rank=" in advice and "ranks" not in advice
+    said = advice(setup, 1, fit.GPUS["24 GB"] - fit.GPU_RESERVE)
+    assert "lora.rank=" in said and "ranks" not in said
 
 
 def test_rl_is_refused_only_if_the_cache_cannot_hold_one_sample(on_h100s, packed_glm52):

@@ -1,21 +1,80 @@
-"""`nibble chat`."""
+"""`nibble generate` and `chat`."""
 
+import json
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from nibble.cli.training import Model, Overrides
+from nibble.cli.flags import Model, Overrides
 from nibble.errors import Refusal
 from nibble.system.terminal import print_text
 
 commands = typer.Typer()
 
 HELP = "/undo takes back the last turn, /reset all of them, and /exit ends. A last \\ continues the line."
+
+
+@commands.command()
+def generate(
+    prompt: Annotated[str, typer.Argument(help="The user's message.")],
+    model: Model,
+    adapter: Annotated[Path | None, typer.Option(help="An adapter folder.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    samples: Annotated[int, typer.Option(min=1)] = 1,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
+    max_tokens: Annotated[int, typer.Option(min=1)] = 256,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    top_k: Annotated[int, typer.Option(help="Sample among this many likeliest tokens. 0 is all.")] = 0,
+    top_p: Annotated[
+        float, typer.Option(help="Sample among the likeliest tokens that add up to this.")
+    ] = 1.0,
+    min_p: Annotated[float, typer.Option(help="Leave out tokens below this share of the likeliest.")] = 0.0,
+    stop: Annotated[list[str] | None, typer.Option(help="End after this text; may be repeated.")] = None,
+    logprobs: Annotated[
+        bool,
+        typer.Option("--logprobs", help="Print each answer as JSON, with its tokens' log-probabilities."),
+    ] = False,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="model.*, engine.*, or a template's setting in place of the adapter's.",
+        ),
+    ] = None,
+) -> None:
+    """Print what a model, with or without an adapter, answers."""
+    from nibble import api
+    from nibble.sampling.generation import GenerateOptions
+
+    options = GenerateOptions.load(None, overrides or ()).model_dump(exclude_unset=True)
+    messages = [{"role": "system", "content": system}] if system else []
+    messages.append({"role": "user", "content": prompt})
+    groups: Any = api.generate(
+        model,
+        [messages],
+        adapter=adapter,
+        samples=samples,
+        temperature=temperature,
+        max_tokens=max_tokens,
+        seed=seed,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        stop=stop,
+        logprobs=logprobs,
+        **options,
+    )
+    if logprobs:
+        print("\n".join(json.dumps(asdict(sample)) for sample in groups[0]))
+    else:
+        print_text("\n\n".join(groups[0]))
 
 
 @commands.command()

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from nibble.cli.rounding_tables import print_fidelity, print_layers, print_merge
 from nibble.errors import Refusal
 from nibble.system.progress import notice
 
@@ -104,11 +105,11 @@ def quantize(
     )
     report = jobs.quantize(source, target, layout.value, pack.value if pack else None, settings)
     if report["modules"]:
-        _print_layers(report, relative_error="relative error")
+        print_layers(report, relative_error="relative error")
     else:
         print("The quantized weights were copied as they are.")
     if "kl" in report:
-        _print_fidelity(report, "the source", "nearest")
+        print_fidelity(report, "the source", "nearest")
     summary = describe(Checkpoint.open(target), read_values=False)
     print(f"{target}: {_headline(summary)}")
     for line in summary["problems"] + summary["warnings"]:
@@ -194,7 +195,7 @@ def export(
         seed=seed,
     )
     if merge:
-        _print_merge(out, jobs.merge(model, adapter, out, merge.value, settings))
+        print_merge(out, jobs.merge(model, adapter, out, merge.value, settings))
         return
     if settings.chosen:
         raise Refusal(f"{settings.chosen} is for --merge nvfp4; an adapter is written as it is")
@@ -210,48 +211,3 @@ def _headline(summary: dict[str, Any]) -> str:
         f"{summary['layout']}, {summary['parameters']:,} parameters, {share:.1%} quantized, "
         f"{summary['bits_per_weight']:.2f} bits per weight, {summary['bytes'] / 1e9:.3g} GB"
     )
-
-
-def _print_layers(report: dict[str, Any], **columns: str) -> None:
-    print("layer", *columns.values(), sep="  ")
-    for layer, metrics in [*report["layers"].items(), ("all", report)]:
-        if columns.keys() <= metrics.keys():
-            print(
-                f"{layer:>5}",
-                *(f"{metrics[key]:{len(title)}.2%}" for key, title in columns.items()),
-                sep="  ",
-            )
-
-
-def _print_fidelity(report: dict[str, Any], wanted: str, beside: str) -> None:
-    text = report["calibration"]
-    print(f"\nCalibrated on {text['tokens']:,} tokens of {text['file'] or 'its own text'}.")
-    if experts := report.get("experts"):
-        print(
-            f"Of {experts['count']:,} experts, {experts['with_few_tokens']:,} saw few tokens and "
-            f"{experts['with_no_tokens']:,} none; those lean on their layer's statistics."
-        )
-    print(f"Against {wanted}, on {text['held_out_tokens']:,} other tokens:")
-    print(f"{'':10}      KL  same top token{'  routing changed' if 'routing_changed' in report else ''}")
-    for name, row in (("calibrated", report), (beside, report[beside])):
-        routing = f"{row['routing_changed']:17.1%}" if "routing_changed" in row else ""
-        print(f"{name:10} {row['kl']:7.4f} {row['top_token_agreement']:15.1%}{routing}")
-
-
-def _print_merge(out: Path, report: dict[str, Any]) -> None:
-    if "update_kept" not in report:
-        print(f"{out}: merged, but the adapter's update is zero")
-    elif "kl" in report:
-        _print_fidelity(report, "the base with its adapter", "base")
-        kept = (
-            f"{report['effect_kept']:.1%} of the adapter's effect survived rounding"
-            if "effect_kept" in report
-            else ""
-        )
-        print(f"{out}: {kept or 'merged, but the adapter has no effect on the held-out text'}")
-    else:
-        _print_layers(report, update_kept="update kept", update_noise="noise added")
-        kept, noise = report["update_kept"], report["update_noise"]
-        print(
-            f"{out}: {kept:.1%} of the update survived rounding, which added noise {noise:.2f} times its size"
-        )

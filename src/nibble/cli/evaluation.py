@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from nibble.cli.training import DATA, TASK, Config, Gpus, Model, Overrides, Seed, Tools, start_ranks
+from nibble.cli.flags import DATA, TASK, Config, Gpus, Model, Overrides, Seed, Tools
+from nibble.cli.ranks import start_ranks
 from nibble.system.progress import is_first_rank
 
 commands = typer.Typer()

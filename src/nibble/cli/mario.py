@@ -1,4 +1,4 @@
-"""`nibble play`, `demos`, `sighted-trial` and `mario-files`."""
+"""`nibble base`, `play`, `demos`, `sighted-trial` and `mario-files`."""
 
 import json
 from enum import StrEnum
@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from nibble.cli.flags import Config, Overrides, Seed, Steps
 from nibble.errors import Refusal
 from nibble.system.files import write_text
 from nibble.system.records import holds_record, require_replaceable, write_record
@@ -32,6 +33,34 @@ EngineOption = Annotated[EngineChoice, typer.Option(help="The emulator.")]
 Levels = Annotated[
     list[str] | None, typer.Option("--level", help="A level; may be repeated.  [default: 1-1]")
 ]
+
+
+@commands.command()
+def base(
+    out: Annotated[Path, typer.Option(help="The model folder to write.")],
+    data: Annotated[Path | None, typer.Option(help="Chats to learn.  [default: random Mario plans]")] = None,
+    steps: Steps = None,
+    seed: Seed = None,
+    config: Config = None,
+    overrides: Overrides = None,
+) -> None:
+    """Make a small model of GLM-5.2's architecture, and pre-train it."""
+    from nibble.data import Chat, read_chats
+    from nibble.experiment.settings import BaseSettings
+
+    settings = BaseSettings.load(config, overrides or (), steps=steps, seed=seed)
+    if data:
+        chats = read_chats(data)
+    else:
+        from nibble.tasks.mario import MarioTask
+        from nibble.tasks.mario.demos import pretraining_chats
+
+        rows = pretraining_chats(MarioTask(**dict(settings.mario)), settings.examples, settings.seed)
+        chats = [Chat(row["messages"], "a random plan") for row in rows]
+    from nibble.experiment.base.pretraining import make_base
+
+    make_base(out, chats, settings)
+    print(f"Wrote {out}")
 
 
 @commands.command()

@@ -10,7 +10,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from nibble.cli.training import Gpus, start_ranks
+from nibble.cli.flags import Gpus
+from nibble.cli.ranks import start_ranks
 from nibble.errors import Refusal
 
 commands = typer.Typer()

@@ -1,55 +1,38 @@
-"""`nibble base`, `sft`, `dpo`, `distill`, `rl` and `generate`. Each checks what it can before torch loads."""
+"""`nibble sft`, `dpo`, `distill` and `rl`. Each checks what it can before torch loads."""
 
-import json
 import os
-import sys
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from nibble.cli.flags import (
+    DATA,
+    OUT_HELP,
+    Adapter,
+    Config,
+    EvalData,
+    Fresh,
+    Gpus,
+    Model,
+    Nodes,
+    Overrides,
+    Seed,
+    States,
+    Steps,
+    Tasks,
+    Tools,
+)
+from nibble.cli.ranks import start_ranks
 from nibble.errors import Refusal
-from nibble.system import slurm
 from nibble.system.progress import before_ranks, is_first_rank, timed
-from nibble.system.terminal import inert, print_text, unbreakable_output
+from nibble.system.terminal import inert, unbreakable_output
 
 commands = typer.Typer()
-
-Model = Annotated[str, typer.Option(help="A Hugging Face folder or Hub name, NVFP4 or not.")]
-OUT_HELP = "The folder to write. A run that is already there is resumed."
-Adapter = Annotated[Path | None, typer.Option(help="Start from this adapter folder.")]
-Steps = Annotated[int | None, typer.Option(help="Train up to this step.")]
-Seed = Annotated[int | None, typer.Option(help="Decides every random choice.")]
-Config = Annotated[Path | None, typer.Option(help="A YAML file of settings.")]
-Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting.")]
-Fresh = Annotated[bool, typer.Option("--fresh", help="Start over, and set the earlier run aside.")]
-Gpus = Annotated[int, typer.Option(min=1, help="Start this many processes, one on each GPU.")]
-Nodes = Annotated[
-    int, typer.Option(min=1, help="Span this many nodes of the Slurm job, with --gpus on each.")
-]
-TASK = "FILE.py:NAME[=WEIGHT]|mario|sighted-mario"
-Tasks = Annotated[
-    list[str],
-    typer.Option(
-        metavar=TASK,
-        help="A reward function, an environment's class, or the game, blind or sighted. Several are summed.",
-    ),
-]
-Tools = Annotated[
-    list[str] | None,
-    typer.Option(metavar="FILE.py:NAME", help="A function that the model may call; may be repeated."),
-]
-DATA = "FILE|NAME[:SPLIT]"
-EvalData = Annotated[
-    str | None, typer.Option(metavar=DATA, help="Evaluate on these rows, and hold none of --data out.")
-]
-States = Annotated[
-    Path | None, typer.Option(help="Keep saved state here, under a hash of the run, until the run ends.")
-]
 
 
 def training_job(command: Callable[..., None]) -> Callable[..., None]:
@@ -63,34 +46,6 @@ def training_job(command: Callable[..., None]) -> Callable[..., None]:
             command(**flags)
 
     return run
-
-
-@commands.command()
-def base(
-    out: Annotated[Path, typer.Option(help="The model folder to write.")],
-    data: Annotated[Path | None, typer.Option(help="Chats to learn.  [default: random Mario plans]")] = None,
-    steps: Steps = None,
-    seed: Seed = None,
-    config: Config = None,
-    overrides: Overrides = None,
-) -> None:
-    """Make a small model of GLM-5.2's architecture, and pre-train it."""
-    from nibble.data import Chat, read_chats
-    from nibble.experiment.settings import BaseSettings
-
-    settings = BaseSettings.load(config, overrides or (), steps=steps, seed=seed)
-    if data:
-        chats = read_chats(data)
-    else:
-        from nibble.tasks.mario import MarioTask
-        from nibble.tasks.mario.demos import pretraining_chats
-
-        rows = pretraining_chats(MarioTask(**dict(settings.mario)), settings.examples, settings.seed)
-        chats = [Chat(row["messages"], "a random plan") for row in rows]
-    from nibble.experiment.base.pretraining import make_base
-
-    make_base(out, chats, settings)
-    print(f"Wrote {out}")
 
 
 @commands.command()
@@ -292,72 +247,3 @@ def rl(
                 over = "{:,} and {:,} samples, since some were dropped".format(*counts)
             print(f"{name}: {means}, over {over}")
         print(f"Wrote {out / 'adapter'}")
-
-
-@commands.command()
-def generate(
-    prompt: Annotated[str, typer.Argument(help="The user's message.")],
-    model: Model,
-    adapter: Annotated[Path | None, typer.Option(help="An adapter folder.")] = None,
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
-    samples: Annotated[int, typer.Option(min=1)] = 1,
-    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
-    max_tokens: Annotated[int, typer.Option(min=1)] = 256,
-    seed: Annotated[int, typer.Option(min=0)] = 0,
-    top_k: Annotated[int, typer.Option(help="Sample among this many likeliest tokens. 0 is all.")] = 0,
-    top_p: Annotated[
-        float, typer.Option(help="Sample among the likeliest tokens that add up to this.")
-    ] = 1.0,
-    min_p: Annotated[float, typer.Option(help="Leave out tokens below this share of the likeliest.")] = 0.0,
-    stop: Annotated[list[str] | None, typer.Option(help="End after this text; may be repeated.")] = None,
-    logprobs: Annotated[
-        bool,
-        typer.Option("--logprobs", help="Print each answer as JSON, with its tokens' log-probabilities."),
-    ] = False,
-    overrides: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--set",
-            metavar="KEY=VALUE",
-            help="model.*, engine.*, or a template's setting in place of the adapter's.",
-        ),
-    ] = None,
-) -> None:
-    """Print what a model, with or without an adapter, answers."""
-    from nibble import api
-    from nibble.sampling.generation import GenerateOptions
-
-    options = GenerateOptions.load(None, overrides or ()).model_dump(exclude_unset=True)
-    messages = [{"role": "system", "content": system}] if system else []
-    messages.append({"role": "user", "content": prompt})
-    groups: Any = api.generate(
-        model,
-        [messages],
-        adapter=adapter,
-        samples=samples,
-        temperature=temperature,
-        max_tokens=max_tokens,
-        seed=seed,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        stop=stop,
-        logprobs=logprobs,
-        **options,
-    )
-    if logprobs:
-        print("\n".join(json.dumps(asdict(sample)) for sample in groups[0]))
-    else:
-        print_text("\n\n".join(groups[0]))
-
-
-def start_ranks(gpus: int, nodes: int = 1) -> None:
-    """With several ranks, runs the same command once for each, through torchrun, and exits as they did."""
-    if gpus * nodes == 1 or "LOCAL_RANK" in os.environ:
-        return
-    step = slurm.step_here(nodes) if nodes > 1 else None
-    if nodes > 1 and not step:
-        os.execvp("srun", slurm.on_each_node(nodes, [sys.executable, "-m", "nibble", *sys.argv[1:]]))
-    from nibble.api.torchrun import run_on_ranks
-
-    sys.exit(run_on_ranks(gpus, "nibble", sys.argv[1:], step))

@@ -9,7 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from nibble.doctor import Finding
-from nibble.memory.fit import advice, choose_device, room_here, with_choices, with_offload_chosen
+from nibble.memory.advice import advice
+from nibble.memory.fit import choose_device, room_here, with_choices, with_offload_chosen
 from nibble.memory.planner import GB, host_plan, plan
 from nibble.memory.setup import read_setup
 from nibble.model.loading.placement import HOST_RESERVE

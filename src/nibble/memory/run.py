@@ -8,6 +8,7 @@ from pathlib import Path
 
 from nibble.errors import Refusal
 from nibble.memory import fit
+from nibble.memory.advice import advice
 from nibble.memory.planner import GB, host_plan, offloaded_bytes, plan
 from nibble.memory.setup import Setup, read_setup
 from nibble.model.loading.placement import require_host
@@ -117,7 +118,7 @@ class RunPlan:
             require_host(len(on_host), sum(host_plan(self._setup)))
         except Refusal as refusal:
             resident = fit.with_most_recompute(asked.changed("model", offload=None, offloaded_layers=0))
-            remedy = fit.advice(resident, self._ranks, self.room, new_adapter=self._job.adapter is None)
+            remedy = advice(resident, self._ranks, self.room, new_adapter=self._job.adapter is None)
             raise Refusal(f"{refusal}. With no offloading, {remedy}") from None
 
     def _require_fit(self, setup: Setup, what: str) -> None:
@@ -125,7 +126,7 @@ class RunPlan:
         if (peak := plan(setup).peak) <= self.room:
             return
         holder = "each GPU" if setup.device == "cuda" else "this machine"
-        remedy = fit.advice(setup, self._ranks, self.room, new_adapter=self._job.adapter is None)
+        remedy = advice(setup, self._ranks, self.room, new_adapter=self._job.adapter is None)
         if setup.tokens > self.micro_batch_tokens and (longest := self._longest()):
             remedy = f"up to {longest:,} tokens fit, which is the limit if max_length is left unset"
         teacher = f", of which the teacher takes {self._beside / GB:.3g}" if self._job.teacher else ""
