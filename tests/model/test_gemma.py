@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import real_templates as real
 from in_transformers import config_of
+from learning_a_tool import learns_and_plays
 from made_up_models import CONFIGS, forking, made_up, scores_and_gradients, worst_error
 from safetensors.torch import load_file, save_file
 from tiny_models import adapted
 from transformers import AutoConfig
-from transformers.utils import get_json_schema
 
 import nibble
 from nibble.checkpoint import Checkpoint
@@ -100,43 +100,11 @@ def test_a_server_is_given_only_the_loras_that_it_would_apply_as_trained(tiny, t
 
 @pytest.mark.slow
 def test_gemma_4_learns_to_call_a_tool_in_its_own_template_and_then_plays_episodes_with_it(tiny, tmp_path):
-    piers = []
-
-    def ferry(pier: str) -> str:
-        """Asks.
-
-        Args:
-            pier: Which.
-        """
-        piers.append(pier)
-        return "9"
-
-    def every_other(completions, **_):
-        return [float(number % 2) for number in range(len(completions))]
-
     source = real.write_model(shutil.copytree(tiny("gemma4"), tmp_path / "source"), "gemma4_v10")
     config = config_of(source)
     config["text_config"] |= {"max_position_embeddings": 1024, "final_logit_softcapping": 30.0}
     (source / "config.json").write_text(json.dumps(config))
-    asked = real.say("user", "Ferry?")
-    called = real.say("assistant", "", tool_calls=[real.call("ferry", pier="A")])
-    chat = [asked, called, real.say("tool", "9", tool_call_id="a1b2c3d4e"), real.say("assistant", "Nine.")]
-    row = {"messages": chat, "tools": [get_json_schema(ferry)]}
-
     base = nibble.quantize(source, tmp_path / "nvfp4", rounding="search")
-    warm = nibble.sft(
-        base, [row], tmp_path / "sft", steps=30, lr=1e-2, lora={"rank": 16, "targets": ["all-linear"]}
-    )
-    quick = {"steps": 1, "groups": 1, "group_size": 2, "max_tokens": 40, "evaluation_samples": 0}
-    nibble.rl(
-        base,
-        every_other,
-        [{"prompt": [asked]}],
-        tmp_path / "rl",
-        adapter=warm,
-        tools=[ferry],
-        temperature=0.2,
-        **quick,
-    )
+    piers, episodes = learns_and_plays(base, tmp_path, 30, ["all-linear"], max_tokens=40)
     assert len(piers) >= 2 and set(piers) == {"A"}
-    assert "Nine." in (tmp_path / "rl/samples.jsonl").read_text()
+    assert "Nine." in episodes

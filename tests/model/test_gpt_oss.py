@@ -8,13 +8,12 @@ import pytest
 import real_templates as real
 import torch
 from in_transformers import check_against_transformers, config_of, every_projection, in_transformers
+from learning_a_tool import learns_and_plays
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from tiny_models import adapted, logits_of, random_tokens, relative_error, results_of
 from transformers import AutoModelForCausalLM, Mxfp4Config
-from transformers.utils import get_json_schema
 
-import nibble
 from nibble.checkpoint import Checkpoint
 from nibble.checkpoint.adapter import load_adapter, save_adapter
 from nibble.checkpoint.convert import dequantize_checkpoint, quantize_checkpoint
@@ -186,31 +185,8 @@ def test_an_adapter_that_peft_made_gives_pefts_logits(released, unpacked, tmp_pa
 
 @pytest.mark.slow
 def test_over_mxfp4_it_learns_to_call_a_tool_in_harmony_and_then_plays_episodes_with_it(released, tmp_path):
-    piers = []
-
-    def ferry(pier: str) -> str:
-        """Asks.
-
-        Args:
-            pier: Which.
-        """
-        piers.append(pier)
-        return "9"
-
-    def every_other(completions, **_):
-        return [float(number % 2) for number in range(len(completions))]
-
     base = real.write_model(shutil.copytree(released, tmp_path / "base"), "gptoss")
     (base / "config.json").write_text(json.dumps(config_of(base) | {"max_position_embeddings": 2048}))
-    asked = real.say("user", "Ferry?")
-    called = real.say("assistant", "", tool_calls=[real.call("ferry", pier="A")])
-    chat = [asked, called, real.say("tool", "9", tool_call_id="a1b2c3d4e"), real.say("assistant", "Nine.")]
-    rows = [{"messages": chat, "tools": [get_json_schema(ferry)]}]
-    lora = {"rank": 16, "targets": ["all-linear", "lm_head"]}
-    warm = nibble.sft(base, rows, tmp_path / "sft", steps=50, lr=1e-2, lora=lora)
-
-    quick = {"steps": 1, "groups": 1, "group_size": 2, "max_tokens": 80, "evaluation_samples": 0}
-    quick |= {"adapter": warm, "tools": [ferry], "temperature": 0.2}
-    nibble.rl(base, every_other, [{"prompt": [asked]}], tmp_path / "rl", **quick)
+    piers, episodes = learns_and_plays(base, tmp_path, 50, ["all-linear", "lm_head"], max_tokens=80)
     assert len(piers) >= 2 and set(piers) == {"A"}
-    assert "Nine." in (tmp_path / "rl/samples.jsonl").read_text()
+    assert "Nine." in episodes

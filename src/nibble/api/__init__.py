@@ -66,15 +66,7 @@ def sft(
     """Fine-tunes a LoRA on the chats of `data`, and returns the adapter's folder."""
     if starts_ranks(gpus):
         return on_ranks(sft, locals())
-    job = _job(
-        base,
-        out,
-        adapter,
-        fresh,
-        callbacks,
-        data=(rows := open_source(data)),
-        eval_data=open_evaluation(eval_data),
-    )
+    job = _job(base, out, adapter, fresh, callbacks, eval_data, data=(rows := open_source(data)))
     parsed = SftSettings.parse(settings)
     parsed = parsed if fresh else as_begun(parsed, "sft", job.out)
     with timed("sft"):
@@ -97,15 +89,7 @@ def dpo(
     """Trains a LoRA on the preferences of `data`, and returns the adapter's folder."""
     if starts_ranks(gpus):
         return on_ranks(dpo, locals())
-    job = _job(
-        base,
-        out,
-        adapter,
-        fresh,
-        callbacks,
-        data=(rows := open_source(data)),
-        eval_data=open_evaluation(eval_data),
-    )
+    job = _job(base, out, adapter, fresh, callbacks, eval_data, data=(rows := open_source(data)))
     parsed = DpoSettings.parse(settings)
     parsed = parsed if fresh else as_begun(parsed, "dpo", job.out)
     with timed("dpo"):
@@ -132,9 +116,10 @@ def distill(
     """
     if starts_ranks(gpus):
         return on_ranks(distill, locals())
-    sources = {"data": (rows := open_source(data)), "eval_data": open_evaluation(eval_data)}
     named = expanduser(as_name("teacher", teacher))  # noqa: PTH111 (a Path would spoil a URL)
-    job = _job(base, out, adapter, fresh, callbacks, teacher=named, **sources)
+    job = _job(
+        base, out, adapter, fresh, callbacks, eval_data, data=(rows := open_source(data)), teacher=named
+    )
     parsed = DistillSettings.parse(settings)
     parsed = parsed if fresh else as_begun(parsed, "distill", job.out)
     with timed("distill"):
@@ -174,17 +159,8 @@ def rl(
         raise Refusal("give out=, the folder to write; the third argument is the data")
     if not isinstance(sampler, str | None):
         raise Refusal(f"sampler must be a URL or sglang, not {sampler!r:.60}")
-    rows = {"data": None if data is None else open_source(data), "eval_data": open_evaluation(eval_data)}
-    job = _job(
-        base,
-        out,
-        adapter,
-        fresh,
-        callbacks,
-        sampler=sampler,
-        reward=describe(reward, environment_factory),
-        **rows,
-    )
+    rows, task_name = None if data is None else open_source(data), describe(reward, environment_factory)
+    job = _job(base, out, adapter, fresh, callbacks, eval_data, data=rows, sampler=sampler, reward=task_name)
     parsed = parsed if fresh else as_begun(parsed, "rl", job.out)
     task = open_task(
         reward,
@@ -276,7 +252,16 @@ def generate(
     return groups if logprobs else [[sample.text for sample in group] for group in groups]
 
 
-def _job(base: Place, out: Place, adapter: Place | None, fresh: bool, callbacks: Any, **others: Any) -> Job:
+def _job(
+    base: Place,
+    out: Place,
+    adapter: Place | None,
+    fresh: bool,
+    callbacks: Any,
+    eval_data: Data | None,
+    **others: Any,
+) -> Job:
+    others["eval_data"] = open_evaluation(eval_data)
     listed = (
         tuple(callbacks) if isinstance(callbacks, list | tuple) else (callbacks,) * (callbacks is not None)
     )
