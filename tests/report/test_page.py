@@ -114,6 +114,16 @@ def test_the_running_mean_keeps_a_straight_line_and_both_ends():
     assert running_mean(np.array([0.0, 3, 0, 0, 6]), 3) == pytest.approx([0, 1, 1, 2, 6])
 
 
+def test_the_order_of_a_loras_targets_is_no_difference(folder, nibble, tmp_path):
+    for name, targets in {"a": ["up_proj", "down_proj"], "b": ["down_proj", "up_proj"]}.items():
+        folder.log(name, "rl", [{"reward_mean": 1}])
+        record = json.loads((file := folder.path / name / "run.json").read_text())
+        record["settings"]["lora"] = {"targets": targets}
+        file.write_text(json.dumps(record))
+    said = nibble("report", folder.path / "a", folder.path / "b", "--out", tmp_path / "page.html")
+    assert "The runs have the same inputs and settings." in said
+
+
 def test_an_option_that_only_one_run_was_given_is_a_difference(folder, nibble, tmp_path):
     for name in "ab":
         folder.log(name, "rl", [{"reward_mean": 1}])

@@ -147,4 +147,6 @@ def _made_of(run: RunLog) -> dict[str, str]:
     inputs |= {"teacher": record.teacher} if record.teacher else {}
     values = inputs | {f"{name}'s digest": digest for name, digest in record.digests.items()}
     values |= dict(flatten(record.settings))
+    if isinstance(targets := values.get("lora.targets"), list):  # Their order means nothing.
+        values["lora.targets"] = sorted(targets, key=str)
     return {k: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for k, v in values.items()}
