@@ -13,7 +13,8 @@ import torch
 from nibble.bench.jobs import host
 from nibble.bench.jobs.catalog import BEYOND_THE_GPU, CASES, JOBS, SHAPES, USUAL_SHAPE, Case, Files
 from nibble.bench.jobs.process import Process, started, watch
-from nibble.bench.steps.rl import write_model, write_words
+from nibble.bench.steps.random_model import write_config, write_model
+from nibble.bench.steps.rl import write_words
 from nibble.bench.steps.workload import ONE_GPU, Shape, open_shape
 from nibble.checkpoint import locate
 from nibble.checkpoint.folder import CONFIG, read_json
@@ -22,7 +23,6 @@ from nibble.memory.planner import GB
 from nibble.memory.setup import SHAPES as KNOWN_SHAPES
 from nibble.memory.setup import read_setup
 from nibble.model.families import cut
-from nibble.system.files import write_json
 from nibble.system.progress import activity, notice
 from nibble.system.provenance import provenance
 from nibble.system.terminal import aligned
@@ -84,7 +84,7 @@ def measure(cases: Sequence[Case], layers: int | None, shrink: int) -> Iterator[
 def _written(shape: Shape, is_made_up: bool, shrink: int) -> Iterator[Files]:
     with tempfile.TemporaryDirectory(prefix="nibble-bench-") as place:
         with activity(f"writing random weights of {shape.name}"):
-            (_write_config if is_made_up else write_model)(model := Path(place, "model"), shape)
+            (write_config if is_made_up else write_model)(model := Path(place, "model"), shape)
             files = Files(Path(place), len(write_words(model, shape)), shrink)
             keep_tokenizer(model)
         yield files
@@ -107,12 +107,6 @@ def _on_one_gpu(name: str, layers: int | None) -> Shape:
     folder = KNOWN_SHAPES / name if (KNOWN_SHAPES / name).is_dir() else locate(name, weights=False)
     config = cut(read_json(folder / CONFIG), setup.architecture.layers)
     return Shape(Path(name).name, config, ONE_GPU, setup.repacked("experts"))
-
-
-def _write_config(folder: Path, shape: Shape) -> None:
-    folder.mkdir()
-    packing = {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}
-    write_json(folder / CONFIG, shape.config | {"quantization_config": packing})
 
 
 def keep_tokenizer(model: Path) -> None:

@@ -5,24 +5,18 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
+from nibble.bench.steps.random_model import write_model
 from nibble.bench.steps.workload import GROUP, PROMPT_TOKENS, Shape
-from nibble.checkpoint.folder import CONFIG, INDEX
 from nibble.errors import Refusal
 from nibble.experiment.base.tokenizer import SPECIAL_TOKENS, write_tokenizer
 from nibble.memory.fit import room_here, with_choices
-from nibble.memory.lone_rank import StandIn
 from nibble.memory.planner import GB, plan
-from nibble.model.architecture import EMBEDDING, expert_name
-from nibble.nvfp4 import Packed
 from nibble.settings import flatten
-from nibble.system.files import write_json
 from nibble.train.settings import RlSettings
 
 SETTINGS: dict[str, Any] = {
@@ -84,29 +78,3 @@ def _run(shape: Shape, values: dict[str, Any], folder: Path) -> dict[str, Any]:
         "planned_peak_gb": round(planned.peak / GB, 2),
         "steps": [{k: v for k, v in line.items() if k in LOGGED or k.endswith("seconds")} for line in log],
     }
-
-
-def write_model(folder: Path, shape: Shape) -> None:
-    """A shard for each layer, in ModelOpt's layout."""
-    folder.mkdir()
-    architecture, weights = shape.setup.architecture, StandIn(shape.setup)
-    shards: dict[str, str] = {}
-    layers = groupby(architecture.weights.items(), key=lambda entry: entry[0].split(".")[:3])
-    for number, (_, entries) in enumerate(layers):
-        tensors: dict[str, torch.Tensor] = {}
-        for entry, weight in entries:
-            for name in [expert_name(entry, expert) for expert in range(weight.experts)] or [entry]:
-                if isinstance(value := weights.read(name), Packed):
-                    scales = value.block_scales.view(torch.float8_e4m3fn)
-                    tensors |= {
-                        name: value.codes,
-                        f"{name}_scale": scales,
-                        f"{name}_scale_2": value.tensor_scale,
-                    }
-                else:
-                    tensors[name] = value.normal_() if name == EMBEDDING else value
-        save_file(tensors, folder / (shard := f"model-{number:05}.safetensors"))
-        shards |= dict.fromkeys(tensors, shard)
-    write_json(folder / INDEX, {"weight_map": shards})
-    packing = {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}
-    write_json(folder / CONFIG, shape.config | {"quantization_config": packing})
