@@ -4,7 +4,7 @@ import psutil
 import pytest
 import torch
 
-from nibble.checkpoint import Checkpoint
+from nibble.checkpoint import Checkpoint, bulk, reader
 from nibble.errors import Refusal
 from nibble.nvfp4 import dequantize
 
@@ -47,6 +47,47 @@ def test_a_packed_slice_is_the_stored_bytes(packed_glm, tensors_of):
         checkpoint.read(name, slice(0, 49))
     with pytest.raises(Refusal, match="has no tensor other"):
         checkpoint.read("other")
+
+
+@pytest.mark.parametrize("turn", [100, 4000, 2**23])
+@pytest.mark.parametrize("rows", [slice(None), slice(5, 29)])
+def test_a_stack_read_in_bulk_is_the_stored_bytes(glm, packed_glm, tensors_of, monkeypatch, turn, rows):
+    monkeypatch.setattr(bulk, "BYTES_A_TURN", turn)
+    names = [f"model.layers.1.mlp.experts.{expert}.up_proj.weight" for expert in (3, 0, 1)]
+    plain, packed = (
+        Checkpoint.open(x).read_onto(torch.device("cpu"), names, rows) for x in (glm, packed_glm)
+    )
+    assert plain.equal(torch.stack([tensors_of(glm)[name][rows] for name in names]))
+    tensors = tensors_of(packed_glm)
+    for expert, name in enumerate(names):
+        assert packed.codes[expert].equal(tensors[name][rows])
+        assert packed.block_scales[expert].equal(tensors[f"{name}_scale"].view(torch.uint8)[rows])
+        assert packed.tensor_scale[expert] == tensors[f"{name}_scale_2"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("b.weight_scale", torch.nan),
+        ("b.weight_scale_2", -1),
+        ("b.weight_scale_2", torch.inf),
+        ("c.weight", torch.nan),
+    ],
+)
+def test_what_a_read_refuses_is_not_read_in_bulk(make_folder, name, value):
+    tensors = ones_in_nvfp4("a", 4) | ones_in_nvfp4("b", 4) | {"c.weight": torch.ones(4, 4)}
+    tensors[name] = torch.full(tensors[name].shape, float(value)).to(tensors[name].dtype)
+    checkpoint, names = Checkpoint.open(make_folder(tensors)), ["a.weight", "b.weight"]
+    found = [checkpoint.read_onto(torch.device("cpu"), each) for each in (names, ["c.weight"])]
+    assert [each is None for each in found] == [name[0] == "b", name[0] == "c"]
+
+
+def test_a_checkpoint_is_opened_once_until_its_files_change(glm_copy, monkeypatch):
+    monkeypatch.setattr(reader, "SECONDS_TO_SETTLE", -1)
+    assert Checkpoint.open(glm_copy) is Checkpoint.open(glm_copy)
+    next(glm_copy.glob("*.safetensors")).write_bytes(b"")
+    with pytest.raises(Refusal, match="cut off"):
+        Checkpoint.open(glm_copy)
 
 
 @pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's count of bytes read")

@@ -1,27 +1,31 @@
 """A model's weights under one set of names, whatever the layout, read a slice at a time."""
 
 import math
+import time
 from collections.abc import KeysView, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from nibble.checkpoint.bulk import read_all
 from nibble.checkpoint.conventions import conventions_of
 from nibble.checkpoint.folder import CONFIG, locate, read_headers, read_json, text_config_of
 from nibble.checkpoint.layouts import Declaration, read_declaration
 from nibble.checkpoint.mxfp4 import Mxfp4Reader
 from nibble.checkpoint.shards import ShardedTable
 from nibble.checkpoint.spelling import Spelling
-from nibble.checkpoint.tensor_file import ALL, bounds, require_finite
+from nibble.checkpoint.tensor_file import ALL, Stored, bounds, require_finite
 from nibble.checkpoint.weights import Weight, fp8_block_of, gather
 from nibble.errors import Refusal
 from nibble.nvfp4 import BLOCK, Packed
 
 _E4M3_NAN = 0x7F  # With the sign bit, every byte from here on is NaN or negative.
+SECONDS_TO_SETTLE = 2
+"""A file that is newer could change again, and keep its time."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,12 +39,17 @@ class Checkpoint:
 
     @staticmethod
     def open(model: str | Path) -> "Checkpoint":
-        """Checks the config, the index and the headers of a folder or Hub model. It reads no tensor."""
+        """Checks the config, the index and the headers of a folder or Hub model. It reads no tensor.
+
+        That takes seconds, and a run asks thrice. So the last one is kept until its files change.
+        """
         folder = locate(model)
-        config = read_json(folder / CONFIG)
-        declaration = read_declaration(folder, config)
-        weights = gather(read_headers(folder), config, declaration.fp8_block)
-        return Checkpoint(folder, config, declaration, weights)
+        return _opened(folder, _version(folder))
+
+    @staticmethod
+    def forget() -> None:
+        """The one that is kept."""
+        _opened.cache_clear()
 
     def __contains__(self, name: str) -> bool:
         return name in self.weights
@@ -90,6 +99,40 @@ class Checkpoint:
             values = weight.values.read(rows, columns)
         return require_finite(values, weight.values.name, weight.values.file)
 
+    def read_onto(
+        self, device: torch.device, names: Sequence[str], rows: slice = ALL, columns: slice = ALL
+    ) -> Tensor | Packed | None:
+        """What `read` gives for each, stacked, and several times as fast.
+
+        None for what is converted or cut within its rows, and for values that `read` would refuse.
+        """
+        weights = [self._weight(name) for name in names]
+        first, forms = weights[0], {(w.layout, *map(_form, _read_of(w))) for w in weights}
+        is_as_stored = not first.is_mxfp4 and bool(first.layout or not first.block_scales)
+        is_strided = any(stored.strides for stored in _read_of(first))
+        if len(forms) > 1 or not is_as_stored or is_strided or len(first.shape) != 2:
+            return None
+        top, bottom = bounds(rows, first.shape[0], first.values.name)
+        left, right = bounds(columns, first.shape[1], first.values.name)
+        if top == bottom or not 0 < right - left == first.shape[1]:
+            return None
+
+        def stacked(parts: Sequence[Stored]) -> Tensor:
+            if (shape := (bottom - top, parts[0].shape[1])) != parts[0].shape:
+                skipped = top * shape[1] * parts[0].dtype.itemsize
+                parts = [replace(part, offset=part.offset + skipped, shape=shape) for part in parts]
+            return read_all(parts, device)
+
+        stored = list(zip(*map(_read_of, weights), strict=True))
+        values = stacked(stored[0])
+        if not first.layout:
+            return values if all(map(math.isfinite, values.aminmax())) else None
+        block_scales = stacked(stored[1]).view(torch.uint8)
+        tensor_scale = read_all(stored[2], torch.device("cpu")).float().view(-1)
+        tensor_scale = tensor_scale.reciprocal() if first.layout.divides else tensor_scale
+        is_sound = block_scales.max() < _E4M3_NAN and ((tensor_scale >= 0) & tensor_scale.isfinite()).all()
+        return Packed(values, block_scales, tensor_scale.to(device)) if is_sound else None
+
     def read_exactly(self, name: str, rows: slice = ALL) -> Tensor | Packed:
         """As `read`, but MXFP4 comes in fp32, and so also where its scales span more than NVFP4's can."""
         return self._mxfp4.exact(name, rows) if self._weight(name).is_mxfp4 else self.read(name, rows)
@@ -115,6 +158,32 @@ class Checkpoint:
         if name not in self.weights:
             raise Refusal(f"{self.folder} has no tensor {name}")
         return self.weights[name]
+
+
+def _version(folder: Path) -> object:
+    try:
+        files = {file: file.stat() for file in (*folder.glob("*.json"), *folder.rglob("*.safetensors"))}
+    except OSError:
+        return object()
+    if any(time.time() - each.st_ctime < SECONDS_TO_SETTLE for each in files.values()):
+        return object()
+    return frozenset((file, x.st_dev, x.st_ino, x.st_size, x.st_ctime_ns) for file, x in files.items())
+
+
+@lru_cache(1)
+def _opened(folder: Path, version: object) -> Checkpoint:
+    config = read_json(folder / CONFIG)
+    declaration = read_declaration(folder, config)
+    weights = gather(read_headers(folder), config, declaration.fp8_block)
+    return Checkpoint(folder, config, declaration, weights)
+
+
+def _read_of(weight: Weight) -> list[Stored]:
+    return [stored for stored in (weight.values, weight.block_scales, weight.tensor_scale) if stored]
+
+
+def _form(stored: Stored) -> object:
+    return stored.dtype, stored.shape, stored.strides
 
 
 def _require_whole_blocks(weight: Weight, columns: slice) -> None:

@@ -21,6 +21,7 @@ def load_model(
 ) -> LanguageModel:
     """With neither `adapter` nor `lora`, the bare base."""
     checkpoint = Checkpoint.open(model)
+    Checkpoint.forget()
     architecture = read_architecture(checkpoint.config)
     stored = load_adapter(adapter).without_zeros() if adapter else None
     if stored:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nibble.checkpoint import Checkpoint
 from nibble.checkpoint.names import EMBED_TOKENS, LM_HEAD, layer_of
 from nibble.errors import Refusal
 from nibble.model.architecture import EMBEDDING, Architecture, expert_name
@@ -124,13 +125,21 @@ class Loader:
         weight = self.architecture.weights[name]
         pieces, device = self.ranks.shard(weight).pieces, self.ranks.device
         if not weight.experts:
+            if len(pieces) == 1 and (one := self._in_bulk([name], pieces[0][:2])) is not None:
+                return _alone(one)
             return _joined([self.source.read(name, *piece[:2]) for piece in pieces]).to(device)
         [index] = pieces
-        numbers = range(index[0].start, index[0].stop)
-        parts: list[Any] = [self.source.read(expert_name(name, e), *index[1:]).to(device) for e in numbers]
+        names = [expert_name(name, expert) for expert in range(index[0].start, index[0].stop)]
+        if (stack := self._in_bulk(names, index[1:])) is not None:
+            return stack
+        parts: list[Any] = [self.source.read(each, *index[1:]).to(device) for each in names]
         if len({type(part) for part in parts}) > 1:
             raise Refusal(f"only some experts of {name} are quantized; a layer needs all or none")
         return Packed.stack(parts) if isinstance(parts[0], Packed) else torch.stack(parts)
+
+    def _in_bulk(self, names: list[str], index: tuple[slice, ...]) -> Tensor | Packed | None:
+        source = self.source
+        return source.read_onto(self.ranks.device, names, *index) if isinstance(source, Checkpoint) else None
 
     def _hold(self, name: str, value: Tensor) -> nn.Parameter:
         parameter = nn.Parameter(value.to(self.ranks.device), requires_grad=False)
@@ -179,6 +188,13 @@ class Loader:
         if not factor.experts:
             return draw(0).clone()
         return torch.stack([draw(expert) for expert in range(index[0].start, index[0].stop)])
+
+
+def _alone(stack: Tensor | Packed) -> Tensor | Packed:
+    """The one matrix of a stack."""
+    if isinstance(stack, Tensor):
+        return stack[0].detach()
+    return Packed(stack.codes[0], stack.block_scales[0], stack.tensor_scale[0])
 
 
 def _joined(parts: list[Any]) -> Tensor | Packed:
