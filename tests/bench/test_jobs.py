@@ -15,11 +15,14 @@ from nibble.model.settings import ModelSettings
 @pytest.mark.slow
 def test_jobs_run_through_the_command_line_and_are_added_to_the_record(nibble, glm, tmp_path):
     common = ("bench", "jobs", f"--shape={glm}", "--shrink=64", f"--out={tmp_path}/jobs.json")
-    nibble(*common, "--job=sft-defaults")
+    nibble(*common, "--job=sft-defaults", "--cold")
     assert "rl-agent" in nibble(*common, "--job=rl-agent")
     sft, agent = json.loads((tmp_path / "jobs.json").read_text())["jobs"]
     assert sft["command"] == "nibble sft --data=chats.jsonl --steps=8 --model=model --out=out"
     assert (sft["status"], sft["sampling_seconds"], len(sft["each_step"]["seconds"])) == (0, None, 8)
+    assert sft["start_seconds"] == pytest.approx(sft["seconds_to_first_step"] - sft["step_seconds"], abs=0.06)
+    assert sft["kernel_cache"] == "empty" and sft["second_start_seconds"] > 0
+    assert (agent["kernel_cache"], agent["second_start_seconds"]) == ("as found", None)
     assert agent["status"] == 0 < agent["sampling_seconds"] < agent["step_seconds"] < agent["seconds"]
 
 

@@ -94,6 +94,10 @@ def jobs(
     ] = None,
     layers: Annotated[int | None, typer.Option(min=1, help="Keep only the first layers.")] = None,
     shrink: Annotated[int, typer.Option(min=1, help="Divide the jobs' lengths by this, as for a CPU.")] = 1,
+    cold: Annotated[
+        bool,
+        typer.Option("--cold", help="Run each job with no kernel compiled, and then time a second start."),
+    ] = False,
     out: Annotated[
         Path | None,
         typer.Option(dir_okay=False, help="Write the results to this JSON file, or add them to it."),
@@ -103,7 +107,7 @@ def jobs(
     from nibble.bench.jobs import added_to, choose, measure, table
 
     earlier = json.loads(out.read_bytes()) if out and holds_record(out, ("card", "jobs")) else {}
-    for record in measure(choose(job or (), shape or (), held_to or ()), layers, shrink):
+    for record in measure(choose(job or (), shape or (), held_to or ()), layers, shrink, cold):
         if out:
             write_record(out, added_to(earlier, record))
     print(table(record))

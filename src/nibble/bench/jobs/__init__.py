@@ -12,7 +12,7 @@ import torch
 
 from nibble.bench.jobs import host
 from nibble.bench.jobs.catalog import BEYOND_THE_GPU, CASES, JOBS, SHAPES, USUAL_SHAPE, Case, Files
-from nibble.bench.jobs.process import Process, started, watch
+from nibble.bench.jobs.process import Process, seconds_to_first_step, start_seconds, started, watch
 from nibble.bench.steps.random_model import write_config, write_model
 from nibble.bench.steps.rl import write_words
 from nibble.bench.steps.workload import ONE_GPU, Shape, open_shape
@@ -31,6 +31,7 @@ from nibble.train.settings import SftSettings
 MADE_UP = "nibble.bench.jobs.made_up"
 COLUMNS = {
     **{"job": "job", "shape": "shape", "held_to_gb": "held to GB", "status": "status"},
+    **{"start_seconds": "start s", "second_start_seconds": "again s"},
     **{"seconds_to_first_step": "first step s", "step_seconds": "step s", "tokens_per_second": "tokens/s"},
     **{"peak_gb": "peak GB", "folder_gb": "folder GB", "save_wait_seconds": "save waits s"},
     **{"seconds_after_last_step": "ends in s"},
@@ -55,8 +56,14 @@ def choose(jobs: Sequence[str], shapes: Sequence[str], held_to: Sequence[float])
     return cases
 
 
-def measure(cases: Sequence[Case], layers: int | None, shrink: int) -> Iterator[dict[str, Any]]:
-    """The record, each time that it has grown."""
+def measure(
+    cases: Sequence[Case], layers: int | None, shrink: int, cold: bool = False
+) -> Iterator[dict[str, Any]]:
+    """The record, each time that it has grown.
+
+    If `cold`, each job begins with no kernel compiled, and is then started a second time. Not so those on
+    made-up weights, whose start is not timed.
+    """
     if any(case.held_to_gb for case in cases) and not torch.cuda.is_available():
         raise Refusal("holding a job to a size needs a GPU; without one, name --job and --shape")
     kinds = {case: (case.shape, case.job in BEYOND_THE_GPU) for case in cases}
@@ -73,7 +80,7 @@ def measure(cases: Sequence[Case], layers: int | None, shrink: int) -> Iterator[
         for (name, is_made_up), shape in shapes.items():
             with _written(shape, is_made_up, shrink) as files:
                 for case in (case for case in kinds if kinds[case] == (name, is_made_up)):
-                    figures, origin = _figures(case, files, layers, waiting.get(case)), provenance()
+                    figures, origin = _figures(case, files, layers, waiting.get(case), cold), provenance()
                     sizes = {"shape": shape.name, "layers": shape.setup.architecture.layers, "shrink": shrink}
                     made_by = {"commit": origin["commit"], "measured_by": origin["command"]}
                     rows.append(case._asdict() | sizes | figures | made_by)
@@ -90,14 +97,18 @@ def _written(shape: Shape, is_made_up: bool, shrink: int) -> Iterator[Files]:
         yield files
 
 
-def _figures(case: Case, files: Files, layers: int | None, made_up: Process | None) -> dict[str, Any]:
+def _figures(
+    case: Case, files: Files, layers: int | None, made_up: Process | None, cold: bool
+) -> dict[str, Any]:
     rate = round(host.rate_to_gpu() / GB, 1) if torch.cuda.is_available() else None
     arguments, folder = [*JOBS[case.job](files), "--model=model", "--out=out"], files.folder
     if layers and made_up:  # A few layers would fit.
         arguments.append(f"--set=model.offloaded_layers={layers}")
     with _held_to(case.held_to_gb), activity(case.job):
-        figures = _run_made_up(made_up, case, arguments, folder) if made_up else _run(arguments, folder)
+        figures = _run_made_up(made_up, case, arguments, folder) if made_up else _run(arguments, folder, cold)
     notice(f"{case.job} ended with status {figures['status']} after {figures['seconds']} s.")
+    figures.setdefault("kernel_cache", "as found")
+    figures.setdefault("second_start_seconds", None)
     return figures | {"host_to_gpu_gb_per_second": rate}
 
 
@@ -143,9 +154,15 @@ def _held_to(size_gb: float | None) -> Iterator[None]:
     del ballast
 
 
-def _run(arguments: list[str], folder: Path) -> dict[str, Any]:
-    with started("nibble", arguments, folder) as process:
-        return watch(process, arguments, folder / "out")
+def _run(arguments: list[str], folder: Path, cold: bool) -> dict[str, Any]:
+    kernels = Path(tempfile.mkdtemp(prefix="kernels-", dir=folder)) if cold else None
+    with started("nibble", arguments, folder, kernels) as process:
+        figures = watch(process, arguments, folder / "out")
+    if not cold:
+        return figures
+    with started("nibble", arguments, folder, kernels) as process:
+        again = start_seconds(seconds_to_first_step(process, folder / "out"), figures["step_seconds"])
+    return figures | {"kernel_cache": "empty", "second_start_seconds": again}
 
 
 def _run_made_up(process: Process, case: Case, arguments: list[str], folder: Path) -> dict[str, Any]:
@@ -155,7 +172,7 @@ def _run_made_up(process: Process, case: Case, arguments: list[str], folder: Pat
     with suppress(BrokenPipeError):  # Then it has failed already, and `watch` says how.
         process.job.stdin.write(json.dumps([str(folder), shares, arguments]).encode() + b"\n")
     return watch(process, arguments, folder / "out") | {
-        **dict.fromkeys(("seconds_to_first_step", "folder_gb", "seconds_after_last_step")),
+        **dict.fromkeys(("seconds_to_first_step", "start_seconds", "folder_gb", "seconds_after_last_step")),
         "weights": "made up in memory, and the run saves nothing",
         "layers_share_host_memory": shares,
         "planned_host_gb": round(planned / GB, 1),

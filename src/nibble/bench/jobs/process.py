@@ -1,6 +1,7 @@
 """A job's process, and the figures that its log and its output give."""
 
 import json
+import os
 import re
 import shlex
 import shutil
@@ -21,6 +22,7 @@ from nibble.system.progress import notice
 
 SECONDS_BETWEEN_LOOKS = 0.1
 MEMORY_NOTICES = ("To fit", "Memory ran", "The experts of")
+KERNEL_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
 class Process(NamedTuple):
@@ -29,14 +31,38 @@ class Process(NamedTuple):
 
 
 @contextmanager
-def started(module: str, arguments: Sequence[str] = (), folder: Path | None = None) -> Iterator[Process]:
+def started(
+    module: str, arguments: Sequence[str] = (), folder: Path | None = None, kernels: Path | None = None
+) -> Iterator[Process]:
+    """It keeps its compiled kernels in the folder `kernels`, or else where a user's job would."""
+    caches = {name: str(kernels / name.lower()) for name in KERNEL_CACHES} if kernels else {}
     with (
         tempfile.TemporaryDirectory(prefix="nibble-bench-") as place,
         (said := Path(place, "said")).open("w") as file,
     ):
         command = [sys.executable, "-m", module, *arguments]
-        with subprocess.Popen(command, 0, cwd=folder, stdin=subprocess.PIPE, stdout=file, stderr=file) as job:
+        streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": file, "stderr": file}
+        with subprocess.Popen(command, 0, cwd=folder, env=os.environ | caches, **streams) as job:
             yield Process(job, said)
+
+
+def seconds_to_first_step(process: Process, out: Path) -> float | None:
+    """Then it ends the job, and removes the run's folder."""
+    began, log = time.monotonic(), out / "metrics.jsonl"
+    while not (is_logged := log.exists() and "\n" in log.read_text()) and process.job.poll() is None:
+        time.sleep(SECONDS_BETWEEN_LOOKS)
+    seconds = time.monotonic() - began
+    process.job.kill()
+    process.job.wait()
+    if not is_logged:
+        notice(process.said.read_text()[-4000:])
+    shutil.rmtree(out, ignore_errors=True)
+    return round(seconds, 1) if is_logged else None
+
+
+def start_seconds(to_first_step: float | None, step: float | None) -> float | None:
+    """All that comes before the first step, and all that makes it longer than a later one."""
+    return None if to_first_step is None or step is None else round(to_first_step - step, 1)
 
 
 def watch(process: Process, arguments: Sequence[str], out: Path) -> dict[str, Any]:
@@ -71,10 +97,12 @@ def watch(process: Process, arguments: Sequence[str], out: Path) -> dict[str, An
     def usual(name: str) -> float | None:
         return round(median(step[name] for step in later), 2) if later and name in later[0] else None
 
+    first = round(logged_at[0], 1) if logged_at else None
     return {
         "command": shlex.join(["nibble", *arguments]),
         "status": job.returncode,
-        "seconds_to_first_step": round(logged_at[0], 1) if logged_at else None,
+        "seconds_to_first_step": first,
+        "start_seconds": start_seconds(first, usual("seconds")),
         "step_seconds": usual("seconds"),
         **{name: usual(name) for name in ("sampling_seconds", "update_seconds", "bound_seconds")},
         "tokens_per_second": usual("tokens_per_second"),
