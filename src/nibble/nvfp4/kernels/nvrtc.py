@@ -1,19 +1,31 @@
 """Compiles and launches CUDA C++ with the compiler and the bindings that torch installs."""
 
 import ctypes
+import hashlib
 from collections.abc import Mapping
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import torch
 from cuda.bindings import driver, nvrtc
+from triton.runtime.cache import get_cache_manager
 
 OWN_INSTRUCTIONS = {(9, 0): "90a"}  # The target that allows those of Hopper, which later GPUs lack.
 
 
 def compile_source(file: str, macros: Mapping[str, object], capability: tuple[int, int]) -> bytes:
-    """Machine code, from a file of this package."""
+    """Machine code, from a file of this package. It is kept in Triton's cache."""
     source = resources.files(__package__).joinpath(file).read_bytes()
+    inputs = source, macros, capability, OWN_INSTRUCTIONS, _checked(nvrtc.nvrtcVersion())
+    cache = get_cache_manager(hashlib.sha256(repr(inputs).encode()).hexdigest())
+    if kept := cache.get_file(name := f"{file}bin"):
+        return Path(kept).read_bytes()
+    cache.put(code := _compile(source, file, macros, capability), name)
+    return code
+
+
+def _compile(source: bytes, file: str, macros: Mapping[str, object], capability: tuple[int, int]) -> bytes:
     [program] = _checked(nvrtc.nvrtcCreateProgram(source, file.encode(), 0, [], []))
     try:
         target = OWN_INSTRUCTIONS.get(capability, "{}{}".format(*capability))
