@@ -6,6 +6,7 @@ from nibble.data.template import Template
 from nibble.model.families import read_architecture
 from nibble.model.load import load_model
 from nibble.train.budget import Plan
+from nibble.train.compiling import compile_ahead
 from nibble.train.optimizer import Optimizer
 from nibble.train.run.job import Job
 from nibble.train.settings import TrainSettings
@@ -26,4 +27,5 @@ def open_trainer(
         plan.require_room(settings, longest)
     held = plan.placing(settings.model) if plan else settings.model
     model = load_model(job.model, job.adapter, held, settings.lora, settings.seed)
+    compile_ahead(model, settings, template, longest, samples=job.sampler is None)
     return Trainer(Optimizer(model, settings), plan, template)

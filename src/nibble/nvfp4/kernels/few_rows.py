@@ -3,7 +3,7 @@
 import ctypes
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from nibble.nvfp4.factors import Factors
 from nibble.nvfp4.format import Packed
 from nibble.nvfp4.gpus import capability
+from nibble.nvfp4.kernels.ahead import is_rehearsing
 from nibble.nvfp4.kernels.codec import scale_stride
 from nibble.nvfp4.kernels.schedule import multiprocessors
 from nibble.nvfp4.kernels.shrink import shrink
@@ -129,7 +130,8 @@ def multiply(
     adapted = [lora for lora in loras if lora]
     # An A that all experts share meets each row of x once, and not once for each of its experts.
     shrunk_as_x = bool(adapted) and math.prod(adapted[0].a.shape[:-2]) == 1
-    kernel = _kernel(
+    kernel = partial(
+        _kernel,
         x.device,
         tiling,
         IN=in_features,
@@ -161,7 +163,8 @@ def multiply(
     tiles = min(rows, (rows + experts * (tiling.tokens - 1)) // tiling.tokens)
     columns = tiling.warps * (16 if gated else 32)
     early = bool(adapted) and capability(x.device) >= (9, 0)
-    kernel.launch((triton.cdiv(out_features, columns), tiles, tiling.splits), problem, early)
+    if not is_rehearsing():
+        kernel().launch((triton.cdiv(out_features, columns), tiles, tiling.splits), problem, early)
     return y
 
 

@@ -13,6 +13,7 @@ import triton
 from torch import Tensor
 
 from nibble.nvfp4.format import Packed, dequantize_reference
+from nibble.nvfp4.kernels.ahead import is_rehearsing
 from nibble.nvfp4.kernels.tilings import Tiling
 from nibble.system.progress import notice
 
@@ -40,7 +41,7 @@ _passed: set[object] = set()
 def passes(form: Form, weights: Sequence[Packed]) -> bool:
     """After one failure, no form runs on that GPU."""
     device = weights[0].codes.device
-    if (key := (device, form, len(weights), weights[0].tensor_scale.shape)) in _passed:
+    if (key := (device, form, len(weights), weights[0].tensor_scale.shape)) in _passed or is_rehearsing():
         return True
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return False  # A graph cannot wait for the verdict. The engine's run before each capture has it.

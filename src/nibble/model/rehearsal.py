@@ -1,0 +1,54 @@
+"""Passes that launch every kernel that training will, for `ahead.py` to note. They change nothing."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+
+from nibble.model.language_model import LanguageModel
+from nibble.model.recompute import Savings
+from nibble.ops.score.truncation import Truncation
+from nibble.ops.tree import TokenTree
+
+FEWEST_TOKENS = 256
+SCORED_TOKENS = 16
+
+
+def lengths_within(most: int) -> list[int]:
+    """From the longest down, and close enough together to meet every tiling."""
+    powers = (FEWEST_TOKENS << n for n in range(most.bit_length()))
+    return sorted({most, *(x for power in powers for x in (power, 3 * power // 2) if x < most)}, reverse=True)
+
+
+def training_passes(
+    model: LanguageModel, most_tokens: int, entropy: bool, truncation: Truncation
+) -> list[Callable[[], None]]:
+    return [partial(_pass, model, tokens, entropy, truncation) for tokens in lengths_within(most_tokens)]
+
+
+@contextmanager
+def first_layers(model: LanguageModel) -> Iterator[None]:
+    """Within, it has only so many that each kind of part runs, and does so after the very first layer."""
+    blocks, firsts = model.blocks, dict[object, int]()
+    for layer, _, part in model.architecture.each_part():
+        firsts.setdefault(part, layer)
+    model.blocks = blocks[: max(firsts.values()) + 2]
+    try:
+        yield
+    finally:
+        model.blocks = blocks
+
+
+def _pass(model: LanguageModel, tokens: int, entropy: bool, truncation: Truncation) -> None:
+    """With every layer recomputed, it takes no more memory than a step."""
+    prompt = [0] * (tokens // 2)
+    tree = TokenTree([prompt + [token] * (tokens // 4) for token in (1, 2)])
+    factors = [held.parameter for held in model.trainable.values()]
+    with first_layers(model), torch.enable_grad():
+        hidden_ND = model(model.context(tree), Savings(len(model.blocks)))[:SCORED_TOKENS].clone()
+        targets_N = torch.zeros(len(hidden_ND), dtype=torch.int64, device=hidden_ND.device)
+        with torch.no_grad():
+            model.score(hidden_ND.detach(), targets_N, 1.0, entropy, truncation)
+        scores = model.score(hidden_ND, targets_N, 1.0, entropy, truncation)
+        torch.autograd.grad(scores.logprobs.sum(), factors, allow_unused=True)
