@@ -20,7 +20,7 @@ from nibble.system.progress import notice
 FORMER_DEFAULTS = {
     **{"lora.rank": 64, "lora.experts": "each", "steps": 100, "groups": 1},
     **{"max_length": 4096, "max_step_kl": None, "keep_copies_together": False},
-    **{"replace_untrained_stop": False},
+    **{"replace_untrained_stop": False, "engine.replay": False},
 }
 """What a record means by not having one of these."""
 

@@ -93,6 +93,7 @@ def test_a_run_of_former_defaults_keeps_them_with_no_setting_given():
     settings, former = record["settings"], {"groups": 1, "max_length": 4096, "max_step_kl": None}
     assert (settings | former, settings["lora"]["experts"], record["changes"]) == (settings, "each", [])
     assert (settings["keep_copies_together"], settings["max_tokens"]) == (False, 3)
+    assert settings["engine"]["replay"] is False
 
 
 def test_a_run_of_this_release_notices_any_other_data():

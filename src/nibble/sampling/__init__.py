@@ -45,7 +45,7 @@ class Rollout:
     """Under the distribution that was sampled, so after the temperature and the cuts. Ids that pad the head
     keep their share, as they do in the trainer."""
     routes: np.ndarray | None = None
-    """The experts that a sampler of its own chose: [prompt + tokens - 1, layers, topk]."""
+    """The experts that the sampler chose: [prompt + tokens - 1, layers, topk]."""
     version: int = 0
     """Of the adapter that sampled it."""
     before_truncation: bool = False

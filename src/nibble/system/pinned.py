@@ -25,6 +25,12 @@ def pinned_copy(tensor: Tensor) -> Tensor:
     return pinned_zeros(tensor.shape, tensor.dtype, tensor.device).copy_(tensor)
 
 
+def sent(values: np.ndarray, device: torch.device) -> Tensor:
+    """A copy from pageable memory would make the host wait for all the work that the GPU has queued."""
+    source = torch.from_numpy(values)
+    return source.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else source.to(device)
+
+
 def parked(tensor: Tensor) -> Tensor:
     """A copy that is short-lived, in memory that stays pinned for the next. The host does not wait for it.
 

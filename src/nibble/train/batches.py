@@ -18,6 +18,7 @@ from nibble.model.recompute import Savings
 from nibble.ops.score.reference import Scores
 from nibble.ops.score.truncation import WHOLE, Truncation
 from nibble.ops.tree import TokenTree
+from nibble.system.pinned import sent
 
 Unit = Sequence[Example]
 """Examples that stay in one micro-batch, as a loss may need of a pair."""
@@ -54,8 +55,13 @@ class MicroBatch:
             torch.from_numpy(array).to(model.ranks.device)
             for array in (*np.divmod(distinct, model.architecture.vocabulary), inverse)
         )
-        self.routes = _routes(tree, examples, model.ranks.device)
+        self._routes_TLK = _routes(tree, examples)
         self._known: tuple[list[object], Tensor] | None = None
+
+    @property
+    def routes(self) -> Tensor | None:
+        """Sent for each pass, since those of a whole step would take memory that the plan does not count."""
+        return None if self._routes_TLK is None else sent(self._routes_TLK, self.model.ranks.device).int()
 
     def score(self, temperature: float = 1.0, entropy: bool = True, truncation: Truncation = WHOLE) -> Scores:
         """The log-probability of each trained token, and the entropy where it was sampled."""
@@ -174,15 +180,15 @@ def _tree(examples: Sequence[Example]) -> TokenTree:
     return TokenTree([[*example.prompt, *example.completion[:-1]] for example in examples] or [[0]])
 
 
-def _routes(tree: TokenTree, examples: Sequence[Example], device: torch.device) -> Tensor | None:
+def _routes(tree: TokenTree, examples: Sequence[Example]) -> np.ndarray | None:
     """Where a sampler routed one shared token in two ways, the later example decides."""
     routes = [example.routes for example in examples if example.routes is not None]
-    if not routes:
+    if not routes or len(routes) < len(examples):  # A stored run may go on from samples that have none.
         return None
-    routes_TLK = np.empty((len(tree), *routes[0].shape[1:]), np.int32)
+    routes_TLK = np.empty((len(tree), *routes[0].shape[1:]), routes[0].dtype)
     for path, route in zip(tree.paths, routes, strict=True):
         routes_TLK[path] = route
-    return torch.from_numpy(routes_TLK).to(device)
+    return routes_TLK
 
 
 def cuts_of(

@@ -12,7 +12,7 @@ from nibble.errors import Refusal
 from nibble.model.load import load_model
 from nibble.model.settings import ModelSettings
 from nibble.sampling import Sampling
-from nibble.sampling.engine import sizes
+from nibble.sampling.engine import core, sizes
 from nibble.sampling.engine.core import Engine
 from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.sampling.engine.scheduler import Request
@@ -68,6 +68,30 @@ def test_sharing_and_preemption_leave_the_logprobs_of_transformers_and_each_seed
         logprobs = (logits[len(request.tokens) - 1 :] / request.sampling.temperature).log_softmax(-1)
         theirs = logprobs[range(len(logprobs)), rollout.tokens]
         torch.testing.assert_close(torch.tensor(rollout.logprobs), theirs, atol=5e-5, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next"])
+def test_the_kept_routes_are_transformers_through_sharing_and_preemption(tiny, monkeypatch, family):
+    monkeypatch.setattr(core, "can_replay", lambda _: True)  # In fp32, so that no tie falls otherwise.
+    monkeypatch.setattr(sizes, "ROWS_TO_READ_PROMPTS", 11)
+    model, stem = load_model(tiny(family), settings=ModelSettings(device="cpu")), random_tokens(24).tolist()
+    requests = [
+        Request(stem[:length], Sampling(30 + n, STOPS if n % 3 == 2 else frozenset()), n)
+        for n, length in enumerate([9, 9, 1, 17, 17, 24, 24])
+    ]
+    engine = Engine(model, EngineSettings(seats=4))
+    engine.looks_ahead = True
+    engine.keep_routes()
+    with engine.open(64, pages=5):
+        found = finish(engine, requests)
+        assert engine.scheduler.preemptions
+    reference = AutoModelForCausalLM.from_pretrained(tiny(family), dtype=torch.float32)
+    for request, rollout in zip(requests, found, strict=True):
+        ids = torch.tensor([[*request.tokens, *rollout.tokens[:-1]]])
+        logits = torch.stack(reference(ids, output_router_logits=True).router_logits, 1)
+        theirs = logits.topk(model.architecture.experts.topk).indices.sort().values
+        ours = torch.from_numpy(rollout.routes[:, sorted(model.architecture.experts.layers)]).sort().values
+        assert ours.tolist() == theirs.tolist()
 
 
 @pytest.mark.parametrize("scratch_gb", [0, 1])

@@ -5,11 +5,13 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from tiny_families import FAMILIES, SIZES, VARIANTS
 from tiny_models import logits_of, random_tokens
 
+from nibble.data.template import Example
 from nibble.model.families import read_architecture
 from nibble.model.language_model import LanguageModel
 from nibble.model.loading.random_weights import RandomWeights
@@ -21,6 +23,7 @@ from nibble.sampling import Sampling
 from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.sampling.engine.settings import EngineSettings
 from nibble.sampling.sglang.server import free_port
+from nibble.train.batches import micro_batches
 
 pytestmark = pytest.mark.gpu
 
@@ -285,3 +288,29 @@ def test_graphs_sample_under_truncation_as_the_trainer_scores():
         scores = oracle.score(hidden, torch.tensor(rollout.tokens), 0.1, False, Truncation(9, 0.7))
     assert sampler.engine.runner.graphs.captured and scores.log_kept.max() < -0.01
     assert list(rollout.logprobs) == pytest.approx(scores.logprobs.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize(("name", "changes"), [("qwen3_moe", WIDE), ("qwen3_5_moe_text", WIDE_SHARED)])
+def test_under_graphs_the_kept_routes_are_the_models_and_the_trainer_takes_them(name, changes):
+    model, prompts = (
+        build(name, "cuda", "bf16", changes, "experts"),
+        [random_tokens(n).tolist() for n in (3, 700)],
+    )
+    (sampler := EmbeddedSampler(model)).engine.keep_routes()
+    groups = sampler.sample(prompts, 6, Sampling(40, frozenset()), 0)
+    assert sampler.engine.runner.graphs.captured
+    pairs = [(prompt, rollout) for prompt, group in zip(prompts, groups, strict=True) for rollout in group]
+    sampled = torch.tensor([p for _, rollout in pairs for p in rollout.logprobs])
+
+    def gap(routes):
+        examples = [Example(prompt, rollout.tokens, routes(rollout)) for prompt, rollout in pairs]
+        scores = [batch.score().logprobs for batch in micro_batches(model, examples, 4096)]
+        sum(map(torch.sum, scores)).backward()
+        return (torch.cat(scores).cpu() - sampled).abs().mean()
+
+    assert gap(lambda rollout: rollout.routes) < 1.2 * gap(lambda _: None)
+    (prompt, rollout), layer = pairs[-1], max(model.architecture.experts.layers)
+    (context := model.context(TokenTree([prompt + rollout.tokens[:-1]]))).chosen = {}
+    model(context)
+    own = context.chosen[layer][: len(rollout.routes)].sort().values.cpu().numpy()
+    assert (own == np.sort(rollout.routes[:, layer])).all(1).mean() > 0.9

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from nibble.errors import Refusal
+from nibble.model.contexts.tree import TreeContext
 from nibble.tasks import Prompt, Score, Task
 from nibble.train.rl import objective
 from nibble.train.rl.loop import train_rl
@@ -69,6 +70,20 @@ def test_the_importance_weights_are_the_present_policy_over_the_one_that_drew(tr
         expected = torch.tensor([earlier[tokens[step][place]] for place in shared])
         torch.testing.assert_close(sampled, expected, atol=1e-4, rtol=0)
         assert len(shared) > 10 and (present - sampled).abs().mean() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("dtype", "engine", "replays"),
+    [("bf16", {}, True), ("bf16", {"replay": False}, False), ("fp32", {}, False)],
+)
+def test_in_bf16_every_pass_takes_the_samplers_experts(train, monkeypatch, dtype, engine, replays):
+    """Those of the reference and of the bound too, and those of a round that was sampled ahead."""
+    given, routes = [], TreeContext.routes
+    monkeypatch.setattr(TreeContext, "routes", lambda *each: given.append(routes(*each)) or given[-1])
+    log = train(
+        "out", Recorded(), steps=2, kl_coefficient=0.1, engine=engine, model={"device": "cpu", "dtype": dtype}
+    )
+    assert {each is not None for each in given} == {replays} and log[0]["logprob_gap"] < 0.05
 
 
 def test_a_failed_reward_loses_no_draw(train):

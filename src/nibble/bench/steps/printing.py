@@ -31,7 +31,8 @@ def table(record: dict[str, Any]) -> str:
     found += [
         f"{row['shape']}, log-probabilities of adapter {row['version']}: "
         f"{row['sampler']:.4f} from the trainer's, which moves {row['other_micro_batches']:.4f} "
-        f"with its micro-batches and {row['next_adapter']:.4f} with the next adapter"
+        f"with its micro-batches and {row['next_adapter']:.4f} with the next adapter; "
+        f"{row['sampler_without_replay']:.4f} if the trainer chooses its own experts"
         for row in record["agreement"]
     ]
     for row in record["training"]:

@@ -33,6 +33,7 @@ LOUDER, FLAT_TEMPERATURE = 2**7, 1e6
 def measure(model: LanguageModel, shape: Shape, rate: float) -> dict[str, list[dict[str, Any]]]:
     _update(model, shape, 0)
     timed = EmbeddedSampler(model)
+    timed.engine.keep_routes()  # As RL does.
     with independent_rows(model) as sampling:
         entries = [_token(timed, shape, rows, sampling, rate) for rows in shape.recipe.rows]
     if model.ranks.size > 1:  # With absent peers, trainer and sampler add up different parts.
@@ -102,9 +103,13 @@ def _agreement(sampler: EmbeddedSampler, model: LanguageModel, shape: Shape) -> 
 
     for version in range(2):
         groups = sampler.sample(prompts, GROUP, Sampling(LONG, frozenset()), version)
-        examples = [Example(p, r.tokens) for p, group in zip(prompts, groups, strict=True) for r in group]
+        pairs = [
+            (prompt, rollout) for prompt, group in zip(prompts, groups, strict=True) for rollout in group
+        ]
+        examples = [Example(prompt, rollout.tokens, rollout.routes) for prompt, rollout in pairs]
         sampled = torch.tensor([p for group in groups for rollout in group for p in rollout.logprobs])
         trained, apart = score(examples, 4096), score(examples, 2 * PROMPT_TOKENS)
+        rerouted = score([Example(prompt, rollout.tokens) for prompt, rollout in pairs], 4096)
         _update(model, shape, version + 1)
         sampler.publish(version + 1)
         others = {"sampler": sampled, "other_micro_batches": apart, "next_adapter": score(examples, 4096)}
@@ -112,6 +117,7 @@ def _agreement(sampler: EmbeddedSampler, model: LanguageModel, shape: Shape) -> 
             {
                 "version": version,
                 **{name: round(float((trained - other).abs().mean()), 5) for name, other in others.items()},
+                "sampler_without_replay": round(float((rerouted - sampled).abs().mean()), 5),
             }
         )
     return entries

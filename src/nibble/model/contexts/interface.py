@@ -28,6 +28,8 @@ Run = Callable[[Tensor, Tensor, Tensor], Tensor]
 class Context(ABC):
     live: Tensor | None = None
     """Of the rows that a router is given. False for those that only pad a decoding step."""
+    chosen: dict[int, Tensor] | None = None
+    """Unless it is None, each router leaves its choices here, by its layer."""
     is_recomputing = False
     tile = 0
     """Unless it is 0, the parts that can take so many tokens at a time do. See `contexts.tiles`."""

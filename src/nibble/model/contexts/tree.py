@@ -52,7 +52,7 @@ class TreeContext(Context):
         super().__init__(kernels.training, tokens_T, depths_T)
         self._ranks, self._kernels, self._routes_SLK = ranks, kernels, None
         if routes_TLK is not None:
-            padding = torch.arange(routes_TLK.shape[2]).to(routes_TLK)
+            padding = torch.arange(routes_TLK.shape[2], dtype=routes_TLK.dtype, device=routes_TLK.device)
             padding = padding.expand(self.share * ranks.tp - self.count, *routes_TLK.shape[1:])
             self._routes_SLK = torch.cat((routes_TLK, padding)).chunk(ranks.tp)[ranks.groups.tp.rank()]
         self._chosen: dict[int | None, list[Tensor]] = {}

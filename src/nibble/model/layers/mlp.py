@@ -164,7 +164,10 @@ class Router(nn.Module):
             if self.table_VK is None
             else self.table_VK[context.routed_tokens].int()
         )
-        return context.ops.route(x_SD, *self.weights, self.routing, given_SK, context.live)
+        chosen_SK, mixing_SK = context.ops.route(x_SD, *self.weights, self.routing, given_SK, context.live)
+        if context.chosen is not None:
+            context.chosen[self.layer] = chosen_SK
+        return chosen_SK, mixing_SK
 
 
 class _Mixture(nn.Module):

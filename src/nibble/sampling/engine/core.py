@@ -13,6 +13,7 @@ from nibble.nvfp4.gpus import capability
 from nibble.sampling import Rollout, check_prompt
 from nibble.sampling.engine import sizes
 from nibble.sampling.engine.pages import PAGE, Pages, pages_for, pages_to_finish
+from nibble.sampling.engine.routes import can_replay
 from nibble.sampling.engine.runner import Runner, Sampled
 from nibble.sampling.engine.scheduler import Batch, Progress, Request, Scheduler
 from nibble.sampling.engine.settings import EngineSettings
@@ -43,6 +44,7 @@ class Engine:
         """Whether a step starts before the last one's tokens are seen, so that the GPU never waits."""
         self.runner: Runner | None = None
         self.scheduler: Scheduler | None = None
+        self._keeps_routes = False
         self.watchers: list[Callable[[Batch], None]] = []
         """Each is shown a step before it runs."""
         self._unseen: tuple[Batch, Sampled] | None = None
@@ -54,6 +56,11 @@ class Engine:
             raise RuntimeError("the engine is open, and its pages would outlive the adapter that filled them")
         self.model.publish()
         self.version = version
+
+    def keep_routes(self) -> None:
+        """From now on a rollout has its `routes`, if the settings and the model call for them."""
+        if self.settings.replay and can_replay(self.model) and not self._keeps_routes:
+            self._keeps_routes, self.runner = True, None
 
     @contextmanager
     def open(self, longest: int, pages: int, sequences: int | None = None) -> Iterator[None]:
@@ -74,9 +81,16 @@ class Engine:
                 if self.runner is None or self.runner.longest < width or self.runner.most_rows < rows:
                     self.runner = None  # Its graphs' memory goes first.
                     self.runner = Runner(
-                        self.model, self.settings, width, window, self._rows_in_a_graph(width)
+                        self.model,
+                        self.settings,
+                        width,
+                        window,
+                        self._rows_in_a_graph(width),
+                        self._keeps_routes,
                     )
                 self.runner.cache.allocate(pages, states, twins)
+                if self.runner.routes:
+                    self.runner.routes.allocate(pages)
                 pool = WindowPages(pages, twins, window) if twins else Pages(pages)
                 # Without a graph the host takes long over a step, but not as long as experts take to cross.
                 quick = 0 if (experts := self.model.expert_cache) else self.runner.rows_in_a_graph
@@ -87,6 +101,8 @@ class Engine:
         finally:
             if self.runner:
                 self.runner.cache.free()
+            if self.runner and self.runner.routes:
+                self.runner.routes.allocate(0)
             self.scheduler, self._unseen, self._unfinished = None, None, 0
 
     def submit(self, request: Request) -> Progress:
@@ -150,7 +166,7 @@ class Engine:
         return self._collect(*started) if started else []
 
     def _collect(self, batch: Batch, wait: Sampled) -> Finished:
-        assert self.scheduler
+        assert self.runner and self.scheduler
         finished = []
         for (progress, *_), token, logprob in zip(batch.decodes, *wait(), strict=True):
             if progress.done:  # It stopped while this step was on its way.
@@ -164,6 +180,8 @@ class Engine:
                 or request.sampling.has_stopped(tokens)
                 or (request.is_over and request.is_over(tokens))
             ):
+                if routes := self.runner.routes:
+                    progress.rollout.routes = routes.of(progress.holding.slots[: len(progress.tokens) - 1])
                 self.scheduler.finish(progress)
                 finished.append((request, progress.rollout))
         self._unfinished -= len(finished)

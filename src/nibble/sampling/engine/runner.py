@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nibble.model.contexts.kernel_step import KernelStep, Tiled
-from nibble.model.contexts.pages import EagerStep
+from nibble.model.contexts.pages import EagerStep, Step
 from nibble.model.language_model import LanguageModel
 from nibble.nvfp4.gpus import runs_triton
 from nibble.ops.score.truncation import Truncation
@@ -18,6 +18,7 @@ from nibble.sampling.engine.cache import Cache
 from nibble.sampling.engine.graphs import Graphs
 from nibble.sampling.engine.lookups import look_up
 from nibble.sampling.engine.prefixes import Group, Prefixes
+from nibble.sampling.engine.routes import Routes
 from nibble.sampling.engine.scheduler import Batch
 from nibble.sampling.engine.settings import EngineSettings
 from nibble.sampling.engine.sizes import FEWEST_ROWS, padded_rows, rows_a_step
@@ -55,6 +56,7 @@ class Runner:
         longest: int,
         window: Window,
         rows_in_a_graph: int,
+        keeps_routes: bool = False,
     ) -> None:
         self.model, self.batch_slots, self.longest = model, settings.seats, longest
         self.most_rows, device = padded_rows(window.rows), model.ranks.device
@@ -62,6 +64,7 @@ class Runner:
             Cache(model, self.batch_slots, longest, window, self.most_rows, settings.fp8),
             Prefixes(),
         )
+        self.routes = Routes(model, self.most_rows) if keeps_routes else None
         # A step takes the start of each, which `_first` gives its shape.
         self._rows_FB = torch.zeros(len(FIELDS), self.most_rows, dtype=torch.float64, device=device)
         self._runs_3B = torch.zeros_like(self._rows_FB[:3], dtype=torch.int64)
@@ -105,14 +108,16 @@ class Runner:
             self.graphs.run(form, partial(self._step, form, min(form.decoding, self.batch_slots), batch))
         else:
             self._step(form, decodes, batch)
-        if self._sampled_2S.is_cpu:
-            tokens, logprobs = self._sampled_2S[:, :decodes].tolist()
-            return lambda: (tokens, logprobs)
-        sampled_2S, arrived = self._sampled_2S.to("cpu", non_blocking=True), torch.cuda.Event()
-        arrived.record()
+        keep_routes = self.routes.fetch(batch) if self.routes else None
+        sampled_2S = self._sampled_2S.to("cpu", non_blocking=True, copy=True)
+        if arrived := None if self._sampled_2S.is_cpu else torch.cuda.Event():
+            arrived.record()
 
         def wait() -> tuple[list[float], list[float]]:
-            arrived.synchronize()
+            if arrived:
+                arrived.synchronize()
+            if keep_routes:
+                keep_routes()
             return sampled_2S[0, :decodes].tolist(), sampled_2S[1, :decodes].tolist()
 
         return wait
@@ -176,14 +181,18 @@ class Runner:
             self.cache.window_slots_SL[rows_4B[1], rows_4B[2]] = self._window_slots_B[:rows]
         inputs = kernels.decoding, self.model.replica, self.cache, rows_4B, _first(self._runs_3B, rows)
         if kernels.needs.has_triton:
-            hidden_BD = self.model(KernelStep(*inputs, tiled=self._tiled(form, batch)))
+            step: Step = KernelStep(*inputs, tiled=self._tiled(form, batch))
         else:
             blocks = [
                 (len(batch.decodes), 1),
                 *((1, len(prefill.tokens)) for prefill in batch.prefills),
                 (1, rows - batch.rows),
             ]
-            hidden_BD = self.model(EagerStep(*inputs, blocks=[block for block in blocks if min(block)]))
+            step = EagerStep(*inputs, blocks=[block for block in blocks if min(block)])
+        step.chosen = {} if self.routes else None
+        hidden_BD = self.model(step)
+        if self.routes and step.chosen:
+            self.routes.note(step.chosen, rows)
         if decodes and self.model.stage.is_last:
             uniform_B, temperature_B, top_k_B, top_p_B = rows_FB[4:, :decodes]
             logits_BV = self.model.head.logits(hidden_BD[:decodes], as_published=True)

@@ -16,6 +16,8 @@ class EngineSettings(Settings):
     """With `fp8`, keys and values take a byte each, and samples stray further from the trainer."""
     graphs: bool = True
     """On a GPU, replay each step as a CUDA graph."""
+    replay: bool = True
+    """In RL in bf16, train through the experts that the sampler chose. A pipeline does not."""
 
     @property
     def fp8(self) -> bool:

@@ -7,6 +7,7 @@ once, while their environments are there. Uniform groups are refilled in their o
 
 import base64
 import json
+import math
 from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
@@ -48,7 +49,7 @@ def mean_lag(groups: Sequence[Group], version: int) -> float:
 def _store(rollout: Rollout) -> Fields:
     if (routes := rollout.routes) is None:
         return dict(vars(rollout))
-    encoded = base64.b64encode(routes.astype("<i2").tobytes()).decode()
+    encoded = base64.b64encode(routes.astype("u1" if routes.itemsize == 1 else "<i2").tobytes()).decode()
     return vars(rollout) | {"routes": [list(routes.shape), encoded]}
 
 
@@ -56,7 +57,10 @@ def _restore(fields: Fields) -> Rollout:
     rollout = Rollout(**fields)
     if fields["routes"]:
         shape, encoded = fields["routes"]
-        rollout.routes = np.frombuffer(base64.b64decode(encoded), "<i2").reshape(shape).astype(np.int32)
+        stored = base64.b64decode(encoded)
+        rollout.routes = np.frombuffer(stored, "u1" if len(stored) == math.prod(shape) else "<i2").reshape(
+            shape
+        )
     return rollout
 
 

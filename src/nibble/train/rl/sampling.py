@@ -28,6 +28,7 @@ def open_sampler(
     if settings.speculative and not unsuited:
         yield SpeculativeSampler(trainer.model, settings.scratch_gb)
     elif job.sampler is None:
+        trainer.sampler.engine.keep_routes()
         yield trainer.sampler
     else:
         with open_sglang(job.sampler, trainer.model, job.model, settings.sglang, job.out) as sampler:

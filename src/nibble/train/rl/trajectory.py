@@ -130,4 +130,6 @@ def _joined(turns: Sequence[Turn]) -> Example:
         completion += [*turn.context, *turn.tokens]
         mask += [False] * len(turn.context) + [True] * len(turn.tokens)
     routes = [turn.rollout.routes for turn in turns if turn.rollout.routes is not None]
-    return Example(first.context, completion, np.concatenate(routes) if routes else None, mask)
+    return Example(
+        first.context, completion, np.concatenate(routes) if len(routes) == len(turns) else None, mask
+    )
