@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer
 
+from nibble.data.auto_tokenizer import AutoTokenizer
 from nibble.errors import Refusal
 
 # A mark breaks up a spelling on its way through the template. Letters survive any quoting there.

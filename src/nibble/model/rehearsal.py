@@ -11,7 +11,7 @@ from nibble.model.recompute import Savings
 from nibble.ops.score.truncation import Truncation
 from nibble.ops.tree import TokenTree
 
-FEWEST_TOKENS = 256
+FEWEST_TOKENS = 128
 SCORED_TOKENS = 16
 
 

@@ -1,5 +1,6 @@
 """torch's fused AdamW, for which a weight that lives in host memory comes to the device and goes back."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,10 @@ def visiting(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 class AdamW(torch.optim.AdamW):
+    # torch hides these two from its compiler, and takes seconds to import that for the purpose.
+    add_param_group = inspect.unwrap(torch.optim.AdamW.add_param_group)
+    zero_grad = inspect.unwrap(torch.optim.AdamW.zero_grad)
+
     def __init__(self, held: Sequence[Held], settings: TrainSettings, device: torch.device) -> None:
         """The moments are made now, so that a lack of memory shows before the first step."""
         parameters = [each.parameter for each in held]

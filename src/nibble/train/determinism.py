@@ -1,5 +1,6 @@
 """Training that gives the same bits every time on a GPU, where many of torch's sums have no fixed order."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,9 +20,12 @@ def repeatable(settings: ModelSettings) -> Iterator[None]:
     options: Any = torch.utils.deterministic
     # Otherwise every new tensor is first filled with NaN.
     filled, options.fill_uninitialized_memory = options.fill_uninitialized_memory, False
-    torch.use_deterministic_algorithms(True)
+    # The public call also tells torch's compiler, which it takes seconds to import if nothing else has.
+    is_imported = "torch._inductor.config" in sys.modules
+    use: Any = torch.use_deterministic_algorithms if is_imported else torch._C._set_deterministic_algorithms
+    use(True)
     try:
         yield
     finally:
-        torch.use_deterministic_algorithms(False)
+        use(False)
         options.fill_uninitialized_memory = filled
