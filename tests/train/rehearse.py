@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -67,7 +68,8 @@ def missed(shape):
 
     with ahead._rehearsing(jobs):
         for count, prompt, answer in ((1, 5, 9), (3, 20, 101), (2, 200, 150), (7, 99, 300), (13, 250, 61)):
-            examples = [Example(text(prompt), text(answer)) for _ in range(count)]
+            routes = np.zeros((prompt + answer - 1, architecture.layers, architecture.experts.topk), np.uint8)
+            examples = [Example(text(prompt), text(answer), routes) for _ in range(count)]
             for batch in micro_batches(model, examples, 4096):
                 batch.score().logprobs.sum().backward()
         prompts, sampling = [text(250) for _ in range(4)], Sampling(3, frozenset(), known_tokens=1000)

@@ -1,8 +1,7 @@
 """Passes that launch every kernel that training will, for `ahead.py` to note. They change nothing."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import torch
 
@@ -21,12 +20,6 @@ def lengths_within(most: int) -> list[int]:
     return sorted({most, *(x for power in powers for x in (power, 3 * power // 2) if x < most)}, reverse=True)
 
 
-def training_passes(
-    model: LanguageModel, most_tokens: int, entropy: bool, truncation: Truncation
-) -> list[Callable[[], None]]:
-    return [partial(_pass, model, tokens, entropy, truncation) for tokens in lengths_within(most_tokens)]
-
-
 @contextmanager
 def first_layers(model: LanguageModel) -> Iterator[None]:
     """Within, it has only so many that each kind of part runs, and does so after the very first layer."""
@@ -40,13 +33,20 @@ def first_layers(model: LanguageModel) -> Iterator[None]:
         model.blocks = blocks
 
 
-def _pass(model: LanguageModel, tokens: int, entropy: bool, truncation: Truncation) -> None:
+def rehearse_pass(
+    model: LanguageModel, tokens: int, entropy: bool, truncation: Truncation, replays: bool
+) -> None:
     """With every layer recomputed, it takes no more memory than a step."""
     prompt = [0] * (tokens // 2)
     tree = TokenTree([prompt + [token] * (tokens // 4) for token in (1, 2)])
     factors = [held.parameter for held in model.trainable.values()]
+    routes_TLK = None
+    if replays and (experts := model.architecture.experts):
+        routes_K = torch.arange(experts.topk, dtype=torch.int32, device=model.ranks.device)
+        routes_TLK = routes_K.repeat(len(tree), model.architecture.layers, 1)
     with first_layers(model), torch.enable_grad():
-        hidden_ND = model(model.context(tree), Savings(len(model.blocks)))[:SCORED_TOKENS].clone()
+        context = model.context(tree, 0, routes_TLK)
+        hidden_ND = model(context, Savings(len(model.blocks)))[:SCORED_TOKENS].clone()
         targets_N = torch.zeros(len(hidden_ND), dtype=torch.int64, device=hidden_ND.device)
         with torch.no_grad():
             model.score(hidden_ND.detach(), targets_N, 1.0, entropy, truncation)

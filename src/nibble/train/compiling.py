@@ -6,10 +6,11 @@ import torch
 
 from nibble.data.template import Template
 from nibble.model.language_model import LanguageModel
-from nibble.model.rehearsal import training_passes
+from nibble.model.rehearsal import lengths_within, rehearse_pass
 from nibble.ops.score.truncation import WHOLE, Truncation
 from nibble.sampling import Sampling
 from nibble.sampling.engine.rehearsal import rehearse_sampling
+from nibble.sampling.engine.routes import can_replay
 from nibble.system.progress import activity
 from nibble.train.settings import RlSettings, TrainSettings
 
@@ -24,7 +25,11 @@ def compile_ahead(
 
     rl = settings if isinstance(settings, RlSettings) else None
     cuts = Truncation(rl.top_k, rl.top_p, rl.min_p) if rl else WHOLE
-    rehearsals = training_passes(model, settings.micro_batch_tokens, bool(rl), cuts)
+    replays = bool(rl and (rl.engine if samples else rl.sglang).replay and can_replay(model))
+    rehearsals = [
+        partial(rehearse_pass, model, tokens, bool(rl), cuts, replays)
+        for tokens in lengths_within(settings.micro_batch_tokens)
+    ]
     if rl and samples:
         sampling = Sampling(
             1, frozenset(), rl.temperature, known_tokens=template.known_tokens, **cuts._asdict()
