@@ -109,9 +109,10 @@ def open_shape(name: str, layers: int | None, rows: Sequence[int], overrides: Se
             f"{name} has {weights / GB:.3g} GB of weights, with room for {room / GB:.3g}; try --layers"
         )
     setup = with_micro_batch_chosen(setup, room)
-    folder = SHAPES / name if (SHAPES / name).is_dir() else locate(name, weights=False)
+    is_known = (SHAPES / name).is_dir() and not Path(name).exists()
+    folder = SHAPES / name if is_known else locate(name, weights=False)
     config = cut(read_json(folder / CONFIG), setup.architecture.layers)
-    return Shape(Path(name).name, config, replace(recipe, rows=tuple(rows) or recipe.rows), setup)
+    return Shape(Path(name).absolute().name, config, replace(recipe, rows=tuple(rows) or recipe.rows), setup)
 
 
 def seconds(work: Callable[[], object]) -> float:
