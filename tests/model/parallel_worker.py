@@ -20,6 +20,7 @@ from tiny_models import adapted, random_tokens
 import nibble.model.parallel.megatron  # noqa: F401 (once, before the ranks are forked)
 from nibble.data.template import Example, Template
 from nibble.sampling import Rollout, Sampling
+from nibble.sampling.engine import core
 from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.sampling.engine.settings import EngineSettings
 from nibble.tasks import Prompt, Score
@@ -78,11 +79,17 @@ def work(rank, base, folder, job):
 
     prompt = [7, 8, 9]
     sampler, submitted = EmbeddedSampler(model, settings=EngineSettings(seats=2)), []
+    core.can_replay = lambda _: model.ranks.pp == 1  # Even in fp32, where it should change nothing.
+    sampler.engine.keep_routes()
     submit = sampler.engine.submit
     sampler.engine.submit = lambda request: submitted.append(request) or submit(request)
     [rollouts] = sampler.sample([prompt], 5, Sampling(7, frozenset(range(0, 320, 12)), top_k=200), seed=0)
     results["drawn once"] = model.ranks.over_batches(torch.tensor(len(submitted)))
     results["samples"] = torch.tensor([p for rollout in rollouts for p in rollout.logprobs])
+    assert all((rollout.routes is None) == (model.ranks.pp > 1) for rollout in rollouts)
+    replayed = [Example(prompt, rollout.tokens, rollout.routes) for rollout in rollouts]
+    results["loss with the sampler's routes"] = torch.tensor(mean_loss(model, replayed, budget))
+    optimizer.discard_gradients()
     for rollout in rollouts:  # Routes that no router would choose, and that depend on the position alone.
         rollout.routes = np.arange((len(rollout.tokens) + 2) * 6).reshape(-1, 3, 2) * 3 % 8
     scores = [Score(float(number**2), False, "") for number in range(5)]
