@@ -34,9 +34,9 @@ def first_layers(model: LanguageModel) -> Iterator[None]:
 
 
 def rehearse_pass(
-    model: LanguageModel, tokens: int, entropy: bool, truncation: Truncation, replays: bool
+    model: LanguageModel, tokens: int, entropy: bool, truncation: Truncation, replays: bool, is_tight: bool
 ) -> None:
-    """With every layer recomputed, it takes no more memory than a step."""
+    """If memory `is_tight`, every layer is recomputed. Either way it takes no more than a step."""
     prompt = [0] * (tokens // 2)
     tree = TokenTree([prompt + [token] * (tokens // 4) for token in (1, 2)])
     factors = [held.parameter for held in model.trainable.values()]
@@ -46,7 +46,7 @@ def rehearse_pass(
         routes_TLK = routes_K.repeat(len(tree), model.architecture.layers, 1)
     with first_layers(model), torch.enable_grad():
         context = model.context(tree, 0, routes_TLK)
-        hidden_ND = model(context, Savings(len(model.blocks)))[:SCORED_TOKENS].clone()
+        hidden_ND = model(context, Savings(len(model.blocks) * is_tight))[:SCORED_TOKENS].clone()
         targets_N = torch.zeros(len(hidden_ND), dtype=torch.int64, device=hidden_ND.device)
         with torch.no_grad():
             model.score(hidden_ND.detach(), targets_N, 1.0, entropy, truncation)

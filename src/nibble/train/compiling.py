@@ -12,11 +12,17 @@ from nibble.sampling import Sampling
 from nibble.sampling.engine.rehearsal import rehearse_sampling
 from nibble.sampling.engine.routes import can_replay
 from nibble.system.progress import activity
+from nibble.train.budget import Plan
 from nibble.train.settings import RlSettings, TrainSettings
 
 
 def compile_ahead(
-    model: LanguageModel, settings: TrainSettings, template: Template, longest: int, samples: bool
+    model: LanguageModel,
+    settings: TrainSettings,
+    template: Template,
+    longest: int,
+    samples: bool,
+    plan: Plan | None = None,
 ) -> list[str]:
     """With what ended a rehearsal early, which costs only time. RL may have the engine take its `samples`."""
     if not _can_rehearse(model):
@@ -26,8 +32,9 @@ def compile_ahead(
     rl = settings if isinstance(settings, RlSettings) else None
     cuts = Truncation(rl.top_k, rl.top_p, rl.min_p) if rl else WHOLE
     replays = bool(rl and (rl.engine if samples else rl.sglang).replay and can_replay(model))
+    is_tight = bool(plan and any(plan.savings(settings.micro_batch_tokens)))
     rehearsals = [
-        partial(rehearse_pass, model, tokens, bool(rl), cuts, replays)
+        partial(rehearse_pass, model, tokens, bool(rl), cuts, replays, is_tight)
         for tokens in lengths_within(settings.micro_batch_tokens)
     ]
     if rl and samples:
@@ -35,7 +42,8 @@ def compile_ahead(
             1, frozenset(), rl.temperature, known_tokens=template.known_tokens, **cuts._asdict()
         )
         count = rl.groups * rl.group_size
-        rehearsals.insert(0, partial(rehearse_sampling, model, rl.engine, sampling, count, longest))
+        # After the longest pass, whose products are the first that a run waits for.
+        rehearsals.insert(1, partial(rehearse_sampling, model, rl.engine, sampling, count, longest))
     with activity("finding the kernels to compile"):
         errors = compile_for(rehearsals)
     torch.cuda.empty_cache()

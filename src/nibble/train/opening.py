@@ -27,5 +27,5 @@ def open_trainer(
         plan.require_room(settings, longest)
     held = plan.placing(settings.model) if plan else settings.model
     model = load_model(job.model, job.adapter, held, settings.lora, settings.seed)
-    compile_ahead(model, settings, template, longest, samples=job.sampler is None)
+    compile_ahead(model, settings, template, longest, samples=job.sampler is None, plan=plan)
     return Trainer(Optimizer(model, settings), plan, template)

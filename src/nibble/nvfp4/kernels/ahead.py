@@ -142,12 +142,12 @@ class _Queue:
         weakref.finalize(self, self._locks.close)
 
     def start(self, count: int) -> None:
+        """They end with this process. A thread that waited for them could abort its exit."""
         context = multiprocessing.get_context("fork")
         workers = [context.Process(target=self._work, daemon=True) for _ in range(count)]
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # Of other threads.
             for worker in workers:
                 worker.start()
-        threading.Thread(target=_reap, args=[workers], daemon=True).start()
 
     def take_over(self, number: int) -> None:
         """Waits for the worker that has the job. If none has, none will."""
@@ -178,8 +178,3 @@ class _Queue:
             yield
         finally:
             fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, number)
-
-
-def _reap(workers: Sequence[Any]) -> None:
-    for worker in workers:
-        worker.join()
