@@ -1,34 +1,42 @@
-"""Lets the fused step run on a CPU under Triton's interpreter, where FlexAttention has no backward."""
+"""Lets the fused step run on a CPU under Triton's interpreter."""
 
 import numpy as np
 import torch
-from torch.nn.attention.flex_attention import AuxOutput
 
 
-def is_visited(counts, columns):
-    counts, columns = counts[0, 0], columns[0, 0].long()
-    listed = torch.arange(len(counts)) < counts[:, None]
-    return torch.zeros_like(listed).scatter(1, columns, listed)
+def listed(visits, pieces, blocks):
+    """[full or partial, own block, other block]."""
+    found = torch.zeros(2, blocks, blocks, dtype=torch.bool)
+    for block, start, fulls, count, _ in visits[: 5 * pieces].view(-1, 5).tolist():
+        found[0, block, visits[start : start + fulls]] = True
+        found[1, block, visits[start + fulls : start + count]] = True
+    return found
 
 
-def pairs_met(mask):
-    """As FlexAttention's kernels read a `BlockMask`: listed blocks only, and full ones with no mask."""
-    partial = is_visited(mask.kv_num_blocks, mask.kv_indices)
-    full = is_visited(mask.full_kv_num_blocks, mask.full_kv_indices)
-    assert is_visited(mask.q_num_blocks, mask.q_indices).T.equal(partial)
-    assert is_visited(mask.full_q_num_blocks, mask.full_q_indices).T.equal(full)
-    assert not (partial & full).any()
-    numbers = torch.arange(mask.seq_lengths[0], dtype=torch.int32)
-    blocks = numbers // mask.BLOCK_SIZE[0]
-    seen = mask.mask_mod(None, None, numbers[:, None], numbers[None])
+def pairs_met(mask, chosen):
+    """As the kernels read a mask: listed blocks only, and full ones with no test."""
+    from nibble.ops.attend.sizes import BLOCK
+
+    key = torch.arange(len(mask.ends_T))
+    query, blocks = key[:, None], key // BLOCK["cpu"]
+    full, partial = both = listed(mask.visits.of_queries, count := int(blocks[-1]) + 1, count)
+    assert (
+        listed(mask.visits.of_keys, mask.visits.pieces, count).mT.equal(both) and not (partial & full).any()
+    )
+    seen = (key <= query) & (query < mask.ends_T)
+    if mask.earliest_T is not None:
+        seen &= mask.depths_T >= mask.earliest_T[:, None]
+    if chosen is not None:
+        seen = (chosen[:, key // 8] >> key % 8) % 2 == 1
     return full[blocks][:, blocks] | (partial[blocks][:, blocks] & seen)
 
 
-def attend(q, k, v, score_mod, mask, scale, enable_gqa, kernel_options, return_aux=None):
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = (q @ k.mT * scale).where(pairs_met(mask), -torch.inf)
-    out = scores.softmax(-1) @ v
-    return (out, AuxOutput(lse=scores.logsumexp(-1))) if return_aux else out
+def attend(q, k, v, mask, chosen, scale, sinks=None):
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1) for x in (k, v))
+    scores = (q.transpose(0, 1) @ k.mT * scale).where(pairs_met(mask, chosen), -torch.inf)
+    sinks = torch.full((len(k),), -1e30) if sinks is None else sinks
+    scores = torch.cat((scores, sinks.to(scores).view(-1, 1, 1).expand(-1, len(q), 1)), 2)
+    return (scores.softmax(2)[..., :-1] @ v).transpose(0, 1)
 
 
 def convert_to_nearest(values, given, wanted, rounding):
@@ -40,11 +48,10 @@ def convert_to_nearest(values, given, wanted, rounding):
 
 
 def stand_in(patch):
-    """Also leaves the frozen products to torch, since the interpreter is slow and they have tests."""
+    """Leaves attention and the frozen products to torch. The interpreter is slow, and they have tests."""
     from nibble.nvfp4 import grouped
-    from nibble.ops.attend import flex
+    from nibble.ops.attend import fused
 
     patch.setattr("triton.runtime.interpreter._convert_float", convert_to_nearest)
-    patch.setattr(flex, "_compiled", flex._attend)
-    patch.setattr(flex, "flex_attention", attend)
+    patch.setattr(fused, "attend", attend)
     patch.setattr(grouped, "runs_triton", lambda _: False)

@@ -25,23 +25,9 @@ from nibble.train.sft.loop import mean_loss
 
 pytest.importorskip("triton")
 
-from nibble.ops.attend import flex
 from nibble.ops.linear import frozen
 
 EIGHT_RANKS = ("model.parallel={tp: 4, ep: 4, etp: 2}", "lora.experts=shared-outer")
-
-
-class Attention(torch.autograd.Function):
-    """It keeps what the compiled one keeps."""
-
-    @staticmethod
-    def forward(ctx, q, k, v, *_):
-        ctx.save_for_backward(q, k, v, out := q.new_empty(*q.shape[:2], v.shape[2]), torch.empty(q.shape[:2]))
-        return out
-
-    @staticmethod
-    def backward(ctx, _):
-        return *map(torch.empty_like, ctx.saved_tensors[:3]), *[None] * (len(ctx.needs_input_grad) - 3)
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +35,6 @@ def no_kernels(monkeypatch):
     for module in ("memory.setup", "model.language_model"):
         monkeypatch.setattr(f"nibble.{module}.runs_triton", lambda _: True)
     monkeypatch.setattr("triton.JITFunction.run", lambda *_, **__: None)
-    monkeypatch.setattr(flex, "_compiled", Attention.apply)
     monkeypatch.setattr(
         frozen, "multiply_groups", lambda x, w, _, transpose: x.new_empty(len(x), w.shape[2 - transpose])
     )

@@ -25,7 +25,7 @@ def test_the_portable_kernels_pass_their_tests_in_tritons_interpreter():
     recurrence = f"{here.parent}/ops/test_recurrence.py::test_the_kernels_"
     files += [f"{recurrence}give_each_sequence_its_own_results_and_gradients"]
     files += [f"{recurrence}go_on_from_a_state_and_pass_back_the_gradients_of_the_last_ones"]
-    files += [here.parent / "ops/test_prefill.py"]
+    files += [here.parent / "ops/test_prefill.py", here.parent / "ops/test_tree_attention.py"]
     tiled = "test_tiled_prefill_beside_decoding_groups_gives_the_trainers_logprobs"
     files += [f"{here.parent}/sampling/engine/test_prefill.py::{tiled}"]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not gpu", *files]

@@ -17,13 +17,16 @@ from nibble.nvfp4.factors import Factors
 from nibble.nvfp4.kernels import codec, dispatch, few_rows, hopper_check, portable, schedule
 from nibble.ops.add_norm import fused as add_norm
 from nibble.ops.add_norm.reference import Norm
+from nibble.ops.attend import fused as over_tree
 from nibble.ops.attend import index, paged, paged_pools, paged_tiles
+from nibble.ops.attend.blocks import Visits
 from nibble.ops.attend.pools import Pooling
-from nibble.ops.attend.sizes import CacheLayout
+from nibble.ops.attend.sizes import BLOCK, CacheLayout
 from nibble.ops.copies import fused as copies
 from nibble.ops.experts import activation, decoding_kernels, fetch, lora, permutation
 from nibble.ops.experts.reference import GEGLU, SWIGLU, Activation
 from nibble.ops.experts.tiles import Rank
+from nibble.ops.gated_norm.fused import gated_norm
 from nibble.ops.linear import unpacked
 from nibble.ops.recur import chunks, convolution
 from nibble.ops.recur import decoding as recurrent
@@ -231,6 +234,9 @@ def small_kernels(batch=32, hidden=2048):
     x, numbers, address = empty(batch, hidden), empty(batch, dtype=torch.int64), empty(1, dtype=torch.int64)
     heads, floats = empty(batch, 32, 128), partial(empty, batch, dtype=torch.float32)
     add_norm.of_few_rows(x, x, 1.0, Norm.of(x[0], 1e-6))
+    gated_norm(
+        heads.clone().requires_grad_(), heads.flatten(1), Norm.of(empty(128), 1e-6), False
+    ).sum().backward()
     routing.choose(floats(128), None, None, SOFTMAX)
     rows.rope([heads] * 2, empty(batch, 1, 64, dtype=torch.complex64), False, [Norm.of(empty(128), 1e-6)] * 2)
     chosen, mixing = routing.choose(floats(128), None, empty(batch, dtype=torch.bool), SOFTMAX)
@@ -294,7 +300,38 @@ def deepseek_v4(batch=32):
 
 SOFTMAX, SIGMOID = Routing(128, 8), Routing(256, 8, scoring="sigmoid")
 GROUPED = Routing(256, 8, scoring="sigmoid", groups=8, groups_chosen=4)
+
+
+def attention(heads, key_heads, key_size, value_size, kind, dtype=torch.bfloat16):
+    sizes = (heads, key_size), (key_heads, key_size), (key_heads, value_size)
+    q, k, v = (empty(TOKENS, *size, dtype=dtype).requires_grad_() for size in sizes)
+    numbers = empty(TOKENS, dtype=torch.int32)
+    mask = over_tree.TreeMask(
+        Visits(numbers, numbers, empty(1, 3, dtype=torch.int32), 40),
+        numbers,
+        numbers,
+        numbers if kind in ("window", "sinks") else None,
+    )
+    chosen = empty(TOKENS, TOKENS // 8, dtype=torch.uint8) if kind == "chosen" else None
+    sinks = empty(heads, dtype=torch.float32) if kind == "sinks" else None
+    over_tree.attend(q, k, v, mask, chosen, 0.1, sinks).sum().backward()
+
+
+BLOCK["meta"] = BLOCK["cuda"]
+ATTENTION = {
+    "qwen3-30b": (32, 4, 128, 128, "tree"),
+    "qwen2": (28, 4, 128, 128, "window"),
+    "glm52": (16, 16, 256, 256, "chosen"),
+    "deepseek": (16, 16, 192, 128, "chosen"),
+    "qwen3.5": (16, 2, 256, 256, "tree"),
+    "gemma4": (16, 2, 512, 512, "tree"),
+    "gemma4, window": (16, 8, 256, 256, "window"),
+    "gpt-oss": (64, 8, 64, 64, "sinks"),
+    "qwen3.5, fp32": (16, 2, 256, 256, "tree", torch.float32),
+    "tiny": (4, 4, 16, 24, "chosen", torch.float32),
+}
 CASES = {
+    **{f"attention {name}": [partial(attention, *sizes)] for name, sizes in ATTENTION.items()},
     "qwen3-30b": [
         partial(mlp, 2048, 768, 128, 16, 128),
         partial(the_rest, 2048, 32, 128, 0, True, SOFTMAX, 151936),

@@ -32,15 +32,11 @@ KERNELS = {
 }
 KERNELS["sm89"] += ["prefill qwen3.5"]
 KERNELS["sm90"] += ["prefill qwen3-30b"]
-ATTENTION = {
-    "sm80": ["qwen3.5"],
-    "sm86": ["qwen2"],
-    "sm89": ["glm52", "deepseek", "gemma4"],
-    "sm90": ["qwen3-30b", "glm52", "deepseek", "qwen2", "gemma4"],
-    "sm100": ["qwen3-30b", "qwen3.5"],
-    "sm120": ["qwen3.5"],
-    "sm121": ["deepseek"],
-}
+KERNELS["sm80"] += ["attention qwen3.5"]
+KERNELS["sm89"] += ["attention qwen3-30b", "attention glm52", "attention gemma4"]
+KERNELS["sm90"] += [f"attention {name}" for name in ("qwen3-30b", "glm52", "deepseek", "gpt-oss", "gemma4")]
+KERNELS["sm100"] += ["attention qwen3-30b", "attention qwen3.5"]
+KERNELS["sm120"] += ["attention qwen3.5", "attention gpt-oss"]
 # Bytes a thread. Tiles that outgrow the registers spill ten thousand or more.
 MOST_SPILLED, MOST_SPILLED_IN_ATTENTION, MOST_SPILLED_IN_FP32 = 256, 1024, 4096
 TENSOR_COLUMNS = 512  # Of the memory in which sm100 sums its products.
@@ -60,17 +56,12 @@ def jobs(usual, script):
     return [f"{gpu}:{case}" for gpu, chosen in usual.items() for case in chosen]
 
 
-KERNEL_JOBS, ATTENTION_JOBS = jobs(KERNELS, "compile_kernels.py"), jobs(ATTENTION, "compile_flex.py")
+KERNEL_JOBS = jobs(KERNELS, "compile_kernels.py")
 
 
 @pytest.fixture(scope="module")
 def kernels():
     return printed_by("compile_kernels.py", KERNEL_JOBS)
-
-
-@pytest.fixture(scope="module")
-def attention():
-    return {found["job"]: found for found in printed_by("compile_flex.py", ATTENTION_JOBS)}
 
 
 def misfits(job, kernels, most_spilled):
@@ -85,9 +76,13 @@ def misfits(job, kernels, most_spilled):
 def test_the_kernels_fit_a_multiprocessor(kernels, job):
     own = [kernel for kernel in kernels if kernel["job"] == job]
     is_tuned = job in ("sm90:qwen3-30b", "sm90:glm52", "sm90:no lora", "sm90:gate and up")
-    most = 0 if is_tuned else MOST_SPILLED_IN_ATTENTION if "prefill" in job else MOST_SPILLED
+    most = (
+        0 if is_tuned else MOST_SPILLED_IN_ATTENTION if re.search("prefill|attention", job) else MOST_SPILLED
+    )
     assert own and misfits(job, own, most) == []
-    assert [kernel for kernel in own if kernel.get("overlaps_registers")] == []
+    # Attention in Gluon leaves running only products that read shared memory.
+    risky = [kernel for kernel in own if kernel.get("overlaps_registers")]
+    assert risky == [] or job.startswith("sm90:attention")
 
 
 def test_the_hopper_kernel_compiles_under_a_later_triton_too(monkeypatch):
@@ -110,10 +105,3 @@ def test_no_kernel_is_left_out(kernels):
         if re.search(rf"\b{name}\[", file.read_text())
     }
     assert len(launched) > 20 and launched - {kernel["name"] for kernel in kernels} == set()
-
-
-@pytest.mark.parametrize("job", ATTENTION_JOBS)
-def test_attention_compiles_once_each_way_for_all_lengths_and_fits_a_multiprocessor(attention, job):
-    found = attention[job]
-    assert (found["graphs"], len(found["kernels"])) == (2, 3)
-    assert misfits(job, found["kernels"], MOST_SPILLED_IN_ATTENTION) == []

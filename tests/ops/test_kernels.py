@@ -31,6 +31,8 @@ pytest.importorskip("triton")
 from nibble.ops.add_norm.fused import of_few_rows
 from nibble.ops.attend import paged
 from nibble.ops.experts import decoding_kernels
+from nibble.ops.gated_norm import fused as fused_gates
+from nibble.ops.gated_norm import reference as plain_gates
 from nibble.ops.linear import unpacked
 from nibble.ops.recur import decoding as recurrent
 from nibble.ops.rope import decoding as rows
@@ -66,17 +68,31 @@ def test_rotating_slices_with_and_without_a_norm(normal, interleaved, pairs):
         )
 
 
-@pytest.mark.parametrize(("count", "widths"), [(3, [48, 16, 32]), (20, [32])])
+@pytest.mark.parametrize("is_sigmoid", [False, True])
+def test_the_gated_norm_and_its_gradients(normal, is_sigmoid):
+    inputs, grad = (normal(30, 3, 24).requires_grad_(), normal(30, 72).requires_grad_()), normal(30, 72)
+    norm = Norm.of(normal(24), 0.1, is_centred=is_sigmoid)
+    found, expected = (
+        (out := form.gated_norm(*inputs, norm, is_sigmoid), *torch.autograd.grad(out, inputs, grad))
+        for form in (fused_gates, plain_gates)
+    )
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("count", "widths"), [(3, [48, 16, 32]), (20, [32]), (50, [512, 40]), (140, [512, 64])]
+)
 def test_multiplying_by_several_unpacked_weights_at_once(normal, count, widths):
     x, weights = normal(count, 512).bfloat16(), [normal(width, 512).bfloat16() for width in widths]
-    assert unpacked.suits(x, weights) and not unpacked.suits(x, [weights[0].float()])
+    assert unpacked.suits(x[:3], weights) and not unpacked.suits(x[:3], [weights[0].float()])
     expected = [x.float() @ weight.float().T for weight in weights]
     torch.testing.assert_close(unpacked.multiply(x, weights, torch.float32), expected, rtol=0, atol=2e-4)
 
 
 @pytest.mark.parametrize(("rank", "adapted"), [(8, (True, True, True)), (70, (False, True, False))])
-def test_unpacked_weights_of_any_shape_take_their_loras_along(normal, rank, adapted):
-    x, weights = normal(5, 320).bfloat16(), [normal(height, 320).bfloat16() for height in (40, 16, 6)]
+@pytest.mark.parametrize(("count", "first"), [(5, 40), (50, 520), (130, 520)])
+def test_unpacked_weights_of_any_shape_take_their_loras_along(normal, rank, adapted, count, first):
+    x, weights = normal(count, 320).bfloat16(), [normal(height, 320).bfloat16() for height in (first, 16, 6)]
     loras = [
         Factors(normal(rank, 320).bfloat16(), normal(len(weight), rank).bfloat16(), rank**-0.5)
         if has

@@ -1,4 +1,4 @@
-"""What FlexAttention is told to visit. These need no card and no interpreter."""
+"""What fused attention is told to visit. These need no GPU and no interpreter."""
 
 import numpy as np
 import pytest

@@ -97,7 +97,7 @@ def test_the_host_never_waits_and_backward_can_go_twice(name):
 
 
 @each_model
-def test_new_lengths_compile_no_attention_and_memory_is_linear_in_them(name):
+def test_new_lengths_compile_no_attention_and_memory_is_linear_in_them(name, monkeypatch):
     model, peaks = built(name), {}
 
     def train(length):
@@ -105,11 +105,13 @@ def test_new_lengths_compile_no_attention_and_memory_is_linear_in_them(name):
             mean_loss(model, [Example([5], random_tokens(length).tolist())], 10**6)
         peaks[length] = reading.peak
 
-    for length in (300, LENGTH, 9000):  # GLM has a mask with no choice of keys, one in bytes and one in bits.
+    for length in (300, LENGTH):  # GLM has a mask with a choice of keys, and one without.
         train(length)
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        for length in (3, 1000, 4096, 8192, 16384):
-            train(length)
+    compiled = []
+    monkeypatch.setattr("triton.knobs.runtime.jit_cache_hook", lambda *, fn, **_: compiled.append(fn.name))
+    for length in (3, 1000, 4096, 8192, 16384):
+        train(length)
+    assert not {"attend_tree", "query_gradients", "key_gradients"} & set(compiled)
     assert peaks[16384] - peaks[8192] < 2.2 * (peaks[8192] - peaks[4096])
 
 

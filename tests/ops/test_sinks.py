@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from nibble.ops.attend.reference import attend, attend_causally
-from nibble.ops.attend.sinks import drained
 
 SCALE = 0.3
 CAUSAL = torch.ones(9, 9, dtype=torch.bool).tril()
@@ -21,15 +20,9 @@ def written_out(q, k, v, sinks):
     return (weights[..., :-1] @ v).transpose(0, 1)
 
 
-def afterwards(q, k, v, sinks):
-    scores, v = scores_and_values(q, k, v)
-    return drained((scores.softmax(2) @ v).transpose(0, 1), scores.logsumexp(2).T, sinks)
-
-
 FORMS = {
     "masked": lambda q, k, v, sinks: attend(q, k, v, CAUSAL, SCALE, sinks),
     "causal": lambda q, k, v, sinks: attend_causally(q, k, v, SCALE, sinks),
-    "afterwards": afterwards,
 }
 
 

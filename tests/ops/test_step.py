@@ -14,30 +14,17 @@ import pytest
 import torch
 from made_up_models import CONFIGS, forking, made_up, scores_and_gradients, worst_error
 from tiny_models import logits_of, random_tokens, relative_error
-from torch.nn.attention import flex_attention as library
 
-from nibble.data.template import Example
-from nibble.model.lora.others import frozen_copy
 from nibble.model.recompute import Savings
 from nibble.ops.score.truncation import Truncation
 from nibble.sampling import Sampling
 from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.train.batches import micro_batches
-from nibble.train.budget import Budget
-from nibble.train.distill.objective import whole_kl
-from nibble.train.distill.teacher import LocalTeacher
-from nibble.train.dpo.data import Sides
-from nibble.train.dpo.loop import preference_loss
-from nibble.train.optimizer import Optimizer
-from nibble.train.passes import summed
-from nibble.train.prompt_sharing import group_batches
-from nibble.train.settings import DpoSettings, RlSettings
-from nibble.train.trainer import Trainer
 
 pytest.importorskip("triton")
 
 from nibble.nvfp4.kernels.dispatch import multiply
-from nibble.ops.attend import flex, sizes
+from nibble.ops.attend import sizes
 from nibble.ops.experts import lora, permutation, reference, tiles
 from nibble.ops.linear import frozen
 from nibble.ops.linear import reference as products
@@ -68,7 +55,7 @@ def error_of(device, config, pack=None, adapter=None, examples=None, **settings)
     examples = examples or forking(12 if device == "cpu" else 120)
     expected = scores_and_gradients(made_up(config, pack, adapter), examples)
     model = made_up(config, pack, adapter, device=device, fused=True, **settings)
-    assert model.kernels.slow.keys() <= {"recur", "attend"}  # Some heads are too narrow for FlexAttention.
+    assert model.kernels.slow.keys() <= {"recur", "attend"}  # Some heads are too narrow for the kernels.
     return worst_error(scores_and_gradients(model, examples), expected)
 
 
@@ -275,14 +262,8 @@ def test_a_sampler_s_routes_are_replayed(device):
 
 
 @slow
-def test_a_choice_of_keys_that_outgrows_its_bytes_is_read_in_bits(device, monkeypatch):
-    monkeypatch.setattr(sizes, "takes_bytes", lambda *_: False)
-    assert error_of(device, CONFIGS["glm_moe_dsa"]) < 1e-4
-
-
-@slow
 def test_a_choice_of_keys_that_outgrows_its_bits_goes_a_chunk_at_a_time(device, monkeypatch):
-    monkeypatch.setattr(flex, "attend", None)
+    monkeypatch.setattr("nibble.ops.attend.fused.attend", None)
     assert error_of(device, CONFIGS["glm_moe_dsa"] | {"index_topk": 2}, examples=forking(40)) < 1e-4
 
 
@@ -300,53 +281,3 @@ def test_a_rank_leaves_out_the_choices_of_other_ranks(triton_device):
 def test_ranks_that_divide_tokens_heads_experts_and_data_give_one_process_s_gradients():
     command = [sys.executable, Path(__file__).with_name("ranks_worker.py")]
     assert float(subprocess.check_output(command, timeout=900)) < 1e-4
-
-
-@slow
-@only_interpreted
-def test_under_torch_s_compiler_recompute_a_second_backward_and_new_lengths_take_two_graphs(
-    device, monkeypatch
-):
-    """With torch's own dense FlexAttention, which it offers on a CPU only without gradients."""
-    from torch._dynamo.testing import CompileCounterWithBackend
-
-    options, counter = library._apply_kernel_options, CompileCounterWithBackend("aot_eager")
-    monkeypatch.setattr(library, "_validate_device", lambda *_: None)
-    monkeypatch.setattr(library, "_apply_kernel_options", lambda *x: options(*x) | {"OUTPUT_LOGSUMEXP": True})
-    monkeypatch.setattr(flex, "flex_attention", library.flex_attention)
-    monkeypatch.setattr(
-        flex, "_compiled", torch.compile(flex._attend, backend=counter, dynamic=False, fullgraph=True)
-    )
-    config, adapter = CONFIGS["qwen3_moe"] | {"mlp_only_layers": [0, 1]}, {"targets": MLP}
-    for length in (6, 12, 15):
-        assert error_of(device, config, None, adapter, forking(length), recompute=True) < 1e-4
-    [batch] = micro_batches(made_up(config, None, adapter, fused=True), forking(12), 4096)
-    batch.score().logprobs.sum().backward()
-    loss = batch.score().logprobs.sum()
-    loss.backward(retain_graph=True)
-    loss.backward()
-    with torch.no_grad():
-        batch.score()
-    prompt, *rows = random_tokens(3, 17).tolist()
-    model, examples = batch.model, [Example(prompt, row[:3]) for row in rows]
-    batches = group_batches(model, [examples], 8, Budget(Optimizer(model, RlSettings())))
-    summed(model, batches, lambda batch: batch.score().logprobs.sum())
-    assert batches[1].sharing and counter.frame_count == 2
-
-
-def test_dpo_and_distillation_score_with_another_lora_or_none(device):
-    config = CONFIGS["qwen3_moe"] | {"num_hidden_layers": 1, "mlp_only_layers": [], "num_experts": 4}
-    examples, found = forking(12 if device == "cpu" else 120)[:2], []
-    for settings in ({}, {"device": device, "fused": True}):
-        model = made_up(config, "experts", {"targets": MLP}, **settings)
-        other = frozen_copy(
-            made_up(config, "experts", {"rank": 4, "targets": ("down_proj", "o_proj")}, **settings)
-        )
-        trainer = Trainer(Optimizer(model, DpoSettings()))
-        loss = preference_loss(trainer, {}, DpoSettings(), [Sides(examples[:1], examples[1:])])["loss"]
-        [batch] = micro_batches(model, examples, 10**6)
-        theirs = LocalTeacher(model, other).hidden(batch)
-        (kl := whole_kl(model, batch.hidden(model), model, theirs, True).mean()).backward()
-        gradients = {name: held.parameter.grad for name, held in model.trainable.items()}
-        found.append(gradients | {"losses": torch.tensor([loss, kl.item()])})
-    assert model.kernels.is_fused and worst_error(found[1], found[0]) < 1e-3

@@ -47,7 +47,6 @@ def eight_ranks_on_one_gpu(port):
     """NCCL refuses two ranks on a GPU of one host, so each says that it is another host."""
     shared = {"WORLD_SIZE": "8", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     shared |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-    shared |= {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
     return [os.environ | shared | {"RANK": str(rank), "NCCL_HOSTID": f"host{rank}"} for rank in range(8)]
 
 

@@ -105,7 +105,7 @@ def test_whole_chunks_of_a_long_prompts_queries_are_skipped():
     assert worst_error(found, expected) < 1e-4
 
 
-def test_flexattention_visits_no_earlier_block_for_the_prompts_queries():
+def test_fused_attention_visits_no_earlier_block_for_the_prompts_queries():
     partial, full = blocks_of(TokenTree([[0] * 16]), 4, first_query=8)
     assert (partial + 2 * full).tolist() == [[1, 0, 0, 0], [0, 1, 0, 0], [2, 2, 1, 0], [2, 2, 2, 1]]
 
@@ -215,21 +215,14 @@ def test_on_a_gpu_in_bf16_a_delta_net_goes_on_from_the_prompts_state():
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_the_causal_kernel_is_as_exact_as_flexattention_with_a_shared_prompt(monkeypatch):
-    from nibble.ops.attend import causal
-
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("only Hopper takes the causal kernel")
+def test_on_a_gpu_a_long_shared_prompt_is_as_exact_as_each_sample_apart():
     config = CONFIGS["llama"] | {"max_position_embeddings": 2048, "head_dim": 128}
-    examples, calls, attend = group(300, (900, 650, 700, 800, 1000)), [], causal.attend
+    examples = group(300, (900, 650, 700, 800, 1000))
     count = sum(example.trained for example in examples)
     exact = results(model := made_up(config), micro_batches(model, examples, 1), count)
-    model = made_up(config, device="cuda", dtype="bf16", fused=True, deterministic=False)
+    model = made_up(config, device="cuda", dtype="bf16", fused=True)
     usual = worst_error(results(model, micro_batches(model, examples, 1), count), exact)
-    monkeypatch.setattr(causal, "FEWEST_TOKENS", 0)
-    monkeypatch.setattr(causal, "attend", lambda *inputs: calls.append(1) or attend(*inputs))
     assert worst_error(results(model, shared(model, [examples], 512), count), exact) < 2 * usual
-    assert len(calls) == len(examples) * model.architecture.layers
 
 
 if __name__ == "__main__":

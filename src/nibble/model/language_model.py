@@ -102,9 +102,9 @@ class LanguageModel(nn.Module):
     def context(self, tree: TokenTree, padded: int = 0, routes_TLK: Tensor | None = None) -> TreeContext:
         if "attend" in self.kernels.slow:
             return TreeContext(tree, self.ranks, self.kernels, padded, routes_TLK)
-        from nibble.model.contexts.flex import FlexContext
+        from nibble.model.contexts.fused import FusedContext
 
-        return FlexContext(tree, self.ranks, self.kernels, padded, routes_TLK)
+        return FusedContext(tree, self.ranks, self.kernels, padded, routes_TLK)
 
     def forward(self, context: Context, savings: Savings | None = None) -> Tensor:
         """The final hidden states [T, D] of the context's tokens, and of any that pad them.

@@ -99,7 +99,7 @@ class ModelSettings(Settings):
     """Keep the offloaded experts' LoRA in host memory too, with its gradients and its optimizer. Unset, that
     is done only if it would not fit."""
     fused: bool = True
-    """On a GPU, train with FlexAttention and fused kernels. See
+    """On a GPU, train with fused kernels. See
     docs/reference/kernels.md#the-fused-training-step."""
     deterministic: bool | None = None
     """Unless it is false, a GPU trains with deterministic algorithms, so that a run repeats and resumes bit

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from nibble.nvfp4 import Packed
 from nibble.ops.add_norm import reference as add_norm
-from nibble.ops.attend.sizes import HEAD_SIZES, flex_suits, padded_length
+from nibble.ops.attend.sizes import HEAD_SIZES, fused_suits, padded_length
 from nibble.ops.copies import reference as copies
 from nibble.ops.experts import reference as experts
+from nibble.ops.gated_norm import reference as gated_norm
 from nibble.ops.linear import reference as products
 from nibble.ops.linear.projection import Projection
 from nibble.ops.linear.table import Table
@@ -23,11 +24,8 @@ from nibble.ops.score import reference as score
 from nibble.ops.score.reference import Scores
 from nibble.ops.sinkhorn import reference as sinkhorn
 
-KERNELS = {
-    **dict.fromkeys(("add_norm", "rope", "route", "experts", "score", "convolve"), "Triton"),
-    **{"attend": "FlexAttention", "recur": "Triton"},
-}
-"""Those of training."""
+KERNELS = ("add_norm", "rope", "route", "experts", "score", "convolve", "attend", "recur")
+"""The operations of training that Triton has kernels for."""
 
 
 class Needs(NamedTuple):
@@ -53,6 +51,7 @@ class Operations(NamedTuple):
     linear: Callable[..., Tensor] = products.linear
     linears: Callable[..., list[Tensor]] = products.linears
     add_norm: Callable[..., tuple[Tensor, Tensor]] = add_norm.add_norm
+    gated_norm: Callable[..., Tensor] = gated_norm.gated_norm
     rope: Callable[..., list[Tensor]] = rope.rope
     route: Callable[..., tuple[Tensor, Tensor]] = route.route
     experts: Callable[..., Tensor] = experts.experts
@@ -85,8 +84,8 @@ class Kernels:
             slow["experts"] = "model.backend is te"
         elif needs.dropout:
             slow["experts"] = "their kernels have no lora.dropout"
-        if not any(flex_suits(*sizes, needs.dtype.itemsize) for sizes in needs.heads):
-            slow["attend"] = _HEADS if needs.heads else "this model has no attention that FlexAttention suits"
+        if not any(fused_suits(*sizes, needs.dtype.itemsize) for sizes in needs.heads):
+            slow["attend"] = _HEADS if needs.heads else "this model has no attention that the kernels suit"
         if needs.scans:
             slow["recur"] = "Mamba-2's scan is a few batched products, and has no kernel"
         elif needs.device == "cpu" or needs.dtype == torch.float32:  # Gradients would be 1% off.
@@ -108,6 +107,7 @@ class Kernels:
         from nibble.ops.add_norm.fused import add_norm
         from nibble.ops.experts.fused import experts
         from nibble.ops.experts.projections import linear, linears
+        from nibble.ops.gated_norm.fused import gated_norm
         from nibble.ops.rope.fused import rope
         from nibble.ops.route.fused import route
         from nibble.ops.score.fused import score
@@ -116,7 +116,7 @@ class Kernels:
         fused = {"add_norm": add_norm, "rope": rope, "route": route, "experts": experts, "score": score}
         usual = Operations() if "experts" in self.slow else Operations(linear, linears)  # They share kernels.
         chosen = {name: fused[name] for name in fused.keys() - self.slow.keys()}
-        return _with_fused_copies(usual)._replace(sinkhorn=sinkhorn, **chosen)  # type: ignore[arg-type]
+        return _with_fused_copies(usual)._replace(gated_norm=gated_norm, sinkhorn=sinkhorn, **chosen)  # type: ignore[arg-type]
 
     @cached_property
     def decoding(self) -> Operations:
@@ -127,6 +127,7 @@ class Kernels:
         from nibble.ops.add_norm.fused import of_few_rows
         from nibble.ops.experts.decoding import experts as few_experts
         from nibble.ops.experts.fused import published
+        from nibble.ops.gated_norm.fused import gated_norm
         from nibble.ops.linear import decoding
         from nibble.ops.rope.decoding import rope
         from nibble.ops.route.fused import route
@@ -134,7 +135,7 @@ class Kernels:
         from nibble.ops.sinkhorn.fused import sinkhorn
 
         mlps = few_experts if "experts" in self.slow else partial(few_experts, of_many_rows=published)
-        layers = decoding.linear, decoding.linears, of_few_rows, rope, route, mlps
+        layers = decoding.linear, decoding.linears, of_few_rows, gated_norm, rope, route, mlps
         sampling = partial(sample.sample, by_runs=fused)
         return _with_fused_copies(
             Operations(*layers, sample=sampling, embed=Table.as_published, sinkhorn=sinkhorn)
@@ -144,14 +145,16 @@ class Kernels:
         """Each operation's `kernel`, and the `reason` where that is not the fastest. See report.py."""
         needs, unused = self.needs, () if self.needs.is_recurrent else ("convolve", "recur")
         found = {"linear": self._products(packed, backend, *load)} | {
-            name: {"kernel": "torch", "reason": self.slow[name]} if name in self.slow else {"kernel": kernel}
-            for name, kernel in KERNELS.items()
+            name: {"kernel": "torch", "reason": self.slow[name]}
+            if name in self.slow
+            else {"kernel": "Triton"}
+            for name in KERNELS
             if name not in unused
         }
         if "attend" not in self.slow and not all(
-            flex_suits(*sizes, needs.dtype.itemsize) for sizes in needs.heads
+            fused_suits(*sizes, needs.dtype.itemsize) for sizes in needs.heads
         ):
-            found["attend"] = {"kernel": "FlexAttention and torch", "reason": _HEADS}
+            found["attend"] = {"kernel": "Triton and torch", "reason": _HEADS}
         decoding = (
             {"kernel": "Triton"} if needs.has_triton else {"kernel": "torch", "reason": self.slow["attend"]}
         )
@@ -172,7 +175,7 @@ def _with_fused_copies(operations: Operations) -> Operations:
 
 
 REFERENCE = Kernels(Needs("cpu", False, torch.float32, "torch", False, 0, 0.0, (), False))
-_HEADS = f"FlexAttention takes heads of 16 to {HEAD_SIZES[2][-1]}, and in fp32 to {HEAD_SIZES[4][-1]}"
+_HEADS = f"its kernels take heads of 16 to {HEAD_SIZES[2][-1]}, and in fp32 to {HEAD_SIZES[4][-1]}"
 
 
 def in_a_line(report: Mapping[str, Mapping[str, str]]) -> str:

@@ -8,7 +8,6 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from nibble.data.template import Example
@@ -52,7 +51,7 @@ class MicroBatch:
             pairs = pairs[np.concatenate([e.mask or [True] * len(e.completion) for e in examples])]
         distinct, inverse = np.unique(pairs.astype(np.int64), return_inverse=True)
         self.nodes, self.targets, self.inverse = (
-            torch.from_numpy(array).to(model.ranks.device)
+            sent(array, model.ranks.device)
             for array in (*np.divmod(distinct, model.architecture.vocabulary), inverse)
         )
         self._routes_TLK = _routes(tree, examples)

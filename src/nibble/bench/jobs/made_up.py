@@ -38,7 +38,7 @@ from nibble.train.run.folder import Run
 SLOW_TO_IMPORT = (
     "nibble.train.sft.loop",
     "nibble.train.rl.loop",
-    "nibble.model.contexts.flex",
+    "nibble.model.contexts.fused",
     "torch._dynamo",
 )
 DISTINCT_EXPERTS = 16

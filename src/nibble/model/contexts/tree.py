@@ -21,6 +21,7 @@ from nibble.ops.linear.projection import Projection
 from nibble.ops.recur.scan import TreeScan
 from nibble.ops.recur.waves import TreeRecurrence
 from nibble.ops.tree import TokenTree
+from nibble.system.pinned import sent
 
 
 class TreeContext(Context):
@@ -46,9 +47,7 @@ class TreeContext(Context):
         self.count, self.longest, device = len(tree), int(tree.depths.max()) + 1, ranks.device
         self.share = -(-kernels.padded(max(len(tree), padded)) // ranks.tp)
         self._tree = tree = tree.padded(kernels.padded(len(tree)))
-        tokens_T, depths_T, self._ends = (
-            torch.from_numpy(x).to(device, non_blocking=True) for x in (tree.tokens, tree.depths, tree.ends)
-        )
+        tokens_T, depths_T, self._ends = (sent(x, device) for x in (tree.tokens, tree.depths, tree.ends))
         super().__init__(kernels.training, tokens_T, depths_T)
         self._ranks, self._kernels, self._routes_SLK = ranks, kernels, None
         if routes_TLK is not None:
@@ -211,7 +210,7 @@ class TreeContext(Context):
             keys = np.flatnonzero(tree.ends[: (stop := min(start + size, len(tree)))] > start)
             index: slice | Tensor = slice(int(keys[0]), stop)
             if len(keys) < stop - keys[0]:
-                index = torch.from_numpy(keys).to(device, non_blocking=True)
+                index = sent(keys, device)
             chunks.append((slice(start, stop), index))
         return chunks
 

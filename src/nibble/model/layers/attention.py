@@ -11,7 +11,7 @@ from nibble.model.loading.loader import Loader
 from nibble.model.part import Mixer, Weight
 from nibble.ops.add_norm.reference import Norm
 from nibble.ops.attend.mask import Mask
-from nibble.ops.attend.memory import attending, draining, takes_flex
+from nibble.ops.attend.memory import attending, draining, is_fused
 from nibble.ops.attend.sizes import CacheLayout
 from nibble.ops.cost import Cost, Load
 from nibble.ops.rope.rotary import Rotary
@@ -95,8 +95,8 @@ class GroupedQueryAttention(Mixer):
         )
         kept = (q + k) * (1 + self.norms) + k + load.linears([f"{prefix}.{x}_proj" for x in "qkv"], tokens)
         kept += 3 * q * self.gated  # The gates beside the queries, their sigmoids, and what those scale.
-        core = attending(load, heads, kv_heads, size, size, self.window, takes_flex(load, size, size))
-        kept += self.sinks and draining(load, heads, kv_heads, size, takes_flex(load, size, size))
+        core = attending(load, heads, kv_heads, size, size, self.window, is_fused(load, size, size))
+        kept += self.sinks and draining(load, heads, kv_heads, size, is_fused(load, size, size))
         output = 2 * q + tokens * load.hidden + out.copy
         return Cost(kept + core.kept + out.lora(tokens, with_input=True), max(core.passing, output))
 

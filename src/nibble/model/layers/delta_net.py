@@ -87,8 +87,8 @@ class GatedDeltaNet(Mixer):
     def memory(self, load: Load, prefix: str, layer: int) -> Cost:
         tokens, heads, out = load.tokens, self.heads // load.tp, load.matrix(f"{prefix}.out_proj")
         channels, v = (tokens * n // load.tp * load.size for n in (sum(self.sections), self.sections[2]))
-        # Before and after the convolution's activation; before and after the norm and its gate's activation.
-        kept = 2 * channels + 4 * v + 4 * tokens * heads * FP32
+        # Before and after the convolution's activation, and in plain torch the norm and its gate's too.
+        kept = 2 * channels + (4 if "add_norm" in load.slow else 2) * v + 4 * tokens * heads * FP32
         kept += load.linears([f"{prefix}.{name}" for name in self.inputs], tokens) + out.lora(tokens, True)
         rule = recurring(load, heads, self.key_size, self.value_size, channels)
         return Cost(kept + rule.kept, max(rule.passing, v + tokens * load.hidden + out.copy))
@@ -120,8 +120,8 @@ class _DeltaNet(nn.Module):
             self.decay_H * functional.softplus(step_TH + self.step_bias_H),
             rate_TH.sigmoid(),
         )
-        opened = torch.sigmoid if shape.sigmoid_gate else functional.silu
-        return context.scatter(ops.linear(self.out_proj, self.norm(out_THV).flatten(1) * opened(gates_TX)))
+        out_TX = ops.gated_norm(out_THV, gates_TX, self.norm, shape.sigmoid_gate)
+        return context.scatter(ops.linear(self.out_proj, out_TX))
 
     def _sorted(self, projected: list[Tensor]) -> list[Tensor]:
         """The convolution's channels, the output's gates, the rates and the steps."""

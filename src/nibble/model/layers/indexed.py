@@ -12,9 +12,9 @@ from nibble.model.layers.attention import GroupedQueryAttention
 from nibble.model.loading.loader import Loader
 from nibble.model.part import Mixer, Weight
 from nibble.ops.attend.mask import Mask
-from nibble.ops.attend.memory import selecting, takes_flex
+from nibble.ops.attend.memory import is_fused, selecting
 from nibble.ops.attend.pools import Pooling
-from nibble.ops.attend.sizes import CacheLayout, takes_bytes
+from nibble.ops.attend.sizes import CacheLayout
 from nibble.ops.cost import Cost, Load
 
 
@@ -75,17 +75,16 @@ class IndexedAttention(Mixer):
             return self.attention.memory(load, prefix, layer)
         # Like a window, a choice rules out the one causal call.
         kept, passing = replace(self.attention, window=self.topk).memory(load, prefix, layer)
-        kept += load.tokens**2 * (self._takes_flex(load) and takes_bytes(load.tokens, self.topk))
         return Cost(kept, max(passing, choice.passing))
 
     def remembered(self, load: Load, layer: int) -> int:
         return self._choice(load).kept
 
     def _choice(self, load: Load) -> Cost:
-        return selecting(load, self.heads, self.head_size, self.topk, self._takes_flex(load), self.pool)
+        return selecting(load, self.heads, self.head_size, self.topk, self._is_fused(load), self.pool)
 
-    def _takes_flex(self, load: Load) -> bool:
-        return takes_flex(load, self.attention.key_size, self.attention.key_size, self.topk)
+    def _is_fused(self, load: Load) -> bool:
+        return is_fused(load, self.attention.key_size, self.attention.key_size, self.topk)
 
 
 class _IndexedAttention(nn.Module):

@@ -68,7 +68,7 @@ class KimiDeltaAttention(Mixer):
         tokens, heads, out = load.tokens, self.heads // load.tp, load.matrix(f"{prefix}.o_proj")
         v, decays = (tokens * heads * self.size * size for size in (load.size, FP32))
         # Before and after the activations of the convolution and of the decays; the norm, and its gates.
-        kept = 6 * v + 2 * decays + 3 * v + 2 * tokens * heads * FP32
+        kept = 6 * v + 2 * decays + (3 if "add_norm" in load.slow else 2) * v + 2 * tokens * heads * FP32
         kept += load.linears([f"{prefix}.{name}" for name in (*WIDE, *NARROW)], tokens)
         kept += sum(load.matrix(f"{prefix}.{x}_proj").lora(tokens, True) for x in ("f_b", "g_b", "o"))
         rule, pairs = recurring(load, heads, self.size, self.size, 3 * v + decays), 2 * decays
@@ -107,7 +107,6 @@ class _KimiDelta(nn.Module):
             decay_THK = -self.speed_H1 * functional.softplus(step_THK)
         else:
             decay_THK = -shape.steepest * (self.speed_H1 * step_THK).sigmoid()
-        out_TX = self.norm(context.recur(self.layer, q, k, v, decay_THK, rate_TH.sigmoid())).flatten(1)
-        return context.scatter(
-            ops.linear(self.o_proj, out_TX * ops.linear(self.g_b_proj, gates_TK).sigmoid())
-        )
+        out_THV = context.recur(self.layer, q, k, v, decay_THK, rate_TH.sigmoid())
+        out_TX = ops.gated_norm(out_THV, ops.linear(self.g_b_proj, gates_TK), self.norm, True)
+        return context.scatter(ops.linear(self.o_proj, out_TX))

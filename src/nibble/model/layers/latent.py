@@ -11,9 +11,9 @@ from nibble.model.contexts.interface import Context
 from nibble.model.loading.loader import Loader
 from nibble.model.part import Mixer, Weight
 from nibble.ops.attend.mask import Mask
-from nibble.ops.attend.memory import attending, selecting, takes_flex
+from nibble.ops.attend.memory import attending, is_fused, selecting
 from nibble.ops.attend.pools import Pooling
-from nibble.ops.attend.sizes import CacheLayout, takes_bytes
+from nibble.ops.attend.sizes import CacheLayout
 from nibble.ops.cost import Cost, Load
 from nibble.ops.rope.rotary import Rotary
 from nibble.ops.streams import together
@@ -126,17 +126,16 @@ class LatentAttention(Mixer):
     def memory(self, load: Load, prefix: str, layer: int) -> Cost:
         tokens, heads, topk = load.tokens, self.heads // load.tp, self.indexer.topk if self.indexer else None
         q, v = (tokens * heads * width * load.size for width in (self.key_size, self.value_size))
-        flex = takes_flex(load, self.key_size, self.value_size, topk)
-        # Unless they are copied for FlexAttention, the values are a view, and hold on to all of it.
-        kv = v if flex else v + v * self.nope_size // self.value_size
+        fused = is_fused(load, self.key_size, self.value_size, topk)
+        # Unless they are copied for the fused kernels, the values are a view, and hold on to all of it.
+        kv = v if fused else v + v * self.nope_size // self.value_size
         kept = (load.own_tokens * (self.q_rank or 0) + tokens * self.kv_rank) * load.size + 2 * q + kv
         kept += load.linears([f"{prefix}.q_a_proj", f"{prefix}.kv_a_proj_with_mqa"], load.own_tokens)
         kept += sum(load.matrix(f"{prefix}.{x}_proj").lora(tokens, True) for x in ("q", "q_b", "kv_b", "o"))
         core, choice = (
-            attending(load, heads, heads, self.key_size, self.value_size, topk, flex),
+            attending(load, heads, heads, self.key_size, self.value_size, topk, fused),
             self._choice(load, layer),
         )
-        kept += tokens**2 * bool(flex and choice.kept and takes_bytes(tokens, topk or 0))
         output = v + q + tokens * load.hidden + load.matrix(f"{prefix}.o_proj").copy
         return Cost(kept + core.kept, max(core.passing, q + choice.passing, output))
 
@@ -146,8 +145,8 @@ class LatentAttention(Mixer):
     def _choice(self, load: Load, layer: int) -> Cost:
         if not (indexer := self.own_indexer(layer)):
             return Cost()
-        flex = takes_flex(load, self.key_size, self.value_size, indexer.topk)
-        return selecting(load, indexer.heads, indexer.head_size, indexer.topk, flex, indexer.pool or 1)
+        fused = is_fused(load, self.key_size, self.value_size, indexer.topk)
+        return selecting(load, indexer.heads, indexer.head_size, indexer.topk, fused, indexer.pool or 1)
 
 
 class _LatentAttention(nn.Module):

@@ -66,4 +66,4 @@ def _ragged(memory: _Memory, width: int, box: tuple[int, int]) -> TensorDescript
 @cache
 def _layout(row_bytes: int, element_bytes: int, rank: int) -> gl.NVMMASharedLayout:
     """Rows of more than 16 bytes are swizzled, which spreads them over the banks of shared memory."""
-    return _Layout(row_bytes if row_bytes > 16 else 0, 8 * element_bytes, rank)
+    return _Layout(min(row_bytes, 128) if row_bytes > 16 else 0, 8 * element_bytes, rank)

@@ -1,27 +1,73 @@
 """Which blocks of keys each block of queries must visit, from the tree alone, with no mask of all pairs."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nibble.ops.tree import TokenTree
+
+PROGRAMS_WANTED = 200
+"""The keys' side is shared among at least about so many programs."""
+SHORTEST_PIECE = 2
+
+
+class Visits(NamedTuple):
+    """What the kernels read. A side has a row for each piece of work, the longest first, and then the lists.
+
+    A row has the block, where its list starts, how many on the list are full, the list's length, and the
+    block of the result that it writes. A list names blocks of the other side: the full ones, and then the
+    others. Both parts run towards the diagonal.
+    """
+
+    of_queries: Any
+    of_keys: Any
+    splits_S3: Any
+    """For each block of keys whose list is split: the block, and the range of spare blocks to add to it."""
+    pieces: int
+    """Of the keys' side."""
 
 
 class Blocks(NamedTuple):
     """[blocks of queries, blocks of keys]."""
 
     partial: np.ndarray
-    """Where the mask decides, pair by pair."""
+    """Where the mask decides, pair by pair. The diagonal is always among them."""
     full: np.ndarray
     """Where every query sees every key."""
 
-    def lists(self) -> list[np.ndarray]:
-        """As a `BlockMask` takes them: each row's count and columns, and then each column's."""
-        return [
-            numbers.astype(np.int32, order="C")[None, None]
-            for visits in (self.partial, self.full, self.partial.T, self.full.T)
-            for numbers in (visits.sum(1), np.argsort(~visits, axis=1, kind="stable"))
-        ]
+    def visits(self, key_heads: int) -> Visits:
+        """All samples see their prompt's keys, and all chats their first token's. So that no program is left
+        to work alone, long lists of queries are split. Later pieces write to spare blocks after the last."""
+        numbers_N = np.arange(count := len(self.full))
+        queries_N3, seen = _lists(self.full, self.partial, numbers_N)
+        keys_N3, seeing = _lists(self.full.T[:, ::-1], self.partial.T[:, ::-1], numbers_N[::-1])
+        longest = max(-(-len(seeing) * key_heads // PROGRAMS_WANTED), SHORTEST_PIECE)
+        pieces_N = -(-keys_N3[:, 2] // longest)
+        block_P = numbers_N.repeat(pieces_N)
+        piece_P = np.arange(len(block_P)) - (pieces_N.cumsum() - pieces_N)[block_P]
+        start_P, fulls_P, length_P = keys_N3[block_P].T
+        first_P, stop_P = (length_P * (piece_P + n) // pieces_N[block_P] for n in (0, 1))
+        target_P = np.where(piece_P, count - 1 + (piece_P > 0).cumsum(), block_P)
+        keys = block_P, start_P + first_P, fulls_P.clip(first_P, stop_P) - first_P, stop_P - first_P, target_P
+        ends_N = count + (pieces_N - 1).cumsum()
+        splits_S3 = np.stack((numbers_N, ends_N - pieces_N + 1, ends_N), 1, dtype=np.int32)[pieces_N > 1]
+        of_queries = _side((numbers_N, *queries_N3.T, numbers_N), seen)
+        return Visits(of_queries, _side(keys, seeing), splits_S3, len(block_P))
+
+
+def _lists(
+    full_NN: np.ndarray, partial_NN: np.ndarray, numbers_N: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    both_NM = np.hstack((full_NN, partial_NN))
+    counts_N, lists = both_NM.sum(1), np.broadcast_to(np.tile(numbers_N, 2), both_NM.shape)[both_NM]
+    return np.stack((counts_N.cumsum() - counts_N, full_NN.sum(1), counts_N), 1), lists
+
+
+def _side(columns: Sequence[np.ndarray], lists: np.ndarray) -> np.ndarray:
+    rows_P5 = np.stack(columns, 1)[np.argsort(-columns[3], kind="stable")]
+    rows_P5[:, 1] += rows_P5.size
+    return np.concatenate((rows_P5.ravel(), lists), dtype=np.int32)
 
 
 def blocks_of(

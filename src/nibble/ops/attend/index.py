@@ -35,14 +35,6 @@ def as_bits(flags_QK: Tensor) -> Tensor:
     return (flags_QK.view(torch.uint8).unflatten(1, (-1, 8)) << _shifts(flags_QK)).sum(2, dtype=torch.uint8)
 
 
-def as_bytes(bits_QB: Tensor) -> Tensor:
-    """A tensor of its own. torch's compiler would guard the base of a view too."""
-    bytes_QK = bits_QB.new_empty(len(bits_QB), 8 * bits_QB.shape[1], dtype=torch.int8)
-    flags_QB8 = bytes_QK.view(torch.uint8).unflatten(1, (-1, 8))
-    torch.bitwise_right_shift(bits_QB.unsqueeze(2), _shifts(bits_QB), out=flags_QB8)
-    return bytes_QK.bitwise_and_(1)
-
-
 def _shifts(like: Tensor) -> Tensor:
     return torch.arange(8, dtype=torch.uint8, device=like.device)
 

@@ -5,18 +5,18 @@ from nibble.ops.attend.sinks import MORE
 from nibble.ops.cost import FP32, INT32, Cost, Load
 
 
-def takes_flex(load: Load, key_size: int, value_size: int, topk: int | None = None) -> bool:
+def is_fused(load: Load, key_size: int, value_size: int, topk: int | None = None) -> bool:
     has_mask = topk is None or sizes.takes_bits(load.tokens, topk)
-    return "attend" not in load.slow and sizes.flex_suits(key_size, value_size, load.size) and has_mask
+    return "attend" not in load.slow and sizes.fused_suits(key_size, value_size, load.size) and has_mask
 
 
 def attending(
-    load: Load, heads: int, kv_heads: int, key_size: int, value_size: int, reach: int | None, flex: bool
+    load: Load, heads: int, kv_heads: int, key_size: int, value_size: int, reach: int | None, fused: bool
 ) -> Cost:
     """From this rank's queries, keys and values on. A query meets at most `reach` keys."""
     tokens, size, kept = load.tokens, load.size, 0
     q, v = (tokens * heads * width * size for width in (key_size, value_size))
-    if flex:
+    if fused:
         return Cost(v + tokens * heads * FP32, tokens * (heads + kv_heads) * (key_size + value_size) * size)
     # Where keys and values differ in width, the CPU has no fused attention, and keeps the probabilities.
     unfused, chunks = load.device == "cpu" and key_size != value_size, _chunks(load)
@@ -32,28 +32,26 @@ def attending(
     return Cost(kept, 3 * (q + v) + max(queries * keys for queries, keys in chunks) * (3 * pair + 2))
 
 
-def draining(load: Load, heads: int, kv_heads: int, size: int, flex: bool) -> int:
+def draining(load: Load, heads: int, kv_heads: int, size: int, fused: bool) -> int:
     """What sinks add to the bytes that `attending` keeps."""
-    if flex:
-        return load.tokens * heads * size * load.size  # The result both before and after them.
-    if load.longest > sizes.KEYS_WORTH_RECOMPUTING:
+    if fused or load.longest > sizes.KEYS_WORTH_RECOMPUTING:
         return 0
     # Each chunk has widened copies of its queries, keys, values and results.
     keys = sum(min(keys, queries + load.longest) for queries, keys in _chunks(load))
     return 2 * (load.tokens * heads * MORE + keys * kv_heads * (size + MORE)) * load.size
 
 
-def selecting(load: Load, heads: int, head_size: int, topk: int, flex: bool, pool: int = 1) -> Cost:
+def selecting(load: Load, heads: int, head_size: int, topk: int, fused: bool, pool: int = 1) -> Cost:
     """What it keeps stays, even if the layer is recomputed."""
     if (tokens := load.tokens) <= topk:
         return Cost()
     q = tokens * heads * head_size * load.size
-    if flex and pool == 1:  # Scores, a running count of ties and its input, and a few flags.
+    if fused and pool == 1:  # Scores, a running count of ties and its input, and a few flags.
         return Cost(tokens**2 // 8, q + min(tokens**2, sizes.INDEX_SCORES_A_CHUNK) * (FP32 + 2 * INT32 + 3))
     chunks = _chunks(load)
     scores = max(queries * keys for queries, keys in chunks) * FP32 * (2 * sizes.INDEX_HEADS_A_PASS + 2)
     lists = INT32 * sum(queries * (min(keys, topk) + pool - 1) for queries, keys in chunks)
-    return Cost(tokens**2 // 8 if flex else lists, q + scores // pool)
+    return Cost(tokens**2 // 8 if fused else lists, q + scores // pool)
 
 
 def _chunks(load: Load) -> list[tuple[int, int]]:

@@ -17,6 +17,7 @@ from nibble.ops.attend.sizes import LARGEST_FP8, ROWS_TO_SCORE, CacheLayout
 
 HEADS_A_PROGRAM = 16
 MOST_SPLITS = 16
+FEW_ROWS, KEYS_A_SPLIT = 16, 512
 PROGRAMS_A_MULTIPROCESSOR = 2
 TILE_BYTES = 2**14
 STAGES = 3
@@ -86,6 +87,8 @@ def attend(
     (rows, heads, _), size, q_BHK = q_BHK.shape, layout.value_size, q_BHK.contiguous()
     blocks, padded = layout.heads * triton.cdiv(heads // layout.heads, HEADS_A_PROGRAM), padded_size(size)
     wanted = PROGRAMS_A_MULTIPROCESSOR * multiprocessors(q_BHK.device) // (rows * blocks)
+    # Few rows are mostly padding, and the long ones among them would be left to a few programs.
+    wanted = max(wanted, slots_SL.shape[1] // KEYS_A_SPLIT * (rows <= FEW_ROWS))
     splits = min(1 << max(wanted.bit_length() - 1, 0), MOST_SPLITS)
     shared = 0 if groups_2B is None else paged_tiles.splits_of_prefixes(q_BHK, layout)
     parts_BHSV = out_BHV = q_BHK.new_empty(rows, heads, size) if out_BHV is None else out_BHV

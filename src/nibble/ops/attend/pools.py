@@ -15,6 +15,7 @@ from torch.nn import functional
 from nibble.ops.attend.reference import best_keys
 from nibble.ops.attend.sizes import CacheLayout
 from nibble.ops.tree import TokenTree
+from nibble.system.pinned import sent
 
 MOST_STRIDE = 16
 """It divides the slots of a page."""
@@ -110,4 +111,4 @@ class TreePools:
         return found
 
     def _moved(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(self._device, non_blocking=True)
+        return sent(values, self._device)

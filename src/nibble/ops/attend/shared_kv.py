@@ -16,6 +16,7 @@ from nibble.ops.attend.pools import TreePools
 from nibble.ops.attend.reference import best_keys, narrow
 from nibble.ops.cost import FP32, INT32, Cost, Load
 from nibble.ops.tree import TokenTree
+from nibble.system.pinned import sent
 
 MOST_QUERIES = 256
 """In a chunk. With more, most of its scores would lie outside the window."""
@@ -77,7 +78,7 @@ class TreeWindows:
             tokens = np.append(
                 above[nearest - tree.depths[above] < window], np.arange(queries.start, queries.stop)
             )
-            rows = tokens_L = torch.from_numpy(tokens).to(device, non_blocking=True)
+            rows = tokens_L = sent(tokens, device)
             if pools:
                 rows = torch.cat((tokens_L, len(tree) + pools.last_P[pools.seen_by(queries)[0]]))
             self.chunks.append(Chunk(queries, tokens_L, rows))

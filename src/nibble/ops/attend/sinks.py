@@ -28,8 +28,3 @@ def as_first_key(
 
 def seeing_first_key(visible_QL: Tensor) -> Tensor:
     return functional.pad(visible_QL, (1, 0), value=True)
-
-
-def drained(out_THV: Tensor, logsumexp_TH: Tensor, sinks_H: Tensor) -> Tensor:
-    """For kernels that give the log of their softmax's sum."""
-    return (out_THV * (logsumexp_TH - sinks_H).sigmoid().unsqueeze(2)).to(out_THV.dtype)

@@ -10,9 +10,9 @@ ROWS_TO_SCORE = 512
 """Of an engine's step, those whose scores an indexer holds and sorts at a time."""
 LARGEST_FP8 = 448.0
 BLOCK = {"cpu": 8, "cuda": 128}
-"""The side of the squares by which FlexAttention skips work. The CPU is for Triton's interpreter."""
+"""The side of the squares by which fused attention skips work. The CPU is for Triton's interpreter."""
 HEAD_SIZES = {2: range(16, 513), 4: range(16, 257)}
-"""Those for which FlexAttention's tiles fit every GPU, by the bytes of a value."""
+"""Those for which its tiles fit every GPU, by the bytes of a value."""
 
 
 class CacheLayout(NamedTuple):
@@ -35,11 +35,10 @@ class CacheLayout(NamedTuple):
 
 
 def padded_length(tokens: int, device: str) -> int:
-    """In whole blocks. The compiler would make another kernel for a lone one."""
-    return max(-(-tokens // BLOCK[device]), 2) * BLOCK[device]
+    return -(-tokens // BLOCK[device]) * BLOCK[device]
 
 
-def flex_suits(key_size: int, value_size: int, value_bytes: int) -> bool:
+def fused_suits(key_size: int, value_size: int, value_bytes: int) -> bool:
     return key_size in HEAD_SIZES[value_bytes] and value_size in HEAD_SIZES[value_bytes]
 
 
@@ -50,8 +49,3 @@ def takes_bits(tokens: int, topk: int) -> bool:
 
 def most_for_bits(topk: int) -> int:
     return 32 * topk
-
-
-def takes_bytes(tokens: int, topk: int) -> bool:
-    """Whether attention reads a byte for each pair, in place of the bit. The limit is again a list's size."""
-    return tokens <= 4 * topk

@@ -6,6 +6,7 @@ Their LoRAs take one launch more, for every A. It runs beside the product, which
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 import triton
@@ -13,24 +14,43 @@ import triton.language as tl
 from torch import Tensor
 
 from nibble.nvfp4.factors import Factors
+from nibble.nvfp4.gpus import capability
 from nibble.nvfp4.kernels.early import early, take_turn
 from nibble.nvfp4.kernels.portable import dot
 from nibble.nvfp4.kernels.schedule import multiprocessors, power_of_2
 
-MOST_ROWS = 32
-COLUMNS = 16
-DEPTH = 256
-STAGES = 4
-WARPS = 2
+FEW_ROWS, MOST_ROWS = 32, 256
+LOW = 512
+"""Matrices with no more rows than this in all, such as a router's, fill the GPU only in small tiles."""
 MOST_RANKS = 64  # At a time.
 
 
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
 def suits(x_BI: Tensor, weights: Sequence[Tensor]) -> bool:
+    """With more than a few rows, cuBLAS is as quick for a lone large matrix. The tiles are Hopper's."""
+    is_lone = len(weights) == 1 and len(weights[0]) > LOW
     return (
-        len(x_BI) <= MOST_ROWS
+        len(x_BI) <= (FEW_ROWS if is_lone or capability(x_BI.device) != (9, 0) else MOST_ROWS)
         and all(w.dtype == x_BI.dtype == torch.bfloat16 for w in weights)
         and all(w.is_contiguous() and w.data_ptr() % 16 == 0 for w in weights)
     )
+
+
+def choose(rows: int, height: int, width: int, device: torch.device) -> Tile:
+    if rows > FEW_ROWS and height > LOW:
+        return Tile(64, 64, 128, 4, 5) if rows <= 128 else Tile(128, 128, 64, 8, 5)
+    if rows > 16 and height > LOW:
+        return Tile(32, 16, 256, 2, 4)
+    # With few programs, each must have more on its way.
+    is_deep = -(-rows // 16) * height <= 16 * multiprocessors(device) and width % 512 == 0
+    return Tile(16, 16, 512 if is_deep else 256, 2, 4)
 
 
 def multiply(
@@ -43,9 +63,8 @@ def multiply(
     (rows, width), x_BI = x_BI.shape, x_BI.contiguous()
     results = [x_BI.new_empty(rows, len(weight), dtype=dtype) for weight in weights]
     heights = tuple(len(weight) for weight in weights)
-    bounds = tuple(accumulate((-(-height // COLUMNS) for height in heights), initial=0))
-    # With few programs, each must have more on its way.
-    deep = bounds[-1] <= multiprocessors(x_BI.device) and width % (2 * DEPTH) == 0 and rows <= 16
+    tile = choose(rows, sum(heights), width, x_BI.device)
+    bounds = tuple(accumulate((-(-height // tile.columns) for height in heights), initial=0))
     narrow, factors, scale, rank = None, None, 1.0, 0
     if adapted := [lora for lora in loras if lora]:
         shrunk, scale, rank = (
@@ -56,7 +75,7 @@ def multiply(
         # A weight that has none names another's, and reads nothing of it.
         places = [max(count - 1, 0) for count in accumulate(lora is not None for lora in loras)]
         narrow, factors = tuple(shrunk[n] for n in places), tuple(adapted[n].b for n in places)
-    _multiply[(bounds[-1],)](
+    _multiply[(-(-rows // tile.rows), bounds[-1])](
         x_BI,
         tuple(weights),
         tuple(results),
@@ -66,16 +85,14 @@ def multiply(
         rows,
         bounds,
         heights,
-        any(height % COLUMNS for height in heights),
+        any(height % tile.columns for height in heights),
         sum(1 << n for n, lora in enumerate(loras) if lora),
         rank,
         min(max(power_of_2(rank), 16), MOST_RANKS),
         width,
-        max(power_of_2(rows), 16),
-        COLUMNS,
-        DEPTH * (1 + deep),
-        num_warps=WARPS,
-        num_stages=STAGES,
+        *tile[:3],
+        num_warps=tile.warps,
+        num_stages=tile.stages,
         **early(x_BI.device),
     )
     return results
@@ -103,16 +120,16 @@ def _multiply(
     EARLY: tl.constexpr,
 ) -> None:
     """The programs from one bound to the next take one weight. ADAPTED has a bit for each with a LoRA."""
-    weight, result, tile = weights[0], results[0], tl.program_id(0)
+    weight, result, tile = weights[0], results[0], tl.program_id(1)
     height, which = tl.full((), HEIGHTS[0], tl.int32), tl.full((), 0, tl.int32)
     for number in tl.static_range(1, len(weights)):
-        if tl.program_id(0) >= BOUNDS[number]:
-            weight, result, tile = weights[number], results[number], tl.program_id(0) - BOUNDS[number]
+        if tl.program_id(1) >= BOUNDS[number]:
+            weight, result, tile = weights[number], results[number], tl.program_id(1) - BOUNDS[number]
             height, which = tl.full((), HEIGHTS[number], tl.int32), tl.full((), number, tl.int32)
     weight += tile.to(tl.int64) * (COLUMNS * WIDTH)
     if RANK == 0:  # Otherwise the launch for A has waited for x.
         take_turn(EARLY)
-    row, within = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)
+    row, within = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)
     column, total = tile * COLUMNS + within, tl.zeros((ROWS, COLUMNS), tl.float32)
     exists = (column < height) | (not RAGGED)
     for along in range(0, WIDTH, DEPTH):

@@ -6,6 +6,7 @@ are kept for backward. R counts runs, and N chunks.
 """
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from nibble.nvfp4.gpus import capability
 from nibble.ops.recur import chunk_kernels as kernels
 from nibble.ops.recur.memory import TOKENS_A_KERNELS_CHUNK as CHUNK
 from nibble.ops.recur.reference import LENGTH_EPSILON
+from nibble.system.pinned import sent
 
 VALUES_A_PROGRAM = LEAST_KEY = 64
 """With 32 values, in bf16, what Triton 3.6 makes of the sweeps reads stray memory on an H100."""
@@ -45,7 +47,7 @@ def lay_out(waves: Sequence[tuple[list[range], list[int]]], device: torch.device
     parents = np.concatenate([np.add(each, at) for each, at in zip(origins, [-1, *bounds], strict=False)])
     children = parents.searchsorted(np.arange(len(runs) + 1))
     table = np.stack((firsts[:-1], firsts[1:], parents[: len(runs)], children[:-1], children[1:]), 1)
-    moved = (torch.tensor(each, dtype=torch.int32).to(device, non_blocking=True) for each in (chunks, table))
+    moved = (sent(np.array(each, np.int32), device) for each in (chunks, table))
     return Layout(next(moved), next(moved), [range(*pair) for pair in pairwise(bounds)])
 
 
@@ -116,7 +118,7 @@ class _Pass:
         d_decay, d_rate = torch.empty_like(self.decay_TH), torch.empty_like(self.rate_TH)
         found = *d_qk_2THK, d_v, d_decay, d_rate
         self._launch("gradients", (len(self.pairs_NH2CC), heads), *self._with_rates, self.v, *swept, *found)
-        return *d_qk_2THK.unflatten(2, (groups, -1)).sum(3), d_v, d_decay, d_rate
+        return *reduce(torch.add, d_qk_2THK.unflatten(2, (groups, -1)).unbind(3)), d_v, d_decay, d_rate
 
     @property
     def _with_rates(self) -> tuple[Any, ...]:

@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nibble.system.pinned import sent
+
 CHANNELS_A_PROGRAM = 1024
 
 
@@ -33,7 +35,7 @@ def link(parents_T: np.ndarray, taps: int, device: torch.device) -> tuple[Links,
     def by_row(rows_L: np.ndarray, sources_L: np.ndarray) -> Links:
         order_L = rows_L.argsort(kind="stable")
         bounds = rows_L[order_L].searchsorted(np.arange(len(parents_T) + 1))
-        return Links(*(torch.from_numpy(x).to(device) for x in (bounds, sources_L[order_L], taps_L[order_L])))
+        return Links(*(sent(x, device) for x in (bounds, sources_L[order_L], taps_L[order_L])))
 
     return by_row(tokens_L, ancestors_L), by_row(ancestors_L, tokens_L)
 

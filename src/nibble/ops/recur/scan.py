@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nibble.ops.cost import FP32, Cost, Load
 from nibble.ops.tree import TokenTree
+from nibble.system.pinned import sent
 
 CHUNK_SIZES = (4, 8, 16, 32, 64, 128, 256)
 VALUES_A_PASS = 2**26
@@ -46,8 +47,7 @@ class TreeScan:
         exists_NC = nodes_NC < np.append(firsts_N[1:], len(tree))[:, None]
         is_above_NN = (firsts_N < firsts_N[:, None]) & (firsts_N[:, None] < tree.ends[firsts_N])
         self._rows_NC, self._back_T, self._is_above_NN = (
-            torch.from_numpy(x).to(device, non_blocking=True)
-            for x in ((nodes_NC + 1) * exists_NC, np.flatnonzero(exists_NC), is_above_NN)
+            sent(x, device) for x in ((nodes_NC + 1) * exists_NC, np.flatnonzero(exists_NC), is_above_NN)
         )
 
     def __call__(self, q_TGK: Tensor, k_TGK: Tensor, v_THV: Tensor, decay_TH: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from nibble.ops.recur.fla import kimis_rule
 from nibble.ops.recur.reference import TOKENS_A_CHUNK, advance
 from nibble.ops.tree import TokenTree
+from nibble.system.pinned import sent
 
 
 class Wave(NamedTuple):
@@ -46,16 +47,16 @@ class TreeRecurrence:
         """`slow` are the operations that take their reference."""
         self._device, self._has_kernels, self._fuses = device, "recur" not in slow, "convolve" not in slow
         self._waves = waves(tree, len(tree) if self._has_kernels else TOKENS_A_CHUNK[device.type])
-        self._origins = [torch.tensor(wave.origins, device=device) for wave in self._waves]
+        self._origins = [sent(np.array(wave.origins), device) for wave in self._waves]
         self._tree = tree
         self._links: dict[int, tuple[Any, Any]] = {}  # By the convolution's width.
         # Node numbers go up by one, so that 0 is free for a row of zeros.
-        self._parents = torch.from_numpy(np.concatenate(([0], tree.parents + 1))).to(device)
+        self._parents = sent(np.concatenate(([0], tree.parents + 1)), device)
         rows = [[self._rows(run, wave) for run in wave.runs] for wave in self._waves]
         order = np.concatenate([run for wave in rows for run in wave])
         self._sizes = [sum(map(len, wave)) for wave in rows]
-        self._order = torch.from_numpy(order).to(device)
-        self._back = torch.from_numpy(order.argsort()[-len(tree) :]).to(device)
+        self._order = sent(order, device)
+        self._back = sent(order.argsort()[-len(tree) :], device)
 
     def convolve(self, x_TC: Tensor, weight_CW: Tensor) -> Tensor:
         """Over each token and its nearest ancestors."""

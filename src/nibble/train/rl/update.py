@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from nibble.system.pinned import parked
 from nibble.train.batches import MicroBatch, MicroBatches
 from nibble.train.determinism import repeatable
 from nibble.train.rl import objective
@@ -56,7 +57,8 @@ class Policy:
                 metrics = self._accumulate(experience, is_first=True)
             return metrics | {"grad_norm": 0.0, "policy_grad_norm": 0.0}
         began = time.monotonic()
-        before = self.snapshot() if settings.max_step_kl else []
+        bounded = self.optimizer.parameters if settings.max_step_kl else []
+        before = [parked(each) if each.is_cuda else each.detach().clone() for each in bounded]
         copying = time.monotonic() - began
         metrics = self._descend(step, experience, is_first=True)
         for _ in range(settings.updates - 1):

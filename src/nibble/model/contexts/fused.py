@@ -6,22 +6,22 @@ import torch
 from torch import Tensor
 
 from nibble.model.contexts.tree import TreeContext
-from nibble.ops.attend import causal, flex, sizes
-from nibble.ops.attend.blocks import blocks_of
-from nibble.ops.attend.index import as_bits, as_bytes, chosen_bits
+from nibble.ops.attend import fused, sizes
+from nibble.ops.attend.blocks import Visits, blocks_of
+from nibble.ops.attend.index import as_bits, chosen_bits
 from nibble.ops.attend.mask import Mask
+from nibble.system.pinned import sent
 
 
-class FlexContext(TreeContext):
-    """Its tree is padded to whole blocks. What FlexAttention does not suit goes a chunk at a time."""
+class FusedContext(TreeContext):
+    """Its tree is padded to whole blocks. What the kernels do not suit goes a chunk at a time."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._block, self._topk = sizes.BLOCK[self._ends.device.type], 0
         self._ends_T, self._depths_T = self._ends.int(), self.positions.int()
         self._bits: dict[int | None, Tensor] = {}
-        self._widened: dict[int | None, Tensor] = {}
-        self._masks: dict[tuple[Mask, bool], flex.TreeMask] = {}
+        self._masks: dict[tuple[Mask, bool, int], fused.TreeMask] = {}
 
     def selects(self, layer: int, topk: int) -> bool:
         return layer not in self._bits and super().selects(layer, topk)
@@ -30,7 +30,7 @@ class FlexContext(TreeContext):
         self, layer: int, q_THI: Tensor, k_TI: Tensor, weights_TH: Tensor, topk: int, pool: int = 1
     ) -> None:
         needs = self._kernels.needs
-        suits = all(sizes.flex_suits(*each, needs.dtype.itemsize) for each in needs.heads)
+        suits = all(sizes.fused_suits(*each, needs.dtype.itemsize) for each in needs.heads)
         if not (suits and sizes.takes_bits(len(k_TI), topk)):
             return super().select(layer, q_THI, k_TI, weights_TH, topk, pool)
 
@@ -55,33 +55,25 @@ class FlexContext(TreeContext):
         mask: Mask,
         sinks_H: Tensor | None = None,
     ) -> Tensor:
-        suits = sizes.flex_suits(k_TGK.shape[2], v_TGV.shape[2], q_THK.itemsize)
+        suits = sizes.fused_suits(k_TGK.shape[2], v_TGV.shape[2], q_THK.itemsize)
         if mask.selected_by in self._chosen or not suits:
             return super().attend(layer, q_THK, k_TGK, v_TGV, scale, mask, sinks_H)
-        chosen_TB = self._flags(mask.selected_by)
-        is_plain = chosen_TB is None and sinks_H is None and not mask.reach(self.longest)
-        if is_plain and self._is_one_sequence and causal.suits(q_THK, v_TGV):
-            return causal.attend(q_THK, k_TGK, v_TGV, scale)
-        if (kind := (mask._replace(selected_by=None), chosen_TB is not None)) not in self._masks:
+        chosen_TB = self._bits.get(mask.selected_by)
+        if (
+            kind := (mask._replace(selected_by=None), chosen_TB is not None, k_TGK.shape[1])
+        ) not in self._masks:
             self._masks[kind] = self._mask(*kind)
-        return flex.attend(q_THK, k_TGK, v_TGV, self._masks[kind], chosen_TB, scale, sinks_H)
+        return fused.attend(q_THK, k_TGK, v_TGV, self._masks[kind], chosen_TB, scale, sinks_H)
 
-    def _mask(self, mask: Mask, is_chosen: bool) -> flex.TreeMask:
+    def _mask(self, mask: Mask, is_chosen: bool, key_heads: int) -> fused.TreeMask:
         on_host, on_gpu = (
             mask.earliest(depths) if mask.reach(self.longest) else None
             for depths in (self._tree.depths, self._depths_T)
         )
         topk = self._topk if is_chosen else None
-        lists = blocks_of(self._tree, self._block, on_host, topk, self.first_query).lists()
-        moved = [torch.from_numpy(each).to(self._ends.device, non_blocking=True) for each in lists]
-        return flex.TreeMask(moved, self._ends_T, self._depths_T, on_gpu)
-
-    def _flags(self, layer: int | None) -> Tensor | None:
-        """Attention reads bytes much faster than bits. So a short tree's latest choice is kept in both."""
-        bits_TB = self._bits.get(layer)
-        if bits_TB is None or not sizes.takes_bytes(len(bits_TB), self._topk):
-            return bits_TB
-        if layer not in self._widened:
-            self._widened.clear()
-            self._widened[layer] = as_bytes(bits_TB)
-        return self._widened[layer]
+        *tables, pieces = blocks_of(self._tree, self._block, on_host, topk, self.first_query).visits(
+            key_heads
+        )
+        of_queries, of_keys, splits_S3 = (sent(each, self._ends.device) for each in tables)
+        visits = Visits(of_queries, of_keys, splits_S3, pieces)
+        return fused.TreeMask(visits, self._ends_T, self._depths_T, on_gpu)

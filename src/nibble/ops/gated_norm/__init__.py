@@ -1,0 +1,1 @@
+"""A recurrent layer's result: each head normed, and then gated."""
