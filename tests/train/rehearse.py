@@ -8,8 +8,6 @@ import json
 import os
 import sys
 import time
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -51,9 +49,6 @@ def missed(shape):
     weights, lora = RandomWeights(architecture, pack="experts"), architecture.complete_lora(settings.lora)
     model = LanguageModel(weights, architecture, ModelSettings(dtype="bf16", backend="triton"), lora)
     model.kernels, BLOCK["cpu"] = Kernels(model.kernels.needs._replace(device="cuda")), BLOCK["cuda"]
-    if find_spec("nibble.model.contexts.flex"):  # torch compiles that.
-        flex = import_module("nibble.model.contexts.flex").FlexContext
-        flex.attend = lambda _, layer, q, k, v, *__: q + (k + v).repeat(1, q.shape[1] // k.shape[1], 1)
     products = torch.library.Library("aten", "IMPL")  # A CPU takes minutes over them in bf16.
     products.impl("mm", lambda a, b: a.new_zeros(len(a), b.shape[1]), "CPU")
     before = {name: value.clone() for name, value in model.state_dict().items()}

@@ -3,7 +3,6 @@
 import os
 from functools import cache
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 
@@ -21,12 +20,3 @@ def runs_triton(device: torch.device) -> bool:
 @cache
 def capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
-
-
-@cache
-def shared_bytes(device: torch.device) -> int:
-    """The most shared memory that one block of a kernel may ask for."""
-    if device.type != "cuda":
-        return 0
-    properties: Any = torch.cuda.get_device_properties(device)  # torch's stub lacks the field.
-    return properties.shared_memory_per_block_optin

@@ -39,7 +39,6 @@ SLOW_TO_IMPORT = (
     "nibble.train.sft.loop",
     "nibble.train.rl.loop",
     "nibble.model.contexts.fused",
-    "torch._dynamo",
 )
 DISTINCT_EXPERTS = 16
 """Making each of GLM-5.2's 57,600 matrices would take longer than a step."""
