@@ -1,17 +1,19 @@
 import ast
 import re
+import shlex
 import subprocess
 import sys
 import tomllib
 
 import pytest
+from packaging.requirements import Requirement
 from typer.main import get_command
 
 import nibble as api
 from nibble.cli import app
 from nibble.sampling.sglang import server
 from nibble.sampling.sglang.settings import SglangSettings
-from nibble.system import checkout
+from nibble.system import checkout, extras
 
 RUN = "import sys; sys.modules['torch'] = None; from nibble.cli import main; main()"
 
@@ -60,7 +62,16 @@ def test_one_who_installed_a_wheel_is_not_sent_to_the_checkout(monkeypatch, tmp_
     monkeypatch.setattr(checkout, "ROOT", tmp_path)
     with pytest.raises(api.Refusal, match="is not a program; name a Python that has SGLang"):
         server.find_python(SglangSettings(python=str(tmp_path / "python")))
-    assert "pip install" in checkout.install_te()
+    assert "pip install" in extras.install_te()
+
+
+@pytest.mark.parametrize("extra", ["serve", "mario", "te", "workflow", "peers", "datasets"])
+def test_a_hint_installs_an_extras_own_packages_into_this_python_and_never_nibble(extra):
+    project = tomllib.loads((checkout.ROOT / "pyproject.toml").read_text())["project"]
+    wanted = {Requirement(line.partition(";")[0]) for line in project["optional-dependencies"][extra]}
+    words = shlex.split(extras.install_extra(extra).split("`")[1])
+    assert sys.executable in words[: -len(wanted)] and "nibble-rl" not in " ".join(words)
+    assert set(map(Requirement, words[-len(wanted) :])) == wanted
 
 
 def test_a_message_names_a_path_in_the_checkout_only_through_a_hint():

@@ -18,6 +18,7 @@ from nibble.checkpoint.convert import quantize_checkpoint
 from nibble.checkpoint.folder import CONFIG, WEIGHTS, require_space
 from nibble.errors import Refusal
 from nibble.nvfp4 import dequantize, quantize
+from nibble.system.extras import install_command
 from nibble.system.files import write_json
 from nibble.system.provenance import provenance
 
@@ -61,7 +62,7 @@ def _beside_torchao(weight: torch.Tensor) -> dict[str, Any]:
         import torchao
         from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
     except ImportError:
-        raise Refusal("this benchmark compares with torchao: pip install torchao") from None
+        raise Refusal(f"this benchmark compares with torchao: run `{install_command('torchao')}`") from None
 
     def torchao_quantize() -> Any:
         return NVFP4Tensor.to_nvfp4(weight, per_tensor_scale=per_tensor_amax_to_scale(weight.abs().max()))

@@ -9,6 +9,7 @@ import typer
 
 from nibble.cli.flags import Config, Overrides, Seed, Steps
 from nibble.errors import Refusal
+from nibble.system.extras import install_extra
 from nibble.system.files import write_text
 from nibble.system.records import holds_record, require_replaceable, write_record
 
@@ -151,7 +152,7 @@ def sighted_trial(
         if path:
             require_replaceable(path, holds_record(path, keys))
     if settings.refereed and not referee.is_installed():
-        raise Refusal("the referee needs nes-py: pip install 'nibble-rl[mario]', or give --set refereed=0")
+        raise Refusal(f"the referee needs nes-py: {install_extra('mario')}, or give --set refereed=0")
     from nibble.api.generation import open_template
     from nibble.checkpoint import locate
     from nibble.experiment.sighted.trial import describe, run_trial

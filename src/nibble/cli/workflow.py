@@ -14,6 +14,7 @@ from typing import Annotated
 import typer
 
 from nibble.errors import Refusal
+from nibble.system.extras import install_extra
 
 commands = typer.Typer()
 
@@ -25,7 +26,7 @@ def run(context: typer.Context) -> None:
     For example: nibble run rl --config rig=laptop seed=1 rl.steps=100
     """
     if not importlib.util.find_spec("snakemake"):
-        raise Refusal("this needs Snakemake: install nibble with the extras `workflow` and `mario`")
+        raise Refusal(f"this needs Snakemake: on Python 3.13 or later, {install_extra('workflow', 'mario')}")
     package = Path(__file__).parents[1]
     checkout, wheel = package.parents[1] / "Snakefile", package / "dag/Snakefile"
     snakefile = wheel if wheel.is_file() else checkout

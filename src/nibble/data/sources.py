@@ -12,6 +12,7 @@ from typing import Any
 from nibble.data.parquet import read_arrow
 from nibble.data.row import Row, row_of
 from nibble.errors import Refusal
+from nibble.system.extras import install_extra
 
 _WITH_SPLIT = re.compile(
     r"(?P<path>.+?)(:(?P<subset>\w[\w.-]*))??(:(?P<split>\w+(\[[-\d%]*:[-\d%]*\])?))?", re.S
@@ -79,7 +80,8 @@ def _load(name: str, path: str, subset: str | None, split: str) -> Any:
     try:
         import datasets
     except ImportError:
-        raise Refusal(f"{lead} a data set from a folder or the Hub needs nibble's extra `datasets`") from None
+        lack = "a data set from a folder or the Hub needs nibble's extra `datasets`"
+        raise Refusal(f"{lead} {lack}: {install_extra('datasets')}") from None
     try:
         if not ((folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file()):
             # The library would take a folder called json or csv for the name of a format.

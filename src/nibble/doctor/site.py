@@ -13,7 +13,7 @@ from nibble.experiment.cluster import profile
 from nibble.nvfp4 import blackwell
 from nibble.sampling.sglang.server import CUBIN_VARIABLE, cubin_folder, find_python
 from nibble.sampling.sglang.settings import SglangSettings
-from nibble.system import checkout
+from nibble.system import checkout, extras
 
 LEAST_GLIBC = (2, 34)
 """The tag of SGLang's wheel."""
@@ -42,7 +42,7 @@ def transformer_engine(needed: bool) -> Iterator[Finding]:
         yield Finding("te", "skipped", "Transformer Engine is not installed")
     else:
         compiler = "" if shutil.which(os.environ.get("CXX", "c++")) else "put a C++ compiler on PATH and "
-        cure = f"{compiler}{checkout.install_te()}, or set model.backend=triton"
+        cure = f"{compiler}{extras.install_te()}, or set model.backend=triton"
         yield Finding("te", "failed", f"Transformer Engine is not installed; {cure}")
 
 

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import Literal, NamedTuple
 
 from nibble.errors import Refusal
+from nibble.system.extras import install_extra
 
 Finish = Literal["stop", "length"]
 Likeliest = Sequence[tuple[int, float]]
@@ -75,6 +76,4 @@ def require_extra(user: str, *more: str) -> None:
     """`more` are other modules of the extra `serve` that it needs."""
     needed = ("starlette", "uvicorn", *more)
     if missing := [name for name in needed if not (find_spec(name.partition(".")[0]) and find_spec(name))]:
-        raise Refusal(
-            f"{user} needs {' and '.join(missing)}; in nibble's checkout, run `pip install '.[serve]'`"
-        )
+        raise Refusal(f"{user} needs {' and '.join(missing)}, of the extra `serve`: {install_extra('serve')}")

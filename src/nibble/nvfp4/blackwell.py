@@ -17,7 +17,7 @@ from torch import Tensor
 from nibble.errors import Refusal
 from nibble.nvfp4.codec import dequantize
 from nibble.nvfp4.format import BLOCK, LARGEST_BLOCK_SCALE, LARGEST_CODE, Packed
-from nibble.system import checkout
+from nibble.system import extras
 
 # Transformer Engine keeps a tensor's largest magnitude, where a checkpoint keeps that divided by this.
 AMAX_OVER_SCALE = LARGEST_CODE * LARGEST_BLOCK_SCALE
@@ -30,7 +30,7 @@ WIDTH_MULTIPLE = 32
 @cache
 def load() -> ModuleType:
     """The package, or a refusal that says why it cannot be used. This needs no GPU."""
-    cure = f"{checkout.install_te()}, with no other CUDA on LD_LIBRARY_PATH, or set model.backend=triton"
+    cure = f"{extras.install_te()}, with no other CUDA on LD_LIBRARY_PATH, or set model.backend=triton"
     if (version := cublas()) and (fault := cublas_fault(version)):
         raise Refusal(f"the te back end cannot use cuBLAS {version}, which {fault}; {cure}")
     try:

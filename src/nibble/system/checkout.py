@@ -10,9 +10,5 @@ def hint(in_checkout: str, installed: str) -> str:
     return in_checkout if (ROOT / "environments").is_dir() and (ROOT / "src/nibble").is_dir() else installed
 
 
-def install_te() -> str:
-    return hint("run environments/te/install", "run pip install --no-build-isolation 'nibble-rl[te]'")
-
-
 def install_sglang() -> str:
     return hint("run environments/sglang/gpu/install", "install SGLang in an environment of its own")

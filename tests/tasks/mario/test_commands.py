@@ -131,14 +131,14 @@ def test_demos_are_json_lines(tmp_path, kind):
 def test_a_folder_of_game_files_stands_in_for_nes_py(without_nes_py, game_folder, win, monkeypatch):
     monkeypatch.setenv("NIBBLE_MARIO", str(game_folder))
     assert "x = 3161 (fast; nes-py is not installed to confirm it)" in nibble("play", win)
-    with pytest.raises(Refusal, match=r"pip install 'nibble-rl\[mario\]'"):
+    with pytest.raises(Refusal, match=r"pip install .*nes-py"):
         play(win, "--engine", "nes-py")
     with pytest.raises(Refusal, match="mario-files --level 2-1"):
         MarioTask(["2-1"])
 
 
 def test_with_no_game_the_refusal_gives_both_remedies(without_nes_py):
-    with pytest.raises(Refusal, match=r"nibble-rl\[mario\].*NIBBLE_MARIO"):
+    with pytest.raises(Refusal, match=r"pip install .*gym-super-mario-bros.*NIBBLE_MARIO"):
         MarioTask()
 
 

@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 
 from nibble.errors import Refusal
+from nibble.system.extras import install_extra
 from nibble.system.progress import notice
 from nibble.system.provenance import provenance
 
@@ -31,7 +32,7 @@ def measure(
 ) -> dict[str, Any]:
     """`sizes` are the fields of `Workload`. Each of `trl` is a try, as options joined by commas."""
     if not (find_spec("trl") and find_spec("peft")):
-        raise Refusal("this benchmark needs TRL and PEFT; install the extra `peers`")
+        raise Refusal(f"this benchmark needs TRL and PEFT: {install_extra('peers')}")
     tries = [frozenset(filter(None, text.split(","))) for text in trl]
     for name, asked, known in (
         ("--job", jobs, JOBS),

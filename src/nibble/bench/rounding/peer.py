@@ -18,6 +18,7 @@ from nibble.model.families import read_architecture
 from nibble.nvfp4 import BLOCK
 from nibble.quantization.calibration import Calibrator
 from nibble.quantization.settings import RoundingSettings
+from nibble.system.extras import install_command
 
 STATIC_NVFP4 = {"num_bits": (2, 1), "block_sizes": {-1: BLOCK, "type": "static", "scale_bits": (4, 3)}}
 
@@ -31,7 +32,7 @@ def round_with_modelopt(model: Any, source: Path, scratch: Path, settings: Round
         from modelopt.torch.quantization.qtensor import NVFP4QTensor
         from modelopt.torch.quantization.utils import calib_utils
     except ImportError:
-        raise Refusal("--peer compares with ModelOpt: pip install nvidia-modelopt") from None
+        raise Refusal(f"--peer compares with ModelOpt: run `{install_command('nvidia-modelopt')}`") from None
     plan = plan_packing(source, scratch / "unwritten", "modelopt", None)
     if (architecture := read_architecture(plan.source.config)).experts:
         raise Refusal("--peer takes a dense model")

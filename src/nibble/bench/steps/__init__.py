@@ -12,6 +12,7 @@ from nibble.bench.steps.variants import Variant
 from nibble.bench.steps.workload import RECIPES, Shape, copy_rate, free, open_shape
 from nibble.errors import Refusal
 from nibble.settings import merge, parse_override
+from nibble.system.extras import install_extra
 from nibble.system.progress import notice
 from nibble.system.provenance import provenance
 
@@ -36,7 +37,7 @@ def measure(
 ) -> Iterator[dict[str, Any]]:
     """The record, each time that it has grown. A whole run takes minutes, and a later part may not fit."""
     if "trl" in parts and not (find_spec("trl") and find_spec("peft")):
-        raise Refusal("--part trl needs TRL and PEFT, which the extra `peers` installs")
+        raise Refusal(f"--part trl needs TRL and PEFT: {install_extra('peers')}")
     if set(parts) <= {"rl", "trl"} and set(shapes) <= RECIPES.keys():
         raise Refusal(f"{shapes[0]} is one rank of a model, and `nibble rl` needs a whole one")
     if (variants or profiled) and "training" not in parts:

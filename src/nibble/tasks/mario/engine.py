@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple, Protocol
 
 from nibble.errors import Refusal
+from nibble.system.extras import install_extra
 
 EngineName = Literal["fast", "nes-py"]
 Inputs = Sequence[tuple[int, int]]
@@ -55,4 +56,4 @@ def needs_extra(user: str, advice: str = "") -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise Refusal(f"{user} needs {error.name}: pip install 'nibble-rl[mario]'{advice}") from None
+        raise Refusal(f"{user} needs {error.name}: {install_extra('mario')}{advice}") from None

@@ -8,6 +8,7 @@ from importlib import resources
 from pathlib import Path
 
 from nibble.errors import Refusal
+from nibble.system.extras import install_extra
 from nibble.system.files import atomic_path
 from nibble.system.records import first_bytes, require_replaceable, write_record
 from nibble.tasks.mario import referee
@@ -26,7 +27,7 @@ def read_game(level: str) -> tuple[bytes, bytes]:
         return _read_rom(Path(folder) / ROM_NAME), _read_start(Path(folder), level)
     if not referee.is_installed():
         raise Refusal(
-            "Mario needs the game: pip install 'nibble-rl[mario]' on Python 3.13 or later, "
+            f"Mario needs the game: on Python 3.13 or later, {install_extra('mario')}, "
             f"or set {VARIABLE} to a folder that `nibble mario-files` wrote on such a machine"
         )
     return _installed_rom(), _installed_start(level)

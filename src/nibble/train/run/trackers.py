@@ -2,14 +2,13 @@
 
 import importlib.util
 import os
-import shlex
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from nibble.errors import Refusal
+from nibble.system.extras import install_command
 from nibble.system.progress import activity, notice
 from nibble.train.tracker_settings import TrackerSettings
 
@@ -23,9 +22,7 @@ def require_trackers(settings: TrackerSettings) -> None:
     # Python takes the folder `wandb/` of an earlier run for a package, but one with no file of origin.
     specs = {name: importlib.util.find_spec(name) for name in settings.trackers}
     if missing := [name for name, spec in specs.items() if not (spec and spec.origin)]:
-        python, has_pip = shlex.quote(sys.executable), importlib.util.find_spec("pip")
-        install = f"{python} -m pip install" if has_pip else f"uv pip install --python {python}"
-        raise Refusal(f"the tracker {missing[0]} is not installed; run: {install} {' '.join(missing)}")
+        raise Refusal(f"the tracker {missing[0]} is not installed; run: {install_command(*missing)}")
 
 
 def open_trackers(
