@@ -39,6 +39,28 @@ def test_a_refusal_is_one_line_with_status_2_before_torch_is_imported(tmp_path, 
     assert (result.returncode, cause in line, list(tmp_path.iterdir())) == (2, True, [])
 
 
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("sft --model ./smoll --data rows.jsonl --out o", "there is no folder smoll; did you mean smol?"),
+        ("sft --model smol --adapter tuned --data rows.jsonl --out o", "its adapter is tuned/adapter"),
+        ("eval --model tuned --data rows.jsonl", "tuned is not a finished model folder"),
+        ("generate Hi --model smol --adapter tuned/adaptor", "did you mean tuned/adapter?"),
+        ("chat --model ./smoll", "did you mean smol?"),
+        ("serve --model smol --adapter own=tuned", "its adapter is tuned/adapter"),
+        ("export --adapter tuned --out o", "its adapter is tuned/adapter"),
+        ("quantize ./smoll o", "did you mean smol?"),
+    ],
+)
+def test_a_wrong_model_or_adapter_is_refused_before_torch_is_imported(tmp_path, arguments, cause):
+    for file in ("smol/config.json", "tuned/adapter/adapter_config.json", "rows.jsonl"):
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / file).write_text('{"prompt": "Hi", "completion": "Ho"}\n')
+    command = [sys.executable, "-c", RUN, *arguments.split()]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert (result.returncode, cause in result.stderr) == (2, True), result.stderr
+
+
 def test_the_version_is_the_projects(nibble):
     version = tomllib.loads((checkout.ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert (nibble("--version"), api.__version__) == (f"nibble {version}\n", version)

@@ -269,5 +269,6 @@ def test_the_largest_changes_are_listed_with_the_worst_loss_among_them():
 def test_a_wrong_request_is_refused(glm, nibble, arguments, cause, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "chats.csv").write_text("prompt,completion\nyes,no\n")
+    (tmp_path / "adapter_config.json").touch()
     with pytest.raises(package.Refusal, match=cause):
         nibble("eval", "--model", glm, *arguments.split())

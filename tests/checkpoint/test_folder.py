@@ -2,12 +2,14 @@ import json
 import shutil
 from fnmatch import fnmatch
 
+import httpx
 import huggingface_hub
 import pytest
 import torch
 
 from nibble.checkpoint import Checkpoint, locate, save_weights
 from nibble.errors import Refusal
+from nibble.system.model_places import require_model
 
 INDEX = "model.safetensors.index.json"
 
@@ -120,6 +122,20 @@ def test_a_hub_name_fetches_only_what_is_needed(hub, glm):
     assert (hub / "tokenizer.json").exists() and not list(hub.glob("*.safetensors"))
     assert Checkpoint.open("someone/glm").names == Checkpoint.open(glm).names
     assert not (hub / "pytorch_model.bin").exists()
+
+
+@pytest.mark.parametrize("status", [401, 403, 404])
+def test_a_bare_name_that_the_hub_turns_down_is_taken_for_a_mistyped_folder(status, tmp_path, monkeypatch):
+    def snapshot_download(name, allow_patterns):
+        answer = httpx.Response(status, request=httpx.Request("GET", "http://127.0.0.1"))
+        raise OSError("Got: None.") from httpx.HTTPStatusError("", request=answer.request, response=answer)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "smol").mkdir()
+    (tmp_path / "smol/config.json").touch()
+    with pytest.raises(Refusal, match=rf"has no such model.*{status}\); did you mean smol\?$"):
+        require_model("smoll")
 
 
 def test_a_name_that_leads_nowhere_is_refused_in_one_line(hub, tmp_path):

@@ -20,6 +20,7 @@ from nibble.data.pairs import open_pairs
 from nibble.data.sources import open_evaluation, open_source
 from nibble.errors import Refusal
 from nibble.sampling.generation import GenerateSettings, Sample, read_conversations
+from nibble.system.model_places import require_adapter, require_model
 from nibble.system.places import Place, as_name, as_path
 from nibble.system.progress import timed
 from nibble.train.distill.data import open_rows
@@ -40,8 +41,9 @@ Data = Place | Iterable[Mapping[str, Any]]
 def load(base: Place, adapter: Place | None = None, *, gpus: int = 1, **settings: Any) -> "Model":
     """A model to sample from, score with and train, with a new LoRA or with `adapter`."""
     parsed, folder = LoadSettings.parse(settings), None if adapter is None else as_path("adapter", adapter)
-    if folder and not folder.is_dir():
-        raise Refusal(f"there is no adapter folder {folder}")
+    if folder:
+        require_adapter(folder)
+    require_model(as_name("base", base))
     if starts_ranks(gpus):
         from nibble.api.model_on_ranks import ModelOnRanks
 
@@ -198,8 +200,7 @@ def evaluate(
     given = adapter if isinstance(adapter, list | tuple) else [adapter] if adapter else []
     adapters = [as_path("adapter", each) for each in given]
     for number, folder in enumerate(adapters):
-        if not folder.is_dir():
-            raise Refusal(f"there is no adapter folder {folder}")
+        require_adapter(folder)
         if any(map(folder.samefile, adapters[:number])):
             raise Refusal(f"the adapter {folder} is given twice")
     rows = None if data is None else open_source(data, split="train" if parsed.held_out else "test")
@@ -212,11 +213,12 @@ def evaluate(
         chats = open_chats(rows, None, parsed.columns)
     else:
         raise Refusal("give a task to play, or chats as data to take a loss on")
-    from nibble.api.evaluation import compare
-    from nibble.api.trials import ChatTrial, TaskTrial
-
-    trial = partial(TaskTrial, task, parsed) if task else partial(ChatTrial, chats, parsed)
     with closing(task) if task else nullcontext():
+        require_model(base)
+        from nibble.api.evaluation import compare
+        from nibble.api.trials import ChatTrial, TaskTrial
+
+        trial = partial(TaskTrial, task, parsed) if task else partial(ChatTrial, chats, parsed)
         return compare(base, adapters, parsed, trial)
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from nibble.data.settings import TemplateSettings
 from nibble.sampling.generation import GenerateSettings, Sample, sample
+from nibble.system.model_places import require_adapter, require_model
 from nibble.system.progress import notice
 
 if TYPE_CHECKING:
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
 def answer(
     base: str, adapter: Path | None, conversations: list[list[Mapping[str, Any]]], asked: GenerateSettings
 ) -> list[list[Sample]]:
+    if adapter:
+        require_adapter(adapter)
+    require_model(base)
     from nibble.checkpoint import locate
     from nibble.model.load import load_model
     from nibble.sampling.engine.sampler import EmbeddedSampler

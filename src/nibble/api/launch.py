@@ -11,6 +11,7 @@ from nibble.data import Chat
 from nibble.data.pairs import Pair
 from nibble.data.shelf import Shelf
 from nibble.errors import Refusal
+from nibble.system.model_places import require_adapter, require_model
 from nibble.system.progress import activity, is_first_rank, notice
 from nibble.system.records import holds_record, require_replaceable, write_record
 from nibble.tasks import Task
@@ -97,8 +98,8 @@ def _pushing(job: Job, kind: str, settings: TrainSettings) -> Iterator[None]:
 
 def _planned[S: TrainSettings](job: Job, settings: S) -> tuple[Job, S, "RunPlan"]:
     """With what the memory plan decides."""
-    if job.adapter and not job.adapter.is_dir():
-        raise Refusal(f"there is no adapter folder {job.adapter}")
+    if job.adapter:
+        require_adapter(job.adapter)
     if job.out.exists() and not job.out.is_dir():
         raise Refusal(f"--out must be a folder, and {job.out} is a file")
     if job.adapter and job.out.resolve() in job.adapter.resolve().parents:
@@ -106,6 +107,7 @@ def _planned[S: TrainSettings](job: Job, settings: S) -> tuple[Job, S, "RunPlan"
     if job.eval_data and settings.held_out and "held_out" in settings.model_fields_set:
         raise Refusal("both eval_data and held_out are given; with eval_data, no row of the data is held out")
     require_trackers(settings)
+    require_model(job.model)
     with activity("planning the memory"):
         from nibble.memory.run import RunPlan
 

@@ -29,9 +29,10 @@ from nibble.checkpoint.tables import split_copies
 from nibble.checkpoint.tensor_file import EACH, Stored, read_header, read_stack, require_finite, write_file
 from nibble.errors import Refusal
 from nibble.system.files import atomic_path, write_json
+from nibble.system.model_places import ADAPTER_CONFIG, require_adapter
 from nibble.system.text import parse_json
 
-CONFIG = "adapter_config.json"
+CONFIG = ADAPTER_CONFIG
 WEIGHTS = "adapter_model.safetensors"
 # PEFT would load stacked keys with only a warning, and drop the experts. It does not open this name.
 SHARED_OUTER_WEIGHTS = "adapter_shared_outer.safetensors"
@@ -174,8 +175,7 @@ def save_adapter(
 
 
 def read_adapter_config(folder: Path) -> dict[str, Any]:
-    if not (folder / CONFIG).exists() and (folder / "adapter" / CONFIG).exists():
-        raise Refusal(f"{folder} is a run's folder; its adapter is {folder / 'adapter'}")
+    require_adapter(folder)
     return read_json(folder / CONFIG)
 
 

@@ -11,16 +11,15 @@ from torch import Tensor
 
 from nibble.checkpoint.tensor_file import Stored, read_header, write_file
 from nibble.errors import Refusal
+from nibble.system import model_places
 from nibble.system.files import atomic_path
 
-CONFIG = "config.json"
+CONFIG = model_places.CONFIG
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 REPORT = "quantization_report.json"
 ORIGIN = "quantized_from.json"
-UNFINISHED = ".partial"  # Ends a folder's name while it is written.
-JOURNAL = "journal.jsonl"
 
 # Tokenizer, chat templates, generation config and licence. Code is carried along for others, never run.
 SIDE_FILES = (
@@ -32,24 +31,13 @@ PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt")
 
 def locate(model: str | Path, weights: bool = True) -> Path:
     """The folder of a model, downloaded if `model` is a Hub name: without `weights`, only its small files."""
-    path = Path(model).expanduser()
-    if not path.is_dir():
-        if path.exists():
-            raise Refusal(f"{path} is a file: name the folder that holds the model")
-        if Path(f"{path}{UNFINISHED}", JOURNAL).is_file():
-            raise Refusal(
-                f"{path} is unfinished, in {path}{UNFINISHED}: "
-                "wait for the command that writes it, or run that again to carry on"
-            )
-        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(model)) or Path(path.parts[0]).exists():
-            raise Refusal(f"there is no folder {path}")
-        path = _download(str(model), list(SIDE_FILES))
-        if weights:  # Asking by name leaves behind the other formats that many repositories also hold.
-            shards = sorted(set(_weight_map(path).values())) if (path / INDEX).exists() else [WEIGHTS]
-            path = _download(str(model), shards)
-    if not (path / CONFIG).is_file():
-        raise Refusal(f"{path / CONFIG} is missing, so {model} is not a finished model folder")
-    return path
+    if path := model_places.model_folder(model):
+        return path
+    path = model_places.download(str(model), list(SIDE_FILES))
+    if weights:  # Asking by name leaves behind the other formats that many repositories also hold.
+        shards = sorted(set(_weight_map(path).values())) if (path / INDEX).exists() else [WEIGHTS]
+        path = model_places.download(str(model), shards)
+    return model_places.finished_model(path, model)
 
 
 def portable_name(model: str | Path) -> str:
@@ -155,13 +143,3 @@ def _unlisted_shards(folder: Path) -> list[str]:
     if pickles := [file for pattern in PICKLES for file in sorted(folder.glob(pattern))]:
         raise Refusal(f"{pickles[0]} is a pickle, which can run code when loaded: convert it to safetensors")
     raise Refusal(f"{folder} has neither {WEIGHTS} nor {INDEX}; nibble reads no other format, and no pickle")
-
-
-def _download(name: str, patterns: list[str]) -> Path:
-    import huggingface_hub
-
-    try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
-    except Exception as error:  # The client passes on its HTTP library's errors, which share no base class.
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise Refusal(f"{name} is not a folder, and could not be fetched from the Hub: {cause}") from None

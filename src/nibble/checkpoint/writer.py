@@ -12,10 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from nibble.checkpoint.folder import INDEX, JOURNAL, UNFINISHED, WEIGHTS, require_space
+from nibble.checkpoint.folder import INDEX, WEIGHTS, require_space
 from nibble.checkpoint.tensor_file import Spec, Stored, lay_out
 from nibble.errors import Refusal
 from nibble.system.files import DRAFT, remove, remove_from, write_json
+from nibble.system.model_places import JOURNAL, UNFINISHED
 from nibble.system.progress import notice
 
 FORMAT_VERSION = 1

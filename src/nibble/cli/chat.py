@@ -13,6 +13,7 @@ import typer
 
 from nibble.cli.flags import Model, Overrides
 from nibble.errors import Refusal
+from nibble.system.model_places import require_adapter, require_model
 from nibble.system.terminal import print_text
 
 commands = typer.Typer()
@@ -96,8 +97,9 @@ def chat(
 
     flags = {"temperature": temperature, "max_tokens": max_tokens, "top_k": top_k, "top_p": top_p}
     settings = ChatSettings.load(None, overrides or (), seed=seed, stop=stop or None, **flags)
-    if adapter and not adapter.is_dir():
-        raise Refusal(f"there is no adapter folder {adapter}")
+    if adapter:
+        require_adapter(adapter)
+    require_model(model)
     conversation, is_typed = Conversation(model, adapter, system, settings), sys.stdin.isatty()
     actions = {"/undo": conversation.undo, "/reset": conversation.reset, "/help": lambda: notice(HELP)}
     if is_typed:

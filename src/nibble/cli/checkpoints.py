@@ -9,6 +9,7 @@ import typer
 
 from nibble.cli.rounding_tables import print_fidelity, print_layers, print_merge
 from nibble.errors import Refusal
+from nibble.system.model_places import require_adapter, require_model
 from nibble.system.progress import notice
 
 commands = typer.Typer()
@@ -91,6 +92,7 @@ def quantize(
     seed: Seed = 0,
 ) -> None:
     """Quantize a model's weights to NVFP4. Run again, it resumes."""
+    require_model(source)
     from nibble.checkpoint import Checkpoint
     from nibble.checkpoint.inspection import describe
     from nibble.quantization import jobs
@@ -119,6 +121,7 @@ def quantize(
 @commands.command()
 def dequantize(source: Source, target: Target) -> None:
     """Dequantize a model into a bf16 folder that transformers loads."""
+    require_model(source)
     from nibble.checkpoint.convert import dequantize_checkpoint
 
     dequantize_checkpoint(source, target)
@@ -132,6 +135,7 @@ def inspect(
     quick: Annotated[bool, typer.Option("--quick", help="Do not read the weights to look for NaN.")] = False,
 ) -> None:
     """Show a model's layout, what is quantized, its bits per weight, any fault, and whether it trains."""
+    require_model(model)
     from nibble.checkpoint import Checkpoint
     from nibble.checkpoint.inspection import describe
     from nibble.model.readiness import readiness
@@ -182,6 +186,9 @@ def export(
     seed: Seed = 0,
 ) -> None:
     """Write an adapter for PEFT, SGLang or vLLM, or merge it into its model."""
+    require_adapter(adapter)
+    if model:
+        require_model(model)
     from nibble.checkpoint.export import export_adapter
     from nibble.quantization import jobs
     from nibble.quantization.settings import RoundingSettings

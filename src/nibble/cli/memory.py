@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 import typer
 
 from nibble.errors import Refusal
+from nibble.system.model_places import model_folder
 from nibble.system.records import write_record
 
 commands = typer.Typer()
@@ -67,6 +68,7 @@ def memory(
     )
     if out and out.is_dir():
         raise Refusal(f"{out} is a folder; --out takes the name of a file")
+    model_folder(model)  # A bare name may be a shape's, so the Hub is not asked yet.
     from nibble.memory import records
     from nibble.memory.fit import choose_device
     from nibble.memory.setup import read_setup

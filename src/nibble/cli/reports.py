@@ -13,7 +13,7 @@ commands = typer.Typer()
 @commands.command()
 def report(
     folders: Annotated[
-        list[Path], typer.Argument(metavar="FOLDER...", help="Training folders to compare, or one rig's.")
+        list[Path], typer.Argument(metavar="FOLDER", help="Training folders to compare, or one rig's.")
     ],
     out: Annotated[
         Path | None,

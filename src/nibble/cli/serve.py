@@ -13,6 +13,7 @@ import typer
 from nibble.cli.flags import Gpus
 from nibble.cli.ranks import start_ranks
 from nibble.errors import Refusal
+from nibble.system.model_places import model_folder
 
 commands = typer.Typer()
 
@@ -98,11 +99,14 @@ def _run_embedded(
     overrides: Sequence[str],
 ) -> None:
     from nibble.endpoint import require_extra
+    from nibble.server.names import name_adapters
     from nibble.server.settings import ServerSettings
     from nibble.system.terminal import print_text
 
     settings = ServerSettings.load(None, overrides)
     require_extra("nibble serve", "google.protobuf")
+    name_adapters(settings.name or model, adapters)
+    model_folder(model)  # The Hub is not asked before the key and the port are checked.
     start_ranks(gpus)
     from nibble.server.running import Server
 

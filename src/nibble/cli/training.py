@@ -29,6 +29,7 @@ from nibble.cli.flags import (
 )
 from nibble.cli.ranks import start_ranks
 from nibble.errors import Refusal
+from nibble.system.model_places import require_model
 from nibble.system.progress import before_ranks, is_first_rank, timed
 from nibble.system.terminal import inert, unbreakable_output
 
@@ -85,6 +86,7 @@ def sft(
     rows, eval_rows = open_source(data), open_evaluation(eval_data)
     chats = open_chats(rows, eval_rows, settings.columns)
     if show:
+        require_model(model)
         from nibble.checkpoint import locate
         from nibble.train.template import training_template
 
@@ -134,6 +136,7 @@ def dpo(
     rows, eval_rows = open_source(data), open_evaluation(eval_data)
     pairs = open_pairs(rows, eval_rows, settings.columns)
     if show:
+        require_model(model)
         from nibble.checkpoint import locate
         from nibble.train.template import training_template
 

@@ -23,6 +23,7 @@ from nibble.model.language_model import LanguageModel
 from nibble.model.load import load_model
 from nibble.server.desk import Desk
 from nibble.server.engines import Engines
+from nibble.server.names import name_adapters
 from nibble.server.orders import Weights
 from nibble.server.sampling_routes import Offered, SamplingRoutes
 from nibble.server.settings import ServerSettings
@@ -53,7 +54,7 @@ class Server:
     ) -> None:
         """`model` is the base, if that is loaded already."""
         self._settings = settings = settings or ServerSettings()
-        self._key, named = _key_for(host), _name_adapters(name := settings.name or base, adapters)
+        self._key, named = _key_for(host), name_adapters(name := settings.name or base, adapters)
         with ExitStack() as stack:
             is_first = is_first_rank()
             self._listener = stack.enter_context(closing(Listener(host, port))) if is_first else None
@@ -125,20 +126,6 @@ def _key_for(host: str) -> str:
             "space; `openssl rand -hex 24` makes one"
         )
     return key
-
-
-def _name_adapters(base: str, adapters: Sequence[str]) -> dict[str, Path | None]:
-    """The base comes first. A model's name is as it was typed, or what stands before `=`."""
-    named: dict[str, Path | None] = {base: None}
-    for given in adapters:
-        name, _, place = given.partition("=")
-        name, place = (given, given) if Path(given).is_dir() or not (name and place) else (name, place)
-        if not (folder := Path(place).expanduser()).is_dir():
-            raise Refusal(f"there is no adapter folder {folder}")
-        if name in named:
-            raise Refusal(f"two models are named {name!r}; give an adapter another name, as NAME=FOLDER")
-        named[name] = folder
-    return named
 
 
 def _template(folder: Path, adapter: Path | None, settings: ServerSettings) -> tuple[Template, bool]:

@@ -21,6 +21,7 @@ from nibble.model.language_model import LanguageModel
 from nibble.model.lora.others import Loras, read_loras, scoring_with
 from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.sampling.generation import GenerateSettings, Sample, read_conversation, sample
+from nibble.system.model_places import require_adapter
 from nibble.system.places import Place, as_path
 from nibble.system.seeds import derive_seed
 from nibble.train import passes
@@ -220,8 +221,7 @@ class Trainer:
         """The last one stays loaded for as long as its files are the same."""
         if adapter is False or adapter is None:
             return {}
-        if not (folder := as_path("adapter", adapter).resolve()).is_dir():
-            raise Refusal(f"there is no adapter folder {folder}")
+        require_adapter(folder := as_path("adapter", adapter).resolve())
         key = folder, _versions(folder)
         if not self._other or self._other[0] != key:
             self._other = None
