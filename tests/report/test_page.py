@@ -124,6 +124,17 @@ def test_the_order_of_a_loras_targets_is_no_difference(folder, nibble, tmp_path)
     assert "The runs have the same inputs and settings." in said
 
 
+@pytest.mark.parametrize("has_experts", [False, True])
+def test_lora_experts_is_a_difference_only_where_it_acted(folder, nibble, tmp_path, has_experts):
+    for name in ("each", "none"):
+        folder.log(name, "rl", [{"reward_mean": 1}])
+        record = json.loads((file := folder.path / name / "run.json").read_text())
+        record["settings"]["lora"] = {"experts": name}
+        file.write_text(json.dumps(record | {"adapts_experts": has_experts and name == "each"}))
+    said = nibble("report", folder.path / "each", folder.path / "none", "--out", tmp_path / "page.html")
+    assert ("lora.experts" in said) == has_experts
+
+
 def test_an_option_that_only_one_run_was_given_is_a_difference(folder, nibble, tmp_path):
     for name in "ab":
         folder.log(name, "rl", [{"reward_mean": 1}])

@@ -149,4 +149,6 @@ def _made_of(run: RunLog) -> dict[str, str]:
     values |= dict(flatten(record.settings))
     if isinstance(targets := values.get("lora.targets"), list):  # Their order means nothing.
         values["lora.targets"] = sorted(targets, key=str)
+    if record.adapts_experts is False:  # Whatever the setting says, it had nothing to act on.
+        values["lora.experts"] = "none"
     return {k: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for k, v in values.items()}

@@ -28,6 +28,7 @@ class RunRecord(Record):
     commit: str | None = None
     hardware: dict[str, Any] = {}
     given: list[str] = []
+    adapts_experts: bool | None = None
     ended_by_callback: int | None = None
     settings: dict[str, Any]
 

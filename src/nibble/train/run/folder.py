@@ -297,6 +297,8 @@ class Run:
             state.remove_states(self._states)
         plan = self._plan and {"room_gb": round(self._plan.room / 1e9, 1), "longest": self._plan.longest}
         more = {"digests": self._identity.digests, "ranks": self.ranks.size, "plan": plan}
+        factors = self.model.architecture.lora_factors(self.model.lora or self.settings.lora).values()
+        more["adapts_experts"] = any(factor.experts for pair in factors for factor in pair)
         more["kernels"] = kernels = self.model.report_kernels(self.settings.micro_batch_tokens)
         self._say(in_a_line(kernels))
         self._records.begin(self.kind, self.settings, log, **more, changes=self.counters.get("changes", []))
