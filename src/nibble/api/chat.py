@@ -39,22 +39,11 @@ class Conversation:
         from nibble.model.load import load_model
         from nibble.sampling import Sampling
         from nibble.sampling.engine.sampler import EmbeddedSampler
-        from nibble.sampling.stops import StopStrings
 
         self._template = template = open_template(locate(base), adapter, settings)
         model = load_model(base, adapter, settings.model)
         self._sampler, self._positions = EmbeddedSampler(model), model.architecture.max_positions
-        stop = StopStrings.of(settings.stop, template)
-        self._sampling = Sampling(
-            settings.max_tokens,
-            template.stop_tokens,
-            settings.temperature,
-            settings.top_k,
-            settings.top_p,
-            stop,
-            template.known_tokens,
-            settings.min_p,
-        )
+        self._sampling = Sampling.of(settings, template)
         self._opening = [{"role": "system", "content": system}] if system else []
         self._turns: list[dict[str, str]] = []
         self._seed, self._answers = settings.seed, 0

@@ -2,15 +2,29 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol, Self
 
 import numpy as np
 
 from nibble.errors import Refusal
 from nibble.sampling.stops import StopStrings
 
+if TYPE_CHECKING:
+    from nibble.data.template import Template
+
 IsOver = Callable[[int, Sequence[int]], bool]
 """Given a prompt's number and the tokens sampled so far: whether more would be wasted."""
+
+
+class Asked(Protocol):
+    """The settings of RL, `generate` and `chat` all have these."""
+
+    max_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    stop: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -27,6 +41,19 @@ class Sampling:
     """Ids from this one on pad the head, have no text, and are never sampled."""
     min_p: float = 0.0
     """A third cut, which only the embedded sampler makes."""
+
+    @classmethod
+    def of(cls, asked: Asked, template: "Template", sees_special_tokens: bool = False) -> Self:
+        return cls(
+            asked.max_tokens,
+            template.stop_tokens,
+            asked.temperature,
+            asked.top_k,
+            asked.top_p,
+            StopStrings.of(asked.stop, template, sees_special_tokens),
+            None if sees_special_tokens else template.known_tokens,
+            asked.min_p,
+        )
 
     def has_stopped(self, tokens: Sequence[int]) -> bool:
         """At a stop token or a stop string, with the last of these tokens."""

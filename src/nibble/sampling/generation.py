@@ -1,7 +1,7 @@
 """From prompts to text: what `generate` and a model's `sample` are asked, and what they answer."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field, NonNegativeFloat
@@ -12,7 +12,6 @@ from nibble.model.settings import ModelSettings
 from nibble.sampling import Rollout, Sampling
 from nibble.sampling.engine.settings import EngineSettings
 from nibble.sampling.settings import Cuts
-from nibble.sampling.stops import StopStrings
 from nibble.system.progress import notice
 
 if TYPE_CHECKING:
@@ -73,17 +72,7 @@ def sample(
             f"prompt {number + 1} has {len(prompts[number]):,} tokens, "
             f"and the model has {positions:,} positions"
         )
-    strings = StopStrings.of(asked.stop, template)
-    sampling = Sampling(
-        max(rooms),
-        template.stop_tokens,
-        asked.temperature,
-        asked.top_k,
-        asked.top_p,
-        strings,
-        template.known_tokens,
-        asked.min_p,
-    )
+    sampling = replace(Sampling.of(asked, template), max_tokens=max(rooms))
     is_over = None if min(rooms) == max(rooms) else lambda number, tokens: len(tokens) >= rooms[number]
     groups = sampler.sample(prompts, asked.samples, sampling, asked.seed, is_over)
     ended = [

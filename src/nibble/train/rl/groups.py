@@ -12,7 +12,6 @@ from nibble.errors import Refusal
 from nibble.model.language_model import LanguageModel
 from nibble.sampling import Rollout, Sampler, Sampling
 from nibble.sampling.background import BackgroundSampler
-from nibble.sampling.stops import StopStrings
 from nibble.system.progress import activity, notice
 from nibble.system.seeds import derive_seed
 from nibble.system.stopwatch import Stopwatch
@@ -58,17 +57,7 @@ class Collector:
         """
         self.sampler, self.template, self.task, self.settings = sampler, template, task, settings
         self.ranks = model.ranks
-        stop = StopStrings.of(settings.stop, template, task.sees_special_tokens)
-        self.sampling = Sampling(
-            settings.max_tokens,
-            template.stop_tokens,
-            settings.temperature,
-            settings.top_k,
-            settings.top_p,
-            stop,
-            None if task.sees_special_tokens else template.known_tokens,
-            settings.min_p,
-        )
+        self.sampling = Sampling.of(settings, template, task.sees_special_tokens)
         self.stopwatch = Stopwatch()
         self.prompts, self.held_out = prompts or task.prompts, held_out
         self._limit, self._has_said_cut = limit or Limit(settings, model.architecture.max_positions), False
