@@ -18,7 +18,7 @@ sft:
   held_out: 0.125
   keep_copies_together: true
 
-# The sweep chose the rate, its warm-up and the truncation. docs/study/findings.md has the search.
+# The sweep chose the rate, its warm-up and the truncation. docs/study/experiment.md has the search.
 rl:
   steps: 200
   lr: 5.0e-3
