@@ -17,7 +17,7 @@ from nibble.data.settings import RowSettings, TemplateSettings
 from nibble.experiment import jobs, rigs
 from nibble.experiment import settings as experiment
 from nibble.experiment.pretrained.settings import Pretrained, Subject
-from nibble.model.settings import LoraSettings, ModelSettings, ParallelSettings
+from nibble.model.settings import ON_EXPERTS, LoraSettings, ModelSettings, ParallelSettings
 from nibble.quantization.settings import RoundingSettings
 from nibble.sampling.engine.settings import EngineSettings
 from nibble.sampling.generation import GenerateOptions, GenerateSettings
@@ -73,6 +73,17 @@ SECTIONS: dict[str, tuple[str, list[type[Settings]]]] = {
 TITLES = {kind: title for title, (_, kinds) in SECTIONS.items() for kind in kinds}
 # Arguments of `generate` and of `load`'s model, and what is listed above under another class.
 NOT_LISTED = {Cuts, GenerateOptions, GenerateSettings, LoadSettings, PassSettings, ServeSettings}
+# Left unset, these do not simply take their field's default. `{}` stands for that default.
+FOLLOWING = {
+    (TrainSettings, "steps"): "one pass; in RL, {}",
+    (TrainSettings, "micro_batch_tokens"): "by the memory, from {}",
+    (RlSettings, "groups"): "by the data; with none, {}",
+    (TaskSettings, "solved_reward"): "by the task",
+    (LoraSettings, "rank"): f"by the model: {{}}, or `{ON_EXPERTS['rank']}` with experts",
+    (LoraSettings, "experts"): f"`{ON_EXPERTS['experts']}`, if the model has experts",
+    (LoraSettings, "targets"): "those of {} that the model has",
+    (rigs.Rig, "pack"): "{}; under `pretrained`, by the model",
+}
 
 
 class Setting(NamedTuple):
@@ -86,7 +97,9 @@ def described() -> dict[str, list[Setting]]:
         raise SystemExit(f"SECTIONS, in docs/make/settings.py, lacks {unlisted}")
     return {
         title: [
-            Setting(prefix + name, _default(field), _meaning(kind, name))
+            Setting(
+                prefix + name, FOLLOWING.get((kind, name), "{}").format(_default(field)), _meaning(kind, name)
+            )
             for kind in kinds
             for name in inspect.get_annotations(kind)
             if (field := kind.model_fields.get(name))
