@@ -153,6 +153,17 @@ def test_entries_that_named_no_lora_are_given_the_one_that_they_had():
     ]
 
 
+def test_a_new_entry_replaces_only_the_one_with_its_lora():
+    each, shared = ({"shape": "a", "lora": {"rank": 8, "experts": kind}} for kind in ("each", "shared-outer"))
+    empty = {"card": None, "commit": "a"} | {table: [] for table in steps.TABLES + steps.LATER_TABLES}
+    newer = empty | {"training": [shared | {"commit": "b"}]}
+    kept = steps.added_to(empty | {"training": [each, shared]}, newer)["training"]
+    assert [(entry["lora"]["experts"], entry["commit"]) for entry in kept] == [
+        ("shared-outer", "b"),
+        ("each", "a"),
+    ]
+
+
 def test_a_hybrid_is_timed_and_its_floor_reads_and_writes_each_rows_state(nibble, shape):
     config = SIZES | FAMILIES["qwen3_5_moe_text"] | {"max_position_embeddings": 1024}
     (shape / "config.json").write_text(json.dumps(config))

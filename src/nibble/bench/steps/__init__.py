@@ -83,7 +83,7 @@ def measure(
 
 
 def added_to(earlier: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
-    """Keeps what an earlier record from the same kind of GPU has for other shapes, settings and parts."""
+    """Keeps what an earlier record from the same kind of GPU has for other shapes, LoRAs, settings and parts."""
     if "card" not in earlier or earlier["card"] != record["card"]:
         return record
     tables = {}
@@ -106,7 +106,7 @@ def _former_lora(entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def _subject(entry: dict[str, Any]) -> tuple[Any, ...]:
-    return entry["shape"], entry.get("set"), entry.get("variant")
+    return entry["shape"], entry.get("lora") or _former_lora(entry), entry.get("set"), entry.get("variant")
 
 
 def _measure_shape(
