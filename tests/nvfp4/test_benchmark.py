@@ -28,7 +28,7 @@ def test_bad_sizes_and_a_missing_card_are_refused(monkeypatch):
 def test_the_recorded_figures_print_under_their_headings():
     record = json.loads((Path(__file__).parents[2] / "results/reference/gpu/kernels.json").read_text())
     heading, first = table(record).splitlines()[2:4]
-    assert first[: heading.index("packed") + 6].endswith(f" {record['products'][0]['ms']['packed']:.3f}")
+    assert first[: heading.index("NVFP4") + 5].endswith(f" {record['products'][0]['ms']['packed']:.3f}")
 
 
 @pytest.mark.gpu

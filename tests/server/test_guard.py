@@ -1,6 +1,7 @@
 """Who may call the server, and how much."""
 
 import socket
+from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 import httpx
@@ -82,13 +83,15 @@ def test_a_full_queue_answers_429_and_then_takes_requests_again(strict):
         assert (full.status_code, full.headers["Retry-After"]) == (429, "1")
         address = urlsplit(str(strict.base_url))
         head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
-        with (
-            socket.create_connection((address.hostname, address.port)) as one,
-            socket.create_connection((address.hostname, address.port)) as other,
-        ):
-            for unfinished in (one, other):
+        with ExitStack() as sockets:
+
+            def is_full_after_one_more():
+                """One that comes beside a request for /health may itself be turned away."""
+                unfinished = sockets.enter_context(socket.create_connection((address.hostname, address.port)))
                 unfinished.sendall(head + b"Content-Length: 9\r\n\r\n{")
-            assert any("max_requests" in strict.get("/health").text for _ in range(100))
+                return "max_requests" in strict.get("/health").text
+
+            assert any(is_full_after_one_more() for _ in range(100))
         del lines
     assert any(strict.post("/v1/completions", json=BODY).status_code == 200 for _ in range(100))
 
