@@ -83,7 +83,7 @@ def measure(
 
 
 def added_to(earlier: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
-    """Keeps what an earlier record from the same kind of GPU has for other shapes, LoRAs, settings and parts."""
+    """Keeps what an earlier record of the same GPU has for other shapes, LoRAs, settings and parts."""
     if "card" not in earlier or earlier["card"] != record["card"]:
         return record
     tables = {}
