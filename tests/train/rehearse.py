@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -32,6 +33,7 @@ from nibble.train import compiling
 from nibble.train.batches import micro_batches
 from nibble.train.settings import RlSettings
 
+ON_TRITON = ModelSettings(dtype="bf16", backend="triton")
 NARROW = {"hidden_size": 128, "moe_intermediate_size": 128, "vocab_size": 1024, "num_attention_heads": 4}
 
 
@@ -47,13 +49,17 @@ def missed(shape):
     architecture = read_architecture(config | NARROW | {"num_key_value_heads": 2})
     settings = RlSettings.parse({"micro_batch_tokens": 4096, "groups": 4, "group_size": 8})
     weights, lora = RandomWeights(architecture, pack="experts"), architecture.complete_lora(settings.lora)
-    model = LanguageModel(weights, architecture, ModelSettings(dtype="bf16", backend="triton"), lora)
-    model.kernels, BLOCK["cpu"] = Kernels(model.kernels.needs._replace(device="cuda")), BLOCK["cuda"]
     products = torch.library.Library("aten", "IMPL")  # A CPU takes minutes over them in bf16.
-    products.impl("mm", lambda a, b: a.new_zeros(len(a), b.shape[1]), "CPU")
-    before = {name: value.clone() for name, value in model.state_dict().items()}
     compiling._can_rehearse, ahead._Queue.start = lambda _: True, lambda *_: None
-    errors = compiling.compile_ahead(model, settings, SimpleNamespace(known_tokens=1000), 512, samples=True)
+    build, found = partial(LanguageModel, weights, architecture, ON_TRITON, lora), {}
+
+    def rehearse(model):
+        model.kernels, BLOCK["cpu"] = Kernels(model.kernels.needs._replace(device="cuda")), BLOCK["cuda"]
+        template, found["layers"] = SimpleNamespace(known_tokens=1000), len(model.blocks)
+        found["errors"] = compiling.compile_ahead(settings, template, 512, True, None, model)
+
+    products.impl("mm", lambda a, b: a.new_zeros(len(a), b.shape[1]), "CPU")
+    before, model = build().state_dict(), build(rehearse=rehearse)
     is_same = all(value.equal(before.pop(name)) for name, value in model.state_dict().items())
     is_same &= not before and all(each.grad is None for each in model.parameters())
     jobs, chance = {}, torch.Generator().manual_seed(0)
@@ -70,13 +76,7 @@ def missed(shape):
         prompts, sampling = [text(250) for _ in range(4)], Sampling(3, frozenset(), known_tokens=1000)
         EmbeddedSampler(model).sample(prompts, 8, sampling, seed=0)
     names = [source.name for key, (source, _) in jobs.items() if key not in ahead._queued]
-    return {
-        "errors": errors,
-        "is_same": is_same,
-        "noted": len(ahead._queued),
-        "used": len(jobs),
-        "missed": names,
-    }
+    return found | {"is_same": is_same, "noted": len(ahead._queued), "used": len(jobs), "missed": names}
 
 
 def compilers():

@@ -29,7 +29,7 @@ def test_workers_compile_what_was_rehearsed_and_a_launch_makes_up_for_one_that_d
 def test_a_rehearsal_changes_nothing_and_meets_the_kernels_of_every_length(rehearse):
     found = rehearse("qwen3-30b")
     assert (found["errors"], found["missed"], found["is_same"]) == ([], [], True)
-    assert found["used"] > 50
+    assert found["used"] > 50 and found["layers"] == 2
 
 
 def test_a_run_never_imports_torchs_compiler_and_remote_models_still_generate(packed_glm, tmp_path):

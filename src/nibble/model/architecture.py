@@ -97,6 +97,12 @@ class Architecture:
         for layer, parts in enumerate(self.parts):
             yield from ((layer, f"model.layers.{layer}.{name}", part) for name, part in parts.items())
 
+    @property
+    def layers_to_meet_all_parts(self) -> int:
+        """One more than it takes, since the very first layer passes back no gradient, unlike the others."""
+        firsts = {part: layer for layer, _, part in reversed(list(self.each_part()))}
+        return max(firsts.values()) + 2
+
     @cached_property
     def weights(self) -> Mapping[str, Weight]:
         """By Hugging Face name, except that a layer's routed experts share one entry, with no number."""

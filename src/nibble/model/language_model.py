@@ -40,7 +40,9 @@ class LanguageModel(nn.Module):
         settings: ModelSettings,
         lora: LoraSettings | None = None,
         seed: int = 0,
+        rehearse: Callable[["LanguageModel"], object] | None = None,
     ) -> None:
+        """`rehearse` gets the model as soon as it has a layer of each kind, before the others are read."""
         super().__init__()
         loader = Loader(source, architecture, settings, lora, seed)
         self.architecture, self.lora, self.ranks, self.held = architecture, lora, loader.ranks, loader.held
@@ -52,7 +54,7 @@ class LanguageModel(nn.Module):
         self.stage, self.pipeline = loader.stages[self.ranks.groups.pp.rank()], None
         if self.stage.is_first:
             self.embedding = first.build(loader, "model", 0)
-        self.blocks: Any = nn.ModuleList(architecture.block(loader, n) for n in self.stage.layers)
+        earliest = len(self.held)
         if self.stage.is_last:
             self.norm = last.build(loader, "model", architecture.layers)
             self.lm_head = loader.head()
@@ -65,19 +67,32 @@ class LanguageModel(nn.Module):
                 self.ranks.join_columns,
                 architecture.logit_cap,
             )
+        latest = list(self.held)[earliest:]
+        self.projections = loader.projections
+        """By module: all that can have a LoRA, and the others that a checkpoint stores."""
+        self.offload, self.expert_cache = loader.offload, None
+        self.choose_kernels()
+        self.blocks: Any = nn.ModuleList()
+        first_layers = architecture.layers_to_meet_all_parts
+        self._add_blocks(loader, self.stage.layers[:first_layers])
+        if rehearse:
+            rehearse(self)
+        self._add_blocks(loader, self.stage.layers[first_layers:])
+        for name in latest:  # The gradient's norm sums in this order, so a run's last bits depend on it.
+            self.held[name] = self.held.pop(name)
         if self.ranks.pp > 1:
             from nibble.model.parallel.pipeline import Pipeline
 
             self.pipeline = Pipeline(self.ranks.groups, self.stage, self.dtype)
             loader.hold_other_stages()
             loader.hold_all_norms()
+        if self.offload:
+            self.expert_cache = offloading.attach(self.offload, self.blocks)
+
+    def _add_blocks(self, loader: Loader, layers: range) -> None:
+        self.blocks.extend(self.architecture.block(loader, layer) for layer in layers)
         self._projections = [module for module in self.modules() if isinstance(module, Projection)]
-        self.projections = loader.projections
-        """By module: all that can have a LoRA, and the others that a checkpoint stores."""
         self.routers = {module.layer: module for module in self.modules() if isinstance(module, Router)}
-        self.offload = loader.offload
-        self.expert_cache = offloading.attach(self.offload, self.blocks) if self.offload else None
-        self.choose_kernels()
 
     def choose_kernels(self) -> None:
         """Again, for whoever has changed `settings` or `lora`."""

@@ -1,5 +1,6 @@
 """A model from a folder or a Hub name, with a new LoRA or a stored one."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from nibble.checkpoint import Checkpoint
@@ -18,6 +19,7 @@ def load_model(
     settings: ModelSettings | None = None,
     lora: LoraSettings | None = None,
     seed: int = 0,
+    rehearse: Callable[[LanguageModel], object] | None = None,
 ) -> LanguageModel:
     """With neither `adapter` nor `lora`, the bare base."""
     checkpoint = Checkpoint.open(model)
@@ -30,7 +32,7 @@ def load_model(
         lora = architecture.complete_lora(lora)
     settings = placed(checkpoint, architecture, settings or ModelSettings(), lora)
     with activity("loading the weights"):
-        loaded = LanguageModel(checkpoint, architecture, settings, lora, seed)
+        loaded = LanguageModel(checkpoint, architecture, settings, lora, seed, rehearse)
     if (offload := loaded.offload) and offload.device.type == "cuda" and loaded.ranks.is_first:
         size = sum(tensor.nbytes for layer in offload.host.values() for tensor in layer.values())
         factors = sum(tensor.nbytes for layer in offload.factors.values() for tensor in layer.values())

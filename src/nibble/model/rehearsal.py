@@ -1,8 +1,5 @@
 """Passes that launch every kernel that training will, for `ahead.py` to note. They change nothing."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 
 from nibble.model.language_model import LanguageModel
@@ -20,19 +17,6 @@ def lengths_within(most: int) -> list[int]:
     return sorted({most, *(x for power in powers for x in (power, 3 * power // 2) if x < most)}, reverse=True)
 
 
-@contextmanager
-def first_layers(model: LanguageModel) -> Iterator[None]:
-    """Within, it has only so many that each kind of part runs, and does so after the very first layer."""
-    blocks, firsts = model.blocks, dict[object, int]()
-    for layer, _, part in model.architecture.each_part():
-        firsts.setdefault(part, layer)
-    model.blocks = blocks[: max(firsts.values()) + 2]
-    try:
-        yield
-    finally:
-        model.blocks = blocks
-
-
 def rehearse_pass(
     model: LanguageModel, tokens: int, entropy: bool, truncation: Truncation, replays: bool, is_tight: bool
 ) -> None:
@@ -44,7 +28,7 @@ def rehearse_pass(
     if replays and (experts := model.architecture.experts):
         routes_K = torch.arange(experts.topk, dtype=torch.int32, device=model.ranks.device)
         routes_TLK = routes_K.repeat(len(tree), model.architecture.layers, 1)
-    with first_layers(model), torch.enable_grad():
+    with torch.enable_grad():
         context = model.context(tree, 0, routes_TLK)
         hidden_ND = model(context, Savings(len(model.blocks) * is_tight))[:SCORED_TOKENS].clone()
         targets_N = torch.zeros(len(hidden_ND), dtype=torch.int64, device=hidden_ND.device)

@@ -1,4 +1,4 @@
-"""Has a run's kernels compiled side by side, for every length that it may meet, before they are needed."""
+"""Has a run's kernels compiled side by side, for every length that it may meet, while its weights load."""
 
 from functools import partial
 
@@ -17,12 +17,12 @@ from nibble.train.settings import RlSettings, TrainSettings
 
 
 def compile_ahead(
-    model: LanguageModel,
     settings: TrainSettings,
     template: Template,
     longest: int,
     samples: bool,
-    plan: Plan | None = None,
+    plan: Plan | None,
+    model: LanguageModel,
 ) -> list[str]:
     """With what ended a rehearsal early, which costs only time. RL may have the engine take its `samples`."""
     if not _can_rehearse(model):

@@ -1,5 +1,7 @@
 """How every run comes by its trainer."""
 
+from functools import partial
+
 from nibble.checkpoint import locate
 from nibble.checkpoint.folder import CONFIG, read_json
 from nibble.data.template import Template
@@ -26,6 +28,6 @@ def open_trainer(
     if plan:
         plan.require_room(settings, longest)
     held = plan.placing(settings.model) if plan else settings.model
-    model = load_model(job.model, job.adapter, held, settings.lora, settings.seed)
-    compile_ahead(model, settings, template, longest, samples=job.sampler is None, plan=plan)
+    rehearse = partial(compile_ahead, settings, template, longest, job.sampler is None, plan)
+    model = load_model(job.model, job.adapter, held, settings.lora, settings.seed, rehearse)
     return Trainer(Optimizer(model, settings), plan, template)

@@ -4,7 +4,6 @@ from dataclasses import replace
 from itertools import cycle
 
 from nibble.model.language_model import LanguageModel
-from nibble.model.rehearsal import first_layers
 from nibble.sampling import Sampling
 from nibble.sampling.engine.core import Engine
 from nibble.sampling.engine.pages import pages_for
@@ -34,7 +33,7 @@ def rehearse_sampling(
     if sharing.length <= longest:
         batches.append([replace(sharing) for _ in range(sequences)])
     pages = 2 * (pages_for(MOST_ROWS) + sequences)
-    with first_layers(model), engine.open(max(longest, long), pages, sequences):
+    with engine.open(max(longest, long), pages, sequences):
         for requests in batches:
             for request in requests:
                 engine.submit(request)
