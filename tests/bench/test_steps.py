@@ -13,7 +13,7 @@ from tiny_families import FAMILIES, SIZES
 from torch.nn.functional import scaled_dot_product_attention
 
 from nibble.bench import steps
-from nibble.bench.steps import rl, sampling, torch_flash, with_batching, with_transformers, workload
+from nibble.bench.steps import measure, rl, sampling, torch_flash, with_batching, with_transformers, workload
 from nibble.bench.steps.floor import Tally
 from nibble.errors import Refusal
 from nibble.sampling import Sampling
@@ -87,6 +87,14 @@ def test_the_record_has_nibble_beside_its_peers(nibble, shape):
     nibble("bench", "steps", "--shape", shape, "--part=training", "--no-peers", "--out", shape / "steps.json")
     again = json.loads((shape / "steps.json").read_text())
     assert again["sampling"] == [drawn] and [entry["peers"] for entry in again["training"]] == [{}]
+
+
+def test_one_peer_can_be_timed_alone(nibble, shape):
+    arguments = "bench", "steps", "--shape", shape, "--rows=8", "--layers=1", "--part=sampling"
+    with pytest.raises(Refusal, match=r"transformers-batching, transformers.peft.*not 'vllm'"):
+        next(measure([str(shape)], ["sampling"], (), 1, ["vllm"]))
+    nibble(*arguments, "--peer=transformers-batching", "--out", out := shape / "steps.json")
+    assert list(json.loads(out.read_text())["sampling"][0]["peers"]) == ["transformers-batching"]
 
 
 def test_a_peer_that_fails_is_recorded_with_its_reason_and_the_others_still_run(nibble, shape, monkeypatch):

@@ -40,6 +40,7 @@ def steps(
     peers: Annotated[
         bool, typer.Option(help="Time transformers too, and Unsloth if it is installed.")
     ] = True,
+    peer: Annotated[list[str] | None, typer.Option(help="Time only this peer; may be repeated.")] = None,
     overrides: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="A training setting; may be repeated."),
@@ -60,6 +61,7 @@ def steps(
     if unknown := set(part or ()) - set(PARTS):
         raise Refusal(f"--part takes {', '.join(PARTS)}, not {min(unknown)!r}")
     from nibble.bench.steps import TABLES, added_to, measure
+    from nibble.bench.steps.peers import usual_peers
     from nibble.bench.steps.printing import table
 
     earlier = json.loads(out.read_bytes()) if out and holds_record(out, TABLES) else {}
@@ -68,7 +70,7 @@ def steps(
         part or PARTS[:2],
         rows or (),
         layers,
-        peers,
+        (peer or usual_peers()) if peers else (),
         overrides or (),
         variant or (),
         profile,

@@ -144,6 +144,20 @@ def _is_projection(name: str, shape: tuple[int, ...]) -> bool:
     return len(shape) == 3 and not (is_router or name.startswith(EMBED_TOKENS))
 
 
+def least_cache_bytes(setup: Setup, settings: RlSettings, tokens: int) -> int:
+    """For one sample of so many tokens, with its prompt."""
+    (page, window, state), pages = _cache_sizes(setup, settings, tokens - 1), pages_to_finish(tokens - 1)
+    return pages * page + window.fewest(pages) * window.page_bytes + FEWEST_STATES * state
+
+
+def _cache_sizes(setup: Setup, settings: RlSettings, length: int) -> tuple[int, Window, int]:
+    """The bytes of a page in the layers with no window, the window, and the bytes of a recurrent state."""
+    shape = setup.architecture, setup.layout.tp, sizes.padded_length(length), setup.value_bytes
+    window = Window.of(*shape, sizes.rows_a_step(settings.engine.seats), settings.engine.fp8)
+    page = sizes.page_bytes(*shape, settings.engine.fp8) - window.page_bytes
+    return page, window, sizes.state_bytes(setup.architecture, setup.layout.tp)
+
+
 def _sampler_bytes(setup: Setup, settings: RlSettings, prompt_tokens: int) -> tuple[int, int]:
     """The cache and scratch, and a step's temporaries."""
     architecture, seats, layout = setup.architecture, settings.engine.seats, setup.layout
@@ -153,16 +167,9 @@ def _sampler_bytes(setup: Setup, settings: RlSettings, prompt_tokens: int) -> tu
     )
     length = prompt_tokens + settings.max_tokens - 1
     width, pages = sizes.padded_length(length), pages_to_finish(length)
-    page, limit = (
-        sizes.page_bytes(architecture, layout.tp, width, setup.value_bytes, settings.engine.fp8),
-        (settings.engine.cache_gb or math.inf) * GB,
-    )
-    window = Window.of(
-        architecture, layout.tp, width, setup.value_bytes, sizes.rows_a_step(seats), settings.engine.fp8
-    )
-    page, twins = page - window.page_bytes, window.fewest(pages)
-    states, state = FEWEST_STATES, sizes.state_bytes(architecture, layout.tp)
-    if (least := pages * page + twins * window.page_bytes + states * state) > limit:
+    page, window, state = _cache_sizes(setup, settings, length)
+    twins, states, limit = window.fewest(pages), FEWEST_STATES, (settings.engine.cache_gb or math.inf) * GB
+    if (least := least_cache_bytes(setup, settings, length + 1)) > limit:
         raise Refusal(
             f"a sample of {length + 1:,} tokens needs a cache of {least / GB:.3g} GB"
             f"{' besides that of its prompt' * (not prompt_tokens)}, "

@@ -1,15 +1,15 @@
 """The plan of one run: what it chooses, how long a sequence may be, and the refusal of what cannot fit."""
 
 import os
-from bisect import bisect_left
+from bisect import bisect, bisect_left
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from nibble.errors import Refusal
 from nibble.memory import fit
 from nibble.memory.advice import advice
-from nibble.memory.planner import GB, host_plan, offloaded_bytes, plan
+from nibble.memory.planner import GB, host_plan, least_cache_bytes, offloaded_bytes, plan
 from nibble.memory.setup import Setup, read_setup
 from nibble.model.loading.placement import require_host
 from nibble.model.parallel.ranks import least_of_all
@@ -52,7 +52,7 @@ class RunPlan:
         self.lora, self.micro_batch_tokens = setup.settings.lora, self._setup.tokens
         self._require_fit(self._setup, "this run")
         self._require_host(setup)
-        self.longest = None if settings.max_length else self._longest()
+        self.longest = self._longest_in_cache() if settings.max_length else self._longest()
 
     def placing(self, settings: ModelSettings) -> ModelSettings:
         chosen = self._setup.settings.model
@@ -98,18 +98,29 @@ class RunPlan:
         """None if the model's own limit comes first."""
 
         def is_too_long(tokens: int) -> bool:
-            try:
-                return fit.least_peak(self._sized(tokens)) > self.room
-            except Refusal:  # It outgrows engine.cache_gb.
-                return True
+            return fit.least_peak(self._sized(tokens)) > self.room
 
-        positions = self._setup.architecture.max_positions
-        if positions <= self.micro_batch_tokens or not is_too_long(positions):
-            return None
+        most = self._longest_in_cache()
+        if (positions := most or self._setup.architecture.max_positions) <= self.micro_batch_tokens:
+            return most
+        if not is_too_long(positions):
+            return most
         lengths = range(self.micro_batch_tokens, positions, LENGTH_STEP)
         # By doubling first, since planning a long sequence takes long.
         bound = next(2**n for n in range(64) if 2**n >= len(lengths) or is_too_long(lengths[2**n]))
         return lengths[bisect_left(lengths, True, bound // 2, min(bound, len(lengths)), key=is_too_long) - 1]
+
+    def _longest_in_cache(self) -> int | None:
+        setup, settings = self._setup, self._setup.settings
+        if (
+            not isinstance(settings, RlSettings)
+            or setup.prompt_tokens is None
+            or not settings.engine.cache_gb
+        ):
+            return None
+        lengths = range(1, setup.architecture.max_positions + 1)
+        most = bisect(lengths, settings.engine.cache_gb * GB, key=partial(least_cache_bytes, setup, settings))
+        return most if most < len(lengths) else None
 
     def _require_host(self, asked: Setup) -> None:
         if not (on_host := offloaded_bytes(self._setup)):

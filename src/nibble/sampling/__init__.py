@@ -90,6 +90,8 @@ class Question:
     tokens: Sequence[int]
     sampling: Sampling
     seed: int
+    known: int = 0
+    """So many of the tokens were computed for an earlier turn. The answer may leave out their routes."""
 
 
 Answer = tuple[int, Rollout]

@@ -238,3 +238,20 @@ def test_a_prompt_whose_window_is_gone_is_computed_again_once_for_its_whole_grou
     machine.batches.clear()
     machine.finish(*(machine.submit(prompt, 5, seed) for seed in range(4)))
     assert rows_read(machine) == 99
+
+
+@pytest.mark.parametrize("change", ["nothing", "other tokens", "fewer tokens", "evicted"])
+def test_a_search_goes_on_from_an_earlier_result_only_while_that_holds(change):
+    pages, tokens = Pages(5), list(range(70))
+    first = pages.holding([])
+    first.grow(40)
+    first.release(tokens)
+    later = pages.holding(earlier := pages.find(tokens))
+    later.grow(30)
+    later.release(tokens)
+    if change == "evicted":
+        pages.holding([]).grow(3 * PAGE)
+    asked = {"other tokens": [*tokens[:20], 0, *tokens[21:]], "fewer tokens": tokens[:35]}.get(change, tokens)
+    found = pages.find(asked, earlier)
+    assert found == pages.find(asked)
+    assert len(found) == {"nothing": 5, "other tokens": 1, "fewer tokens": 2, "evicted": 2}[change]

@@ -23,6 +23,7 @@ from nibble.data.sources import open_source
 from nibble.data.template import Template
 from nibble.errors import Refusal
 from nibble.model.lora.adapters import extract_adapter
+from nibble.sampling import Question
 from nibble.sampling.engine.pages import Pages, Reservations
 from nibble.sampling.engine.sampler import EmbeddedSampler
 from nibble.train.optimizer import Optimizer
@@ -185,6 +186,35 @@ def test_a_cache_too_small_for_the_limit_serves_short_episodes_and_refuses_a_lon
     assert len(play(collector(Scripted, **small))[0].trajectories) == 4
     with pytest.raises(Refusal, match=r"up to 2,005 tokens, prompt included, needs a cache of .* enough for"):
         play(collector(Long, **small))
+
+
+@pytest.mark.parametrize("max_length", [None, 3000])
+def test_a_run_cuts_the_episode_that_outgrows_its_cache(glm, tmp_path, capsys, max_length):
+    class Wordy(Scripted):
+        def step(self, action):
+            return "more " * 400, 1.0, False, False, {}
+
+    settings = QUICK | {"engine": {"cache_gb": 1.5e-4}, "max_length": max_length, "steps": 1}
+    api.rl(glm, Wordy, out=tmp_path / "out", **settings)
+    assert re.search(
+        r"within the \d+ tokens that fit in memory. That episode is cut", capsys.readouterr().err
+    )
+
+
+def test_a_turn_keeps_the_routes_of_what_it_adds_whether_or_not_the_sampler_gives_the_others(
+    collector, monkeypatch
+):
+    monkeypatch.setattr("nibble.sampling.engine.core.can_replay", lambda _: True)
+
+    def routes():
+        (playing := collector(Scripted, max_turns=3)).sampler.engine.keep_routes()
+        return [
+            [turn.rollout.routes.tolist() for turn in each.turns] for each in play(playing)[0].trajectories
+        ]
+
+    brief = routes()
+    monkeypatch.setattr("nibble.train.rl.episode.Question", lambda *fields: Question(*fields[:4]))
+    assert brief == routes() and max(map(len, brief)) > 1
 
 
 def test_on_threads_a_slow_environment_does_not_stall_the_others(collector):

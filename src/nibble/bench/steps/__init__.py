@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from nibble.bench.steps import prefill, sampling, training, with_transformers
-from nibble.bench.steps.peers import add_peers
+from nibble.bench.steps.peers import add_peers, require_peers
 from nibble.bench.steps.rl import time_rl
 from nibble.bench.steps.variants import Variant
 from nibble.bench.steps.workload import RECIPES, Shape, copy_rate, free, open_shape
@@ -30,12 +30,13 @@ def measure(
     parts: Sequence[str],
     rows: Sequence[int],
     layers: int | None,
-    peers: bool,
+    peers: Sequence[str],
     overrides: Sequence[str] = (),
     variants: Sequence[str] = (),
     profiled: bool = False,
 ) -> Iterator[dict[str, Any]]:
     """The record, each time that it has grown. A whole run takes minutes, and a later part may not fit."""
+    require_peers(peers)
     if "trl" in parts and not (find_spec("trl") and find_spec("peft")):
         raise Refusal(f"--part trl needs TRL and PEFT: {install_extra('peers')}")
     if set(parts) <= {"rl", "trl"} and set(shapes) <= RECIPES.keys():
@@ -72,7 +73,7 @@ def measure(
         own = (
             [row for row in record[part] if row["shape"] == shape.name] for part in ("sampling", "training")
         )
-        for _ in add_peers(shape, *own) if peers else ():
+        for _ in add_peers(peers, shape, *own):
             yield record
         if "trl" in parts and with_transformers.can_train(shape):
             from nibble.bench.steps.with_trl import time_grpo

@@ -181,7 +181,8 @@ class Engine:
                 or (request.is_over and request.is_over(tokens))
             ):
                 if routes := self.runner.routes:
-                    progress.rollout.routes = routes.of(progress.holding.slots[: len(progress.tokens) - 1])
+                    slots = progress.holding.slots[request.known : len(progress.tokens) - 1]
+                    progress.rollout.routes = routes.of(slots)
                 self.scheduler.finish(progress)
                 finished.append((request, progress.rollout))
         self._unfinished -= len(finished)

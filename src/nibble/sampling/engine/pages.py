@@ -75,10 +75,12 @@ class Pages:
     def holding(self, shared: Sequence[Page]) -> "Holding":
         return Holding(self, shared)
 
-    def find(self, tokens: Sequence[int]) -> list[Page]:
-        """Sealed pages that spell a prefix of `tokens`."""
-        found: list[Page] = []
-        start, digest = 0, hashlib.blake2b()
+    def find(self, tokens: Sequence[int], earlier: Sequence[Page] = ()) -> list[Page]:
+        """Sealed pages that spell a prefix of `tokens`. It goes on from `earlier` ones that still do."""
+        found, start = list(earlier), sum(page.length for page in earlier)
+        digest = hashlib.blake2b(array("q", tokens[:start]))
+        if found and not (all(page.name for page in found) and digest.digest() in (found[-1].name or ())):
+            return self.find(tokens)
         while True:
             for stop in range(min(start + PAGE, len(tokens)), start, -1):
                 (longer := digest.copy()).update(array("q", tokens[start:stop]))
@@ -98,6 +100,7 @@ class Pages:
         oldest = next(iter(self._idle[False] or self._idle[True]))
         assert oldest.name is not None
         del self._idle[oldest.reservations > 0][oldest], self._named[oldest.name]
+        oldest.name = None
         self._forget(oldest)
         return Page(oldest.first_slot, holders=1)
 
@@ -138,9 +141,10 @@ class Reservations:
 
     def keep(self, episode: int, tokens: Sequence[int]) -> None:
         """In place of what it kept before."""
-        earlier, self._reserved[episode] = self._reserved.get(episode, []), self._pool.find(tokens)
+        earlier = self._reserved.get(episode, [])
+        self._reserved[episode] = found = self._pool.find(tokens, earlier)
         self._pool.reserve(earlier, -1)
-        self._pool.reserve(self._reserved[episode], 1)
+        self._pool.reserve(found, 1)
 
 
 class Holding:
@@ -150,23 +154,24 @@ class Holding:
         self._pool, self._pages, self._sealed = pages, list(shared), len(shared)
         self._room = 0
         """In the last page."""
-        self.slots = [page.first_slot + n for page in shared for n in range(page.length)]
+        self.slots: list[int] = []
         """Of each position that is computed, or is being computed."""
         for page in shared:
             pages.hold(page)
+            self.slots += range(page.first_slot, page.first_slot + page.length)
 
     def pages_to_grow(self, tokens: int) -> int:
         return pages_for(tokens - self._room) if tokens > self._room else 0
 
     def grow(self, tokens: int) -> None:
-        for _ in range(tokens):
+        while tokens > 0:
             if not self._room:
                 self._pages.append(self._pool.take())
                 self._room = PAGE
-            page = self._pages[-1]
-            self.slots.append(page.first_slot + page.length)
-            page.length += 1
-            self._room -= 1
+            page, count = self._pages[-1], min(tokens, self._room)
+            self.slots += range(end := page.first_slot + page.length, end + count)
+            page.length += count
+            self._room, tokens = self._room - count, tokens - count
 
     def seal(self, tokens: Sequence[int]) -> bytes:
         """Lets others find what is held, and returns its digest. `tokens` begin with those of the slots."""

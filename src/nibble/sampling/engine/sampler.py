@@ -99,12 +99,13 @@ class EmbeddedSampler:
                 assert engine.scheduler
                 reserved = Reservations(engine.scheduler.pages)
                 while questions is not None and min(_length_to_answer(questions), longest) <= length:
-                    for question in questions:
-                        check_prompt(question.tokens, engine.model.architecture.vocabulary)
-                        if question.episode // share == self.replica.number:
-                            request = Request(question.tokens, question.sampling, question.seed)
-                            mine[request] = question.episode
+                    for each in questions:
+                        if each.episode // share == self.replica.number:
+                            request = Request(each.tokens, each.sampling, each.seed, known=each.known)
+                            mine[request] = each.episode
                             engine.submit(request)
+                        else:  # So that all refuse together.
+                            check_prompt(each.tokens, engine.model.architecture.vocabulary)
                     for _ in range(STEPS_BETWEEN_EXCHANGES):
                         finished += engine.step() if engine.busy else []
                     for request, rollout in finished:

@@ -27,6 +27,8 @@ class Request:
     seed: int | np.ndarray
     """Or in its place the random state that a seed would give: a number from 0 to 1 for each token."""
     is_over: Callable[[Sequence[int]], bool] | None = None
+    known: int = 0
+    """As a `Question`'s."""
 
     @property
     def length(self) -> int:
@@ -39,8 +41,6 @@ class Progress:
 
     holding: Holding
     track: Track | None = None
-    unread: int | None = None
-    """Its tokens that the cache lacked when the scheduler first looked."""
 
     def __init__(self, request: Request, version: int) -> None:
         self.request, self.tokens, self.rollout = request, list(request.tokens), Rollout(version=version)
@@ -54,6 +54,8 @@ class Progress:
         self.row = 0
         """Where in its last step it decoded."""
         self.done = False
+        self.unread = len(request.tokens) - request.known if request.known else None
+        """About how many of its tokens the cache lacks, once that is known."""
 
 
 class Decode(NamedTuple):

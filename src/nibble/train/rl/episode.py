@@ -87,8 +87,8 @@ class Episode:
             message, problem = reply.message, reply.problem
             if problem or message.get("tool_calls"):
                 self._cut_a_call = self._cut_a_call or self._limit_reached(tokens)
-        if rollout.routes is not None:  # The last token of the turn before was computed only now.
-            rollout.routes = rollout.routes[max(self._known - 1, 0) :].copy()
+        if rollout.routes is not None:
+            rollout.routes = rollout.routes[-(len(self._tokens) + len(tokens) - 1 - self._computed) :].copy()
         self._turns.append(Turn(self._seen, self._tokens[self._known :], rollout, text, 0.0, self._known > 0))
         self._messages += [*(self._seen if len(self._turns) > 1 else ()), message]
         self._tokens += tokens
@@ -102,6 +102,11 @@ class Episode:
     def trajectory(self, score: Score, rewards: list[float]) -> Trajectory:
         turns = [replace(turn, reward=reward) for turn, reward in zip(self._turns, rewards, strict=True)]
         return Trajectory(turns, score, self._cut_a_call or self._cut_by)
+
+    @property
+    def _computed(self) -> int:
+        """The last token of a turn is computed only with the next."""
+        return max(self._known - 1, 0)
 
     @property
     def _where(self) -> str:
@@ -167,9 +172,8 @@ class Episode:
         sampling, room = self._rules.sampling, self._rules.longest - len(self._tokens)
         if room < sampling.max_tokens:
             sampling = replace(sampling, max_tokens=room)
-        return Question(
-            self.number, self._tokens.copy(), sampling, derive_seed(self.start.random_state, len(self._turns))
-        )
+        seed = derive_seed(self.start.random_state, len(self._turns))
+        return Question(self.number, self._tokens.copy(), sampling, seed, self._computed)
 
 
 def _text_of(messages: Messages) -> str:
