@@ -18,7 +18,7 @@ from nibble.data.sources import Source
 from nibble.system.progress import notice
 
 FORMER_DEFAULTS = {
-    **{"lora.rank": 64, "lora.experts": "each", "steps": 100, "groups": 1},
+    **{"lora.rank": 64, "lora.experts": "each", "steps": 100, "batch_size": 16, "groups": 1},
     **{"max_length": 4096, "max_step_kl": None, "keep_copies_together": False},
     **{"replace_untrained_stop": False, "engine.replay": False},
 }

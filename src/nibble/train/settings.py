@@ -106,13 +106,15 @@ class TrainSettings(RowSettings, TrackerSettings):
 
 class BatchSettings(TrainSettings):
     batch_size: Count = 16
-    """The rows in a step: chats, pairs or prompts."""
+    """The rows in a step: chats, pairs or prompts. Unset, it is no more than there are to train on."""
 
-    def in_one_pass(self) -> Self:
-        """Unless the run's length was set."""
-        return (
-            self if self.model_fields_set & {"steps", "epochs"} else self.model_copy(update={"epochs": 1.0})
-        )
+    def for_rows(self, rows: int) -> Self:
+        """One pass, in which no step repeats a row, unless the run's length or `batch_size` was set."""
+        chosen: dict[str, Any] = {} if self.model_fields_set & {"steps", "epochs"} else {"epochs": 1.0}
+        if rows < self.batch_size and "batch_size" not in self.model_fields_set:
+            chosen["batch_size"] = rows
+        settings = self.model_copy(update=chosen)
+        return settings.lasting(rows, settings.batch_size)
 
 
 class SftSettings(BatchSettings):

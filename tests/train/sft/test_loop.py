@@ -60,6 +60,15 @@ def test_a_packed_model_learns_its_answer_and_to_stop(packed_glm, chats, nibble,
     )
 
 
+@pytest.mark.parametrize(("given", "copies"), [({}, 1), ({"batch_size": 16}, 16)])
+def test_a_lone_chat_is_repeated_only_if_the_run_began_so(glm, tmp_path, log_of, given, copies):
+    api.sft(glm, [{"messages": TURNS}], tmp_path, **given)
+    record = json.loads((tmp_path / "run.json").read_text())
+    (tmp_path / "run.json").write_text(json.dumps(record | {"given": []}))  # As when 16 was never lowered.
+    api.sft(glm, [{"messages": TURNS}], tmp_path, steps=2)
+    assert [line["epoch"] for line in log_of(tmp_path)] == [copies, 2 * copies]
+
+
 def test_micro_batches_do_not_change_the_step(glm, chats, tmp_path, log_of):
     for tokens in (4096, 20):
         api.sft(

@@ -29,7 +29,7 @@ def train_dpo(job: Job, pairs: Shelf[Pair], settings: DpoSettings, plan: Plan | 
     require_own(job, "dpo", has_best=False, keeps_adapters=bool(settings.keep_every))
     template = training_template(locate(job.model), settings)
     data = DpoData(pairs, template, settings, *length_limits(job, plan))
-    settings = settings.in_one_pass().lasting(len(data.pairs), settings.batch_size)
+    settings = settings.for_rows(len(data.pairs))
     require_own(job, "dpo", has_best := bool(data.held_out))
     trainer = open_trainer(job, settings, template, plan, data.longest)
     reference = frozen_copy(trainer.model) if job.adapter else {}  # Before a saved state is read.

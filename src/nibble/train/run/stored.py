@@ -13,7 +13,7 @@ from nibble.settings import Settings, flatten, merge
 from nibble.train.settings import TrainSettings
 
 # Their defaults follow the model or the data.
-_FOLLOWING = {"steps", "groups", "lora.rank", "lora.experts"}
+_FOLLOWING = {"steps", "batch_size", "groups", "lora.rank", "lora.experts"}
 _EITHER = ({"steps", "epochs"}, {"warmup_steps", "warmup_ratio"})
 """Giving one of these drops the stored value of the other."""
 _WHOLE = ("template_options", "columns")

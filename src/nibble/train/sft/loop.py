@@ -25,7 +25,7 @@ def train_sft(job: Job, chats: Sequence[Chat], settings: SftSettings, plan: Plan
     require_own(job, "sft", has_best=False, keeps_adapters=bool(settings.keep_every))
     template = training_template(locate(job.model), settings, chats)
     data = SftData(chats, template, settings, *length_limits(job, plan))
-    settings = settings.in_one_pass().lasting(len(data.chats), settings.batch_size)
+    settings = settings.for_rows(len(data.chats))
     require_own(job, "sft", has_best := bool(data.held_out))
     trainer = open_trainer(job, settings, template, plan, data.longest)
     with Run("sft", job, trainer, Inputs({"the data": data.digest}, len(data.chats)), has_best) as run:
