@@ -82,6 +82,27 @@ def test_the_plan_names_the_gpus_that_a_run_fits_by_its_own_choices(nibble, opti
     assert card not in json.loads(nibble(*command, "--set=model.recompute=false", "--tokens=4096"))["cards"]
 
 
+@pytest.mark.parametrize(
+    "options",
+    [["--set=max_length=40960"], ["--rl", "--prompt-tokens=40704"], ["--rl", "--set=max_length=40960"]],
+)
+def test_every_part_of_a_plan_holds_the_longest_sequence(nibble, options):
+    command = ("memory", "qwen3-30b", "--layers=2", "--json", *options)
+    record = json.loads(nibble(*command))
+    assert record["tokens"] == 40960 - ("--rl" in options) and record["offload_must_be_set"]
+    by_hand = json.loads(nibble(*command, f"--tokens={record['tokens']}"))
+    assert all(record[key] == by_hand[key] for key in ("chosen", "leanest_layouts", "gpus_with_offload"))
+
+
+@pytest.mark.parametrize(
+    "options", [["--tokens=40961"], ["--set=max_length=40961"], ["--rl", "--prompt-tokens=40705"]]
+)
+def test_a_plan_says_when_a_length_passes_the_models_positions(nibble, options):
+    printed = nibble("memory", "qwen3-30b", "--layers=1", *options)
+    assert "40,961 tokens, since the model has 40,960 positions" in printed
+    assert ("one sample's cache" in printed) == ("--rl" in options)
+
+
 def test_no_layout_is_listed_that_needs_more_than_fewer_ranks_do(nibble):
     record = json.loads(
         nibble("memory", "glm52", "--pack=experts", "--set=lora.experts=shared-outer", "--json")

@@ -9,6 +9,7 @@ import typer
 
 from nibble.errors import Refusal
 from nibble.system.model_places import model_folder
+from nibble.system.progress import notice
 from nibble.system.records import write_record
 
 commands = typer.Typer()
@@ -79,8 +80,18 @@ def memory(
         load=load,
         prompt_tokens=prompt_tokens,
     )
-    if isinstance(settings, RlCommandSettings) and (measure or compare):  # A sample is never split.
-        setup = replace(setup, tokens=max(setup.tokens, prompt_tokens + settings.max_tokens - 1))
+    positions, longest = setup.architecture.max_positions, max(tokens or 0, settings.max_length or 0)
+    if isinstance(settings, RlCommandSettings):
+        longest = max(longest, prompt_tokens + settings.max_tokens)
+        if settings.max_length and not prompt_tokens:
+            setup = replace(setup, prompt_tokens=max(settings.longest(positions) - settings.max_tokens, 0))
+    if longest > positions:
+        notice(
+            f"Warning: a run would refuse or cut a sequence of {longest:,} tokens, "
+            f"since the model has {positions:,} positions."
+        )
+    if measure or compare:
+        setup = setup.unsplit()
     if isinstance(setup.settings, RlCommandSettings) and not measure:  # As on a file of prompts.
         setup = replace(setup, settings=setup.settings.filling_steps(prompts=2**24))
     if measure or settings.model.device == "cpu":

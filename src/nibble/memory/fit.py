@@ -18,7 +18,6 @@ from nibble.model.contexts import tiles
 from nibble.model.loading.placement import HOST_RESERVE
 from nibble.model.settings import ModelSettings, ParallelSettings
 from nibble.system.free_memory import free_bytes, host_bytes, is_apart_from_host
-from nibble.train.settings import RlSettings
 
 GIB = 2**30
 GPUS = {
@@ -198,11 +197,9 @@ def _with_lora_placed(setup: Setup, room: float) -> Setup:
 
 
 def with_choices(setup: Setup, room: float) -> Setup:
-    """As a run takes its largest micro-batch. An RL sample is never split."""
+    """As a run takes its largest micro-batch."""
     tokens = with_micro_batch_chosen(replace(setup, least_cache=True), room).tokens
-    if isinstance(setup.settings, RlSettings):
-        tokens = max(tokens, (setup.prompt_tokens or 0) + setup.settings.max_tokens - 1)
-    chosen = with_savings_chosen(replace(setup, tokens=tokens, least_cache=True), room)
+    chosen = with_savings_chosen(replace(setup, tokens=tokens, least_cache=True).unsplit(), room)
     return replace(chosen, least_cache=setup.least_cache)
 
 

@@ -31,7 +31,8 @@ ENOUGH = "24 GB"
 def single(model: str, setup: Setup, measured: bool) -> dict[str, Any]:
     """A plan has the choices that a run would make. A measurement is of the set-up as it is given."""
     chosen = [row for gpu in GPUS if (row := _chosen(setup, gpu))] if setup.device == "cuda" else []
-    given, planned_for = setup, None
+    least, planned_for = replace(setup.unsplit(), least_cache=True), None
+    is_long = least.tokens > setup.tokens  # A run offloads for its usual micro-batch, not for its longest.
     if not measured:
         planned_for, room = _place(setup, [row["card"] for row in chosen])
         fewest = with_offload_chosen(replace(setup, least_cache=True), room)
@@ -39,8 +40,8 @@ def single(model: str, setup: Setup, measured: bool) -> dict[str, Any]:
     planned, figures = plan(setup), _variant(setup, measured)
     if not measured:
         if planned.peak > room:  # The cache takes what is left, and at least one sample's.
-            least = plan(replace(setup, least_cache=True)).sampler
-            planned = replace(planned, sampler=max(planned.sampler - int(planned.peak - room) - 1, least))
+            one = plan(replace(setup, least_cache=True)).sampler
+            planned = replace(planned, sampler=max(planned.sampler - int(planned.peak - room) - 1, one))
         figures |= dict.fromkeys(("peak_gb", "planned_peak_gb"), planned.peak / GB)
         figures |= {"weights_gb": planned.weights / GB, "planned_for": planned_for, "room_gb": room / GB}
     record = _heading(model, setup, measured) | figures
@@ -56,8 +57,9 @@ def single(model: str, setup: Setup, measured: bool) -> dict[str, Any]:
     if setup.device == "cuda" and not measured:
         record |= {
             "chosen": chosen,
-            "gpus_with_offload": [gpu for gpu in _with_offload(given) if gpu not in record["cards"]],
-            "leanest_layouts": _leanest_layouts(with_most_savings(replace(given, least_cache=True))),
+            "gpus_with_offload": [gpu for gpu in _with_offload(least) if gpu not in record["cards"]],
+            "offload_must_be_set": is_long,
+            "leanest_layouts": _leanest_layouts(with_most_savings(least)),
         }
     return record
 

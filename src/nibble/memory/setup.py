@@ -149,6 +149,13 @@ class Setup:
         part = getattr(self.settings, section).model_copy(update=values)
         return replace(self, settings=self.settings.model_copy(update={section: part}))
 
+    def unsplit(self) -> Self:
+        """With a micro-batch that holds a whole sample with its prompt, or a whole row of `max_length`."""
+        longest = min(self.settings.max_length or 0, self.architecture.max_positions)
+        if isinstance(self.settings, RlSettings):
+            longest = (self.prompt_tokens or 0) + self.settings.max_tokens - 1
+        return replace(self, tokens=max(self.tokens, longest))
+
     def repacked(self, pack: Pack) -> Self:
         weights = self.architecture.weights.items()
         packed = frozenset(name for name, w in weights if pack != "none" and packs(name, w.shape, pack))

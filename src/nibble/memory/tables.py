@@ -41,7 +41,10 @@ def _lines(record: dict[str, Any]) -> Iterator[str]:
     if "cards" in record:
         yield f"GPUs that hold it{' whole' * ('host_gb' in record)}: {_gpus(record)}"
     if more := record.get("gpus_with_offload"):
-        yield f"With experts in host memory, which a run chooses by itself: {', '.join(more)}"
+        how = (
+            "by model.offload=true" if record.get("offload_must_be_set") else "which a run chooses by itself"
+        )
+        yield f"With experts in host memory, {how}: {', '.join(more)}"
     if record.get("chosen"):
         yield "\nWhat a run chooses on each that holds it whole"
         yield "GPU    micro-batch  layers recomputed       peak"
@@ -53,6 +56,8 @@ def _lines(record: dict[str, Any]) -> Iterator[str]:
         for row in record["leanest_layouts"]:
             ways = "".join(f"{row[name]:4}" for name in record["layout"])
             yield f"{row['ranks']:5}{ways}{_size(row['peak_gb'])}  {_gpus(row)}"
+        if record["parts_gb"]["sampler"]:
+            yield "\nThe tables count one sample's cache. The planned peak counts as many as fit."
     else:
         yield from _variants(record.get("variants") or [{"name": "this set-up", **record}], bool(parts))
 
