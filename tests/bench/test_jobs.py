@@ -2,10 +2,12 @@ import json
 
 import pytest
 from made_up_models import CONFIGS
+from typer.testing import CliRunner
 
 from nibble.bench.jobs import choose, host, keep_tokenizer, measure
 from nibble.bench.jobs.catalog import Case
 from nibble.bench.jobs.made_up import making_up
+from nibble.cli import app
 from nibble.data.vocabulary import Vocabulary
 from nibble.experiment.base.tokenizer import write_tokenizer
 from nibble.model.load import load_model
@@ -34,6 +36,13 @@ def test_a_job_beyond_the_gpu_offloads_made_up_weights_and_says_that_layers_shar
     assert rl["status"] == 0 <= rl["fetched_gb"] and len(rl["each_step"]["seconds"]) == 3
     assert (row["status"], row["layers_share_host_memory"], row["folder_gb"]) == (0, True, None)
     assert row["each_step"]["tokens"] == [32 * (3 + 11 + 3)] * 2 and row["step_seconds"]
+
+
+def test_a_job_that_is_refused_is_recorded_and_fails_the_command(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["qwen3_moe"] | {"max_position_embeddings": 64}))
+    options = [f"--shape={tmp_path}", "--job=sft-262k", "--shrink=1024", f"--out={tmp_path}/jobs.json"]
+    assert CliRunner().invoke(app, ["bench", "jobs", *options]).exit_code == 1
+    assert [row["status"] for row in json.loads((tmp_path / "jobs.json").read_text())["jobs"]] == [2]
 
 
 def test_layers_that_share_host_memory_give_the_same_model(tmp_path):

@@ -113,6 +113,8 @@ def jobs(
         if out:
             write_record(out, added_to(earlier, record))
     print(table(record))
+    if any(row["status"] for row in record["jobs"]):
+        raise typer.Exit(1)
 
 
 @commands.command()

@@ -104,6 +104,8 @@ def _figures(
     arguments, folder = [*JOBS[case.job](files), "--model=model", "--out=out"], files.folder
     if layers and made_up:  # A few layers would fit.
         arguments.append(f"--set=model.offloaded_layers={layers}")
+    if case.job.endswith("-12gb") and not case.held_to_gb:
+        notice(f"Warning: {case.job} is held to no size here. On a GPU, --held-to 12 holds it.")
     with _held_to(case.held_to_gb), activity(case.job):
         figures = _run_made_up(made_up, case, arguments, folder) if made_up else _run(arguments, folder, cold)
     notice(f"{case.job} ended with status {figures['status']} after {figures['seconds']} s.")

@@ -79,7 +79,7 @@ def watch(process: Process, arguments: Sequence[str], out: Path) -> dict[str, An
             resident = max(resident, psutil.Process(job.pid).memory_info().rss)
         for step in map(json.loads, lines()[len(logged_at) :]):
             logged_at.append(time.monotonic() - began)
-            notice(f"Step {step['step']} took {step['seconds']} s, and ended at {logged_at[-1]:.0f}.")
+            notice(f"Step {step['step']} took {step['seconds']} s, and ended at {logged_at[-1]:.0f} s.")
     whole, said = time.monotonic() - began, process.said.read_text()
     if job.returncode:
         notice(said[-4000:])

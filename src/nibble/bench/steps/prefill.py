@@ -24,11 +24,12 @@ GROUPS, PROMPT, TURNS, ACTION, ANSWER = 8, 2000, 10, 128, 600
 
 
 def measure(model: LanguageModel, shape: Shape) -> dict[str, Any]:
-    engine, [prompt] = Engine(model, EngineSettings()), shape.tokens(1, TOKENS)
-    [batch] = micro_batches(model, [Example(prompt, [0])] * model.ranks.dp, TOKENS)
+    tokens = min(TOKENS, model.architecture.max_positions - 1)  # One more is sampled.
+    engine, [prompt] = Engine(model, EngineSettings()), shape.tokens(1, tokens)
+    [batch] = micro_batches(model, [Example(prompt, [0])] * model.ranks.dp, tokens)
 
     def prefill() -> float:
-        with engine.open(TOKENS, pages_to_finish(TOKENS), 1):
+        with engine.open(tokens, pages_to_finish(tokens), 1):
             return seconds(partial(_prefill, engine, [prompt]))
 
     with torch.no_grad():
@@ -36,7 +37,7 @@ def measure(model: LanguageModel, shape: Shape) -> dict[str, Any]:
     first, *later = (prefill() for _ in range(1 + ROUNDS))
     _episodes(engine, shape, 2)  # To capture their sizes.
     return {
-        "tokens": TOKENS,
+        "tokens": tokens,
         "seconds": round(statistics.median(later), 4),
         "first_seconds": round(first, 1),
         "forward_seconds": round(statistics.median(forward[1:]), 4),
@@ -45,8 +46,10 @@ def measure(model: LanguageModel, shape: Shape) -> dict[str, Any]:
 
 
 def _episodes(engine: Engine, shape: Shape, turns: int) -> dict[str, float] | None:
-    """Only prompts and the environment's answers are timed. None if the cache cannot hold the episodes."""
+    """Only prompts and the environment's answers are timed. None if they pass the positions or the cache."""
     count, own = GROUPS * GROUP, (TURNS - 1) * (ACTION + ANSWER)
+    if PROMPT + own >= shape.setup.architecture.max_positions:
+        return None
     prompts, rests = shape.tokens(GROUPS, PROMPT), shape.tokens(count, own, seed=1)
     pages = GROUPS * pages_to_finish(PROMPT) + count * (pages_to_finish(own) + 4 * TURNS)
 
