@@ -107,6 +107,8 @@ def test_an_emoji_that_json_escaped_is_one_character_and_half_of_one_is_refused(
     [
         (RlSettings, {"beta": 0.1}, "calls that 'kl_coefficient'$"),
         (SftSettings, {"beta": 0.1}, "'kl_coefficient', which does not belong here"),
+        (RlSettings, {"kv_cache_dtype": "fp8"}, "did you mean 'engine.cache_dtype'"),
+        (RlSettings, {"routing_replay": True}, "did you mean 'engine.replay'"),
         (SftSettings, {"lora": {"r": 8}}, "calls that 'rank'"),
         (SftSettings, {"lora.rank": 8}, r"nest it as lora: \{rank"),
     ],

@@ -42,11 +42,14 @@ class Settings(BaseModel):
             return "only --set takes dots, so nest it as {}: {{{}: ...}}".format(*key.split(".", 1))
         if answer := answer_to(key):
             return answer
+        names = {name: name for name in cls.model_fields}
         for section, field in cls.model_fields.items():
-            if key in getattr(field.annotation, "model_fields", ()):
-                return f"that is '{section}.{key}'"
-        close = difflib.get_close_matches(key, cls.model_fields, n=1)
-        return f"did you mean {close[0]!r}?" if close else "known: " + ", ".join(cls.model_fields)
+            for name in getattr(field.annotation, "model_fields", ()):
+                if name == key:
+                    return f"that is '{section}.{key}'"
+                names.setdefault(name, f"{section}.{name}")
+        close = difflib.get_close_matches(key, names, n=1)
+        return f"did you mean {names[close[0]]!r}?" if close else "known: " + ", ".join(cls.model_fields)
 
     @field_validator("*", mode="wrap")
     @classmethod

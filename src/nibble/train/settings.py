@@ -223,8 +223,8 @@ class RlSettings(TrainSettings, TaskSettings):
     """Log each term's gradient norm. With a bonus or KL, each term then costs a backward pass and a copy of
     the gradient."""
     evaluation_samples: Annotated[int, Field(ge=0, le=2**24)] = 64
-    """Sampled before and after the run, when no prompt is held out. Held-out prompts are answered greedily,
-    once each."""
+    """Sampled before and after the run, when no prompt is held out. It is rounded up to whole groups, except
+    for episodes. Held-out prompts are answered greedily, once each."""
     scratch_gb: NonNegativeFloat = 1.0
     """On a CPU, hold up to this much of the weights dequantized while sampling. 0 holds none."""
     speculative: bool = False
