@@ -7,7 +7,7 @@ import yaml
 
 from nibble.errors import Refusal
 from nibble.settings import Settings, read_yaml
-from nibble.train.settings import RlSettings, SftSettings
+from nibble.train.settings import DistillSettings, RlSettings, SftSettings
 
 
 class Inner(Settings):
@@ -135,3 +135,8 @@ def test_a_number_that_overflows_fp32_is_refused_by_name(name):
 def test_a_setting_without_its_section_is_told_where_it_belongs():
     with pytest.raises(Refusal, match=r"that is 'model\.offload'"):
         RlSettings.load(None, ["offload=true"])
+
+
+@pytest.mark.parametrize(("are_sampled", "size"), [(False, 3), (True, 16)])
+def test_a_step_repeats_few_rows_only_if_their_answers_are_sampled(are_sampled, size):
+    assert DistillSettings().for_rows(3, are_sampled).batch_size == size

@@ -106,12 +106,15 @@ class TrainSettings(RowSettings, TrackerSettings):
 
 class BatchSettings(TrainSettings):
     batch_size: Count = 16
-    """The rows in a step: chats, pairs or prompts. Unset, it is no more than there are to train on."""
+    """The rows in a step: chats, pairs or prompts. Unset, no chat or pair comes twice in one."""
 
-    def for_rows(self, rows: int) -> Self:
-        """One pass, in which no step repeats a row, unless the run's length or `batch_size` was set."""
+    def for_rows(self, rows: int, are_sampled: bool = False) -> Self:
+        """One pass, in which no step repeats a row, unless the run's length or `batch_size` was set.
+
+        Prompts whose answers `are_sampled` do repeat, since each time gives another.
+        """
         chosen: dict[str, Any] = {} if self.model_fields_set & {"steps", "epochs"} else {"epochs": 1.0}
-        if rows < self.batch_size and "batch_size" not in self.model_fields_set:
+        if rows < self.batch_size and not (are_sampled or "batch_size" in self.model_fields_set):
             chosen["batch_size"] = rows
         settings = self.model_copy(update=chosen)
         return settings.lasting(rows, settings.batch_size)

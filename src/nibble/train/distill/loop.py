@@ -45,7 +45,7 @@ def train_distill(job: Job, rows: Shelf[Any], settings: DistillSettings, plan: P
     data = kind(rows, template, settings, positions, longest)
     trained: Sequence[Any] = data.prompts if isinstance(data, RlData) else data.chats
     held_out: Sequence[Any] = data.held_out if isinstance(data, RlData) else [[x] for x in data.held_out]
-    settings = settings.for_rows(len(trained))
+    settings = settings.for_rows(len(trained), are_sampled=isinstance(data, RlData))
     require_own(job, "distill", bool(held_out))
     trainer = open_trainer(job, settings, template, plan, data.longest)
     teacher = source.open(trainer.model) if isinstance(source, LocalSource) else source
