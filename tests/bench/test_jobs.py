@@ -1,5 +1,10 @@
 import json
+import os
+import subprocess
+import sys
+import time
 
+import psutil
 import pytest
 from made_up_models import CONFIGS
 from typer.testing import CliRunner
@@ -70,3 +75,15 @@ def test_a_word_is_one_token_in_a_family_that_transformers_has_a_tokenizer_for(t
     write_tokenizer(tmp_path, [" 123 456"])
     keep_tokenizer(tmp_path)
     assert len(Vocabulary(tmp_path).tokenizer.encode(" 456 123 456")) == 3
+
+
+@pytest.mark.slow
+def test_a_benchmark_that_is_told_to_end_leaves_no_job_and_no_model(glm, tmp_path):
+    command = [sys.executable, "-m", "nibble", "bench", "jobs", f"--shape={glm}", "--job=sft-1k"]
+    with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(tmp_path)}) as bench:
+        while not list(tmp_path.glob("nibble-bench-*/out")) and bench.poll() is None:
+            time.sleep(0.1)
+        jobs = psutil.Process(bench.pid).children()
+        bench.terminate()
+    assert jobs and not any(job.is_running() for job in jobs)
+    assert not list(tmp_path.glob("nibble-bench-*"))

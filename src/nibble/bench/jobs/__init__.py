@@ -1,6 +1,7 @@
 """Whole jobs, typed as a user would, at a real model's shape with random weights."""
 
 import json
+import signal
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -73,6 +74,10 @@ def measure(
     }
     rows: list[dict[str, Any]] = []
     with ExitStack() as exits:
+        # As Ctrl-C, so that no job runs on and no model is left on the disk.
+        exits.callback(
+            signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler)
+        )
         # These start now, so that their imports are done by their turn.
         waiting = {
             case: exits.enter_context(started(MADE_UP)) for case in kinds if case.job in BEYOND_THE_GPU

@@ -43,7 +43,10 @@ def started(
         command = [sys.executable, "-m", module, *arguments]
         streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": file, "stderr": file}
         with subprocess.Popen(command, 0, cwd=folder, env=os.environ | caches, **streams) as job:
-            yield Process(job, said)
+            try:
+                yield Process(job, said)
+            finally:
+                job.kill()
 
 
 def seconds_to_first_step(process: Process, out: Path) -> float | None:
