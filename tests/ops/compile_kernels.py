@@ -188,7 +188,12 @@ def decoding(hidden, width, experts, rank, batch, heads, layout, is_gpt_oss=Fals
     weight = packed(experts, width, hidden)
     tiling = few_rows.choose(len(order) / experts, weight)
     biases = [empty(experts, width)] * 2 * is_gpt_oss
-    few_rows.multiply(x, [weight] * 2, ends, tiling, [factors] * 2, order, gather=8, biases=biases)
+    last, back = (
+        packed(experts, hidden, width),
+        Factors(empty(experts, rank, width), empty(1, hidden, rank), 1.0),
+    )
+    down = few_rows.Down(last, few_rows.choose(len(order) / experts, last), back, None, order)
+    few_rows.multiply(x, [weight] * 2, ends, tiling, [factors] * 2, order, 8, biases=biases, down=down)
     weight, factors = packed(hidden, width), Factors(empty(rank, width), empty(hidden, rank), 1.0)
     few_rows.multiply(empty(batch, width), [weight], None, few_rows.choose(batch, weight), [factors])
 

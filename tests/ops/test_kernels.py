@@ -124,11 +124,14 @@ def test_choosing_sorting_and_combining_on_a_rank_with_some_experts(normal, scor
     live = torch.tensor([True, False, True], device=x.device)
     chosen, mixing = route(x, weight, bias, shape, None, live)
     torch.testing.assert_close(routing.route(x, weight, bias, shape, None, live), (chosen, mixing))
-    (order, ends), (our_order, our_ends) = experts.sort(chosen, held), decoding_kernels.sort(chosen, held)
+    (order, ends), (our_order, our_ends, zeros) = (
+        experts.sort(chosen, held),
+        decoding_kernels.sort(chosen, held),
+    )
     assert (
         ends[-1] > 0 and our_ends.equal(ends) and our_order[: ends[-1]].tolist() == order[: ends[-1]].tolist()
     )
-    assert sorted(our_order.tolist()) == list(range(9))
+    assert sorted(our_order.tolist()) == list(range(9)) and zeros.tolist() == [0] * 9
     y = normal(9, 40).index_fill_(0, order[ends[-1] :], torch.nan)
     torch.testing.assert_close(
         decoding_kernels.combine(y, chosen, mixing, held), experts.combine(y, chosen, mixing, held)

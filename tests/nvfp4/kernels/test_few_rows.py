@@ -50,6 +50,9 @@ def test_it_compiles_for_other_cards(card):
         "SCATTER": 0,
         "SHRUNK_AS_X": 0,
         "BIASED": 1,
+        "HANDS_OVER": 1,
+        "NEXT_RANK": 6,
+        "TAKES_OVER": 1,
         "ACTIVATION": "1.702f,0.0f,7.0f,1.0f",
     }
     assert few_rows.compile_for(
@@ -120,6 +123,36 @@ def test_gathering_gating_lora_and_scattering(random_packed, rank, shared, tilin
     assert_close(
         few_rows.multiply(x, [gate], ends, tiling, loras[:1], order)[order], exact(x, gate, loras[0], COUNTS)
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rank", "shared", "tiling", "width"),
+    [
+        (8, "b", TILINGS[1], 768),
+        (70, "", TILINGS[5], 352),
+        (6, "a", TILINGS[2], 96),
+        (0, "", TILINGS[4], 768),
+    ],
+)
+def test_the_down_projection_takes_each_tile_over_only_when_it_is_whole(
+    random_packed, rank, shared, tiling, width
+):
+    """The inputs change from run to run, so rows that were read too early would be those of the run before."""
+    experts, ends = len(COUNTS), torch.tensor(COUNTS).cumsum(0).int().cuda()
+    up, last = random_packed((experts, width, 4096), "cuda"), random_packed((experts, 208, width), "cuda")
+    lora = factors(experts, rank, (208, width), "cuda", shared) if rank else None
+    order, runs = torch.randperm(sum(COUNTS), device="cuda").int(), []
+    inputs = torch.randn(2, sum(COUNTS), 4096, device="cuda").bfloat16()
+    for number in range(200):
+        down = few_rows.Down(last, tiling, lora, None, torch.zeros_like(order))
+        runs.append(
+            few_rows.multiply(inputs[number % 2], [up] * 2, ends, tiling, [None] * 2, order, 4, down=down)
+        )
+    for number, x in enumerate(inputs):
+        inner = few_rows.multiply(x, [up] * 2, ends, tiling, [None] * 2, order, 4)
+        assert_close(runs[number][order], exact(inner, last, lora, COUNTS))
+        assert all(y.equal(runs[number]) for y in runs[number::2])
 
 
 @pytest.mark.gpu

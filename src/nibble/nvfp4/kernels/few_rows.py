@@ -3,7 +3,7 @@
 import ctypes
 import math
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -41,6 +41,17 @@ class Tiling(NamedTuple):
         return self.chunk * (18 * self.warps * self.stages + 4 * self.tokens)
 
 
+class Down(NamedTuple):
+    """The experts' second product. Its tiles are of as many tokens as the first's."""
+
+    weight: Packed
+    tiling: Tiling
+    lora: Factors | None
+    bias: Tensor | None
+    zeros: Tensor
+    """An int32 for each row, which the launches count in."""
+
+
 class _Matrix(ctypes.Structure):
     _fields_ = (
         *(
@@ -51,11 +62,21 @@ class _Matrix(ctypes.Structure):
     )
 
 
+class _Handover(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("counts", "lora_a", "shrunk")),
+        ("lora_stride", ctypes.c_longlong),
+        ("scale", ctypes.c_float),
+        ("blocks", ctypes.c_int),
+    )
+
+
 class _Problem(ctypes.Structure):
     _fields_ = (
         ("matrices", _Matrix * 2),
         *((name, ctypes.c_void_p) for name in ("x", "y", "ends", "order")),
         ("rows", ctypes.c_longlong),
+        ("handover", _Handover),
     )
 
 
@@ -117,55 +138,99 @@ def multiply(
     gather: int = 0,
     activation: Sequence[float] = SWIGLU,
     biases: Sequence[Tensor | None] = (),
+    down: Down | None = None,
 ) -> Tensor:
     """x times one transposed weight with its LoRA, or for two of them, the first's gating of the second.
 
     With `order` and `gather`, row r is row `order[r] // gather` of x. With `order` alone, it goes to row
-    `order[r]` of the result. Rows beyond `ends[-1]` are not written.
+    `order[r]` of the result. So do the rows of `down`, which takes the first result and gives the last.
+    Rows beyond `ends[-1]` are not written.
     Each weight has a bias [experts, out], or none has.
     """
-    rows, gated = len(x if order is None else order), len(weights) == 2
-    experts, (out_features, in_features) = weights[0].tensor_scale.numel(), weights[0].shape[-2:]
-    y = x.new_empty(rows, out_features)
-    adapted = [lora for lora in loras if lora]
+    adapted, is_hopper = [lora for lora in loras if lora], capability(x.device) >= (9, 0)
     # An A that all experts share meets each row of x once, and not once for each of its experts.
     shrunk_as_x = bool(adapted) and math.prod(adapted[0].a.shape[:-2]) == 1
-    kernel = partial(
-        _kernel,
-        x.device,
-        tiling,
-        IN=in_features,
-        OUT=out_features,
-        SCALE_STRIDE=weights[0].block_scales.stride(-2),
-        EXPERTS=experts,
-        GATED=int(gated),
-        RANK=adapted[0].b.shape[-1] if adapted else 0,
-        BIASED=int(any(bias is not None for bias in biases)),
-        GATHER=gather,
-        SCATTER=int(order is not None and not gather),
-        SHRUNK_AS_X=int(shrunk_as_x),
-        ACTIVATION=",".join(f"{float(number)!r}f" for number in activation),
-    )
     groups = (None, None, 0) if shrunk_as_x else (ends, order, gather)
+    # This stays allocated until both are launched, since the second writes while the first still reads.
     shrunk = list(shrink(x, adapted, *groups, tiling.tokens)) if adapted else []
-    matrices, parts = [], iter(shrunk)
-    for packed, lora, bias in zip(weights, loras, biases or [None] * len(weights), strict=True):
-        assert scale_stride(packed) == weights[0].block_scales.stride(-2)
-        matrix = _Matrix(
-            _address(packed.codes), packed.block_scales.data_ptr(), _address(packed.tensor_scale)
-        )
-        matrix.bias = _address(bias)
-        if lora:
-            matrix.lora_b, matrix.shrunk = _address(lora.b), _address(next(parts))
-            matrix.lora_stride = lora.b.stride(0) if lora.b.ndim == 3 and len(lora.b) > 1 else 0
-        matrices.append(matrix)
-    problem = _Problem((matrices[0], matrices[-1]), *map(_address, (x, y, ends, order)), rows)
-    tiles = min(rows, (rows + experts * (tiling.tokens - 1)) // tiling.tokens)
-    columns = tiling.warps * (16 if gated else 32)
-    early = bool(adapted) and capability(x.device) >= (9, 0)
-    if not is_rehearsing():
-        kernel().launch((triton.cdiv(out_features, columns), tiles, tiling.splits), problem, early)
-    return y
+    first = _Launch(x, weights, ends, tiling, loras, shrunk, order, gather, biases)
+    first.macros |= {"SHRUNK_AS_X": int(shrunk_as_x), "ACTIVATION": _floats(activation)}
+    if down is None:
+        return first.start(early=is_hopper and bool(adapted))
+    assert down.tiling.tokens == tiling.tokens and ends is not None
+    handover, rank = _Handover(_address(down.zeros), blocks=first.grid[0]), _rank([down.lora])
+    narrow = x.new_empty(len(first.y), rank)
+    if down.lora:
+        handover.lora_a, handover.shrunk = _address(down.lora.a), _address(narrow)
+        handover.lora_stride, handover.scale = _experts_stride(down.lora.a), down.lora.scale
+    second = _Launch(first.y, [down.weight], ends, down.tiling, [down.lora], [narrow], order, 0, [down.bias])
+    first.problem.handover = second.problem.handover = handover
+    first.macros |= {"HANDS_OVER": 1, "NEXT_RANK": rank}
+    second.macros |= {"TAKES_OVER": 1}
+    first.start(early=is_hopper and bool(adapted))
+    return second.start(early=is_hopper)
+
+
+class _Launch:
+    def __init__(
+        self,
+        x: Tensor,
+        weights: Sequence[Packed],
+        ends: Tensor | None,
+        tiling: Tiling,
+        loras: Sequence[Factors | None],
+        shrunk: Sequence[Tensor],
+        order: Tensor | None,
+        gather: int,
+        biases: Sequence[Tensor | None],
+    ) -> None:
+        rows, gated = len(x if order is None else order), len(weights) == 2
+        experts, (out_features, in_features) = weights[0].tensor_scale.numel(), weights[0].shape[-2:]
+        self.y, self._tiling = x.new_empty(rows, out_features), tiling
+        self.macros: dict[str, object] = {
+            "IN": in_features,
+            "OUT": out_features,
+            "SCALE_STRIDE": weights[0].block_scales.stride(-2),
+            "EXPERTS": experts,
+            "GATED": int(gated),
+            "RANK": _rank(loras),
+            "BIASED": int(any(bias is not None for bias in biases)),
+            "GATHER": gather,
+            "SCATTER": int(order is not None and not gather),
+            "ACTIVATION": _floats(SWIGLU),
+            **dict.fromkeys(("SHRUNK_AS_X", "HANDS_OVER", "NEXT_RANK", "TAKES_OVER"), 0),
+        }
+        matrices, parts = [], iter(shrunk)
+        for packed, lora, bias in zip(weights, loras, biases or [None] * len(weights), strict=True):
+            assert scale_stride(packed) == weights[0].block_scales.stride(-2)
+            matrix = _Matrix(
+                _address(packed.codes), packed.block_scales.data_ptr(), _address(packed.tensor_scale)
+            )
+            matrix.bias = _address(bias)
+            if lora:
+                matrix.lora_b, matrix.shrunk = _address(lora.b), _address(next(parts))
+                matrix.lora_stride = _experts_stride(lora.b)
+            matrices.append(matrix)
+        self.problem = _Problem((matrices[0], matrices[-1]), *map(_address, (x, self.y, ends, order)), rows)
+        tiles = min(rows, (rows + experts * (tiling.tokens - 1)) // tiling.tokens)
+        self.grid = triton.cdiv(out_features, tiling.warps * (16 if gated else 32)), tiles, tiling.splits
+
+    def start(self, early: bool) -> Tensor:
+        if not is_rehearsing():
+            _kernel(self.y.device, self._tiling, **self.macros).launch(self.grid, self.problem, early)
+        return self.y
+
+
+def _rank(loras: Sequence[Factors | None]) -> int:
+    return next((lora.b.shape[-1] for lora in loras if lora), 0)
+
+
+def _experts_stride(factor: Tensor) -> int:
+    return factor.stride(0) if factor.ndim == 3 and len(factor) > 1 else 0
+
+
+def _floats(numbers: Sequence[float]) -> str:
+    return ",".join(f"{float(number)!r}f" for number in numbers)
 
 
 def compile_for(capability: tuple[int, int], tiling: Tiling, **macros: object) -> bytes:

@@ -43,11 +43,11 @@ def make_buffers(source: tma.tensor_descriptor, count: gl.constexpr) -> gl.share
 
 
 @gluon.jit
-def make_ring(stages: gl.constexpr, readers: gl.constexpr) -> Ring:
+def make_ring(stages: gl.constexpr, readers: gl.constexpr, writers: gl.constexpr = 1) -> Ring:
     filled = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
     emptied = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(stages):
-        mbarrier.init(filled.index(stage), count=1)
+        mbarrier.init(filled.index(stage), count=writers)
         mbarrier.init(emptied.index(stage), count=readers)
     return Ring(filled, emptied)
 

@@ -119,6 +119,7 @@ class _Launcher:
         options = {"num_warps": tile.warps, "num_stages": tile.stages}
         if self.tiles.in_gluon:
             from nibble.ops.attend import tree_hopper as kernels
+            from nibble.ops.attend.warpgroups import REGISTERS
 
-            options["maxnreg"] = kernels.REGISTERS
+            options["maxnreg"] = REGISTERS
         getattr(kernels, name)[(rows // tile.own,)](*arguments, *self._last_arguments, sizes, **options)

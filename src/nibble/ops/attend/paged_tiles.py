@@ -16,6 +16,7 @@ from nibble.nvfp4.gpus import capability
 from nibble.nvfp4.kernels.early import early, take_turn
 from nibble.nvfp4.kernels.portable import dot
 from nibble.nvfp4.kernels.schedule import multiprocessors
+from nibble.ops.attend import tree_tiles
 from nibble.ops.attend.paged_store import interpreters_limit, open_store, padded_size
 from nibble.ops.attend.sizes import CacheLayout
 
@@ -74,8 +75,20 @@ def prefill(
     out_BHV: Tensor,
 ) -> None:
     """A row sees the positions from its start up to its length. One whose batch slot is -1 is left out."""
-    rows = None, batch_slots_B, starts_B, lengths_B
-    _launch(choose(q_BHK, layout), q_BHK, address, layout, slots_SL, rows, scale, sinks_H, out_BHV, None, 1)
+    keys, rows = (address, layout, slots_SL), (batch_slots_B, starts_B, lengths_B)
+    if tile := _in_gluon(q_BHK, layout):
+        from nibble.ops.attend import paged_hopper
+
+        paged_hopper.prefill(tile, q_BHK, *keys, rows, scale, sinks_H, out_BHV)
+    else:
+        _launch(choose(q_BHK, layout), q_BHK, *keys, (None, *rows), scale, sinks_H, out_BHV, None, 1)
+
+
+def _in_gluon(q_BHK: Tensor, layout: CacheLayout) -> tree_tiles.Tile | None:
+    if layout.is_fp8 or not layout.values_at:
+        return None
+    tiles = tree_tiles.choose(capability(q_BHK.device), layout.key_size, layout.value_size, q_BHK.dtype)
+    return tiles.forward if tiles.in_gluon else None
 
 
 def part(

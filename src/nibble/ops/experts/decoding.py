@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from nibble.nvfp4.kernels import few_rows
 from nibble.ops.experts import decoding_kernels as kernels
 from nibble.ops.experts.reference import Mlp, activated, in_order_of_choices, published, squared_relu
 from nibble.ops.linear.decoding import MOST_ROWS_TO_FUSE, can_fuse, fused, linear
@@ -31,13 +32,15 @@ def experts(
             inner_NF = activated(mlp, lambda projection: linear(projection, x_ND))
         y_ND = linear(mlp.down, inner_NF)
         return y_ND if mixing_NK is None else y_ND * mixing_NK
-    order_P, ends_E = kernels.sort(chosen_NK, mlp.held)
+    order_P, ends_E, zeros_P = kernels.sort(chosen_NK, mlp.held)
     load = len(order_P) / mlp.experts
     if twins and can_fuse((*twins, mlp.down), x_ND, load):
-        inner_PF = fused(
-            twins, x_ND, load, ends_E, order_P, chosen_NK.shape[1], mlp.activation, mlp.biases[:2]
+        weight, lora = mlp.down.packed, mlp.down.published
+        assert weight
+        down = few_rows.Down(weight, few_rows.choose(load, weight), lora, mlp.biases.down, zeros_P)
+        y_PD = fused(
+            twins, x_ND, load, ends_E, order_P, chosen_NK.shape[1], mlp.activation, mlp.biases[:2], down
         )
-        y_PD = fused((mlp.down,), inner_PF, load, ends_E, order_P, biases=mlp.biases[2:])
     elif not twins and can_fuse((mlp.up,), x_ND, load):
         inner_PF = squared_relu(fused((mlp.up,), x_ND, load, ends_E, order_P, chosen_NK.shape[1]))
         if can_fuse((mlp.down,), inner_PF, load):

@@ -9,13 +9,13 @@ from nibble.nvfp4.kernels.early import early, take_turn
 COLUMNS_A_PROGRAM = 512
 
 
-def sort(chosen_BK: Tensor, held: range) -> tuple[Tensor, Tensor]:
-    order_P, ends_E = chosen_BK.new_empty(chosen_BK.numel()), chosen_BK.new_empty(len(held))
-    padded = triton.next_power_of_2(len(order_P))
-    _sort[(len(held) + 1,)](
-        chosen_BK, order_P, ends_E, len(order_P), held.start, len(held), padded, **early(chosen_BK.device)
-    )
-    return order_P, ends_E
+def sort(chosen_BK: Tensor, held: range) -> tuple[Tensor, ...]:
+    """The order and the ends, and the zeros that `few_rows.Down` needs, which would cost a launch."""
+    pairs = chosen_BK.numel()
+    results = tuple(chosen_BK.new_empty(size) for size in (pairs, len(held), pairs))
+    sizes = pairs, held.start, len(held), triton.next_power_of_2(pairs)
+    _sort[(len(held) + 1,)](chosen_BK, *results, *sizes, **early(chosen_BK.device))
+    return results
 
 
 @triton.jit(do_not_specialize=["pairs", "first"])
@@ -23,6 +23,7 @@ def _sort(
     chosen: tl.tensor,
     order: tl.tensor,
     ends: tl.tensor,
+    zeros: tl.tensor,
     pairs: tl.tensor,
     first: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -37,6 +38,7 @@ def _sort(
     mine = (owner == expert) & (pair < pairs)
     start = tl.sum((owner < expert).to(tl.int32))
     tl.store(order + start + tl.cumsum(mine.to(tl.int32)) - 1, pair, mine)
+    tl.store(zeros + pair, 0, mine)
     tl.store(ends + expert, start + tl.sum(mine.to(tl.int32)), expert < EXPERTS)
 
 

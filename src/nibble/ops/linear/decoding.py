@@ -50,8 +50,11 @@ def fused(
     gather: int = 0,
     activation: Sequence[float] = few_rows.SWIGLU,
     biases: Sequence[Tensor | None] = (),
+    down: few_rows.Down | None = None,
 ) -> Tensor:
     """One projection, or a gate and an up projection with their activation; see `few_rows.multiply`."""
     weights, loras = [packed for p in projections if (packed := p.packed)], [p.published for p in projections]
     tiling = few_rows.choose(rows_an_expert, weights[0])
-    return few_rows.multiply(x.contiguous(), weights, ends, tiling, loras, order, gather, activation, biases)
+    return few_rows.multiply(
+        x.contiguous(), weights, ends, tiling, loras, order, gather, activation, biases, down
+    )
