@@ -57,10 +57,6 @@ constexpr int STAGE_BYTES = WARPS * WARP_BYTES, OCTET_BYTES = 8 * CHUNK * 2, X_B
 constexpr int X_TURNS = (TOKENS * ROW_PIECES + THREADS - 1) / THREADS;
 constexpr float SHORTFALL = 256.0f;  // See hopper_decode.py, which decodes in the same way.
 
-__device__ int source_row(const Problem& problem, int row) {
-    return GATHER ? problem.order[row] / max(GATHER, 1) : row;
-}
-
 // Whether a row has the 32 values from this one on.
 __device__ bool has_values(int first) { return IN % CHUNK == 0 || first < IN; }
 
@@ -98,6 +94,16 @@ __device__ Tile locate(const int* ends, int rows, int number, int lane) {
     return {__shfl_sync(~0u, tile.expert, owner), __shfl_sync(~0u, tile.first, owner),
             __shfl_sync(~0u, tile.count, owner)};
 }
+
+// Each lane holds the entry of `order` for one of the tile's tokens, so that no later load waits for another.
+struct Rows {
+    int first, ordered;
+
+    __device__ Rows(const int* order, const Tile& tile, int lane)
+        : first(tile.first), ordered(GATHER || SCATTER ? order[tile.first + min(lane, tile.count - 1)] : 0) {}
+    __device__ int source(int token) const { return GATHER ? __shfl_sync(~0u, ordered, token) / max(GATHER, 1) : first + token; }
+    __device__ int target(int token) const { return SCATTER ? __shfl_sync(~0u, ordered, token) : first + token; }
+};
 
 // Where a piece of codes lies in shared memory. Eight lanes that load together then meet no bank twice.
 __device__ int code_place(int row, int piece) { return 16 * ((row * ROW_PIECES + piece) ^ ((row & 2) << 1)); }
@@ -249,14 +255,14 @@ struct Inputs {
     const bf16* sources[X_TURNS];
     word held[X_TURNS][4][4];
 
-    __device__ Inputs(const Problem& problem, const Tile& tile, int along) {
+    __device__ Inputs(const Problem& problem, const Tile& tile, const Rows& rows, int along) {
 #pragma unroll
         for (int turn = 0; turn < X_TURNS; turn++) {
             int number = turn * THREADS + threadIdx.x, piece = number / 8 % ROW_PIECES;
-            int token = number % 8 + number / (8 * ROW_PIECES) * 8, row = tile.first + token;
+            int token = number % 8 + number / (8 * ROW_PIECES) * 8, row = rows.source(token);
             sources[turn] = nullptr;
             if (token < tile.count)
-                sources[turn] = problem.x + (long long)source_row(problem, row) * IN + along + piece / 4 * 128 + piece % 4 * 8;
+                sources[turn] = problem.x + (long long)row * IN + along + piece / 4 * 128 + piece % 4 * 8;
         }
     }
 
@@ -307,14 +313,14 @@ __device__ __forceinline__ void reduce(Totals& totals, float4* shared) {
 __device__ void reduce(Totals&, float4*) {}
 #endif
 
-// `b` is the first of 16 rows of the LoRA's B.
+// `b` is the first of 16 rows of the LoRA's B. Without `shrunk` it adds zeros: a branch would hold up later loads.
 __device__ __forceinline__ void add_lora(float (&totals)[OCTETS][4], const bf16* b, const bf16* shrunk,
                                          const int (&shrunk_rows)[OCTETS], int lane) {
 #pragma unroll
     for (int start = 0; start < RANK; start += 16) {
         auto pair = [&](const bf16* matrix, long long row, int offset) {
             int column = start + offset + 2 * (lane % 4);
-            return column < RANK ? __ldcg((const word*)(matrix + row * RANK + column)) : 0u;
+            return column < RANK && shrunk ? __ldcg((const word*)(matrix + row * RANK + column)) : 0u;
         };
         int row = 2 * (lane / 4);
         word a0 = pair(b, row, 0), a1 = pair(b, row + 1, 0), a2 = pair(b, row, 8), a3 = pair(b, row + 1, 8);
@@ -344,8 +350,9 @@ __device__ int count_block(int* count) {
     return before;
 }
 
-__device__ void await_count(const int* count, int least) {
-    for (int found = -1; found < least;) asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(found) : "l"(count) : "memory");
+__device__ int await_count(const int* count, int least, int found = 0) {
+    while (found < least) asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(found) : "l"(count) : "memory");
+    return found;
 }
 
 // The tile's results times the next LoRA's A. A warp takes 16 ranks and an octet at a time.
@@ -423,8 +430,9 @@ extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, BLOCKS) product(co
 
 #pragma unroll
     for (int step = 0; step < STAGES; step++) fetch(step);
-    Inputs inputs(problem, tile, along);
-    if (TAKES_OVER) await_count(handover.counts + tile.first, handover.blocks);
+    const Rows rows(problem.order, tile, lane);
+    Inputs inputs(problem, tile, rows, along);
+    const int counted = TAKES_OVER ? await_count(handover.counts + tile.first, handover.blocks) : 0;
     inputs.load(along, 0);
     const bf16* next_a = handover.lora_a + tile.expert * handover.lora_stride;
     for (int rank = lane; rank < NEXT_RANK; rank += 32) prefetch(next_a + rank * OUT + columns[0]);
@@ -452,18 +460,18 @@ extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, BLOCKS) product(co
     int shrunk_rows[OCTETS];
 #pragma unroll
     for (int octet = 0; octet < OCTETS; octet++) {
-        int row = tile.first + min(8 * octet + lane / 4, tile.count - 1);
-        shrunk_rows[octet] = SHRUNK_AS_X ? source_row(problem, row) : row;
+        int token = min(8 * octet + lane / 4, tile.count - 1);
+        shrunk_rows[octet] = SHRUNK_AS_X ? rows.source(token) : tile.first + token;
     }
     // Until here, whatever makes `shrunk` ran beside this block.
-    if (RANK && TAKES_OVER) await_count(handover.counts + tile.first, handover.blocks + 1);
+    if (RANK && TAKES_OVER) await_count(handover.counts + tile.first, handover.blocks + 1, counted);
     else if (RANK) await_launch_before();
 #pragma unroll
     for (int half = 0; half < 2; half++) {
 #pragma unroll
         for (int i = 0; i < 4 * OCTETS; i++) totals[half][i / 4][i % 4] *= tensor_scales[half];
         const Matrix& matrix = problem.matrices[half];
-        if (RANK && matrix.lora_b) add_lora(totals[half], lora_b[half], matrix.shrunk, shrunk_rows, lane);
+        add_lora(totals[half], lora_b[half], matrix.shrunk, shrunk_rows, lane);
 #if BIASED
         const word pair = *(const word*)(matrix.bias + tile.expert * OUT + columns[half] + 2 * (lane / 4));
 #pragma unroll
@@ -473,8 +481,8 @@ extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, BLOCKS) product(co
 #pragma unroll
     for (int i = 0; i < 2 * OCTETS; i++) {
         int octet = i / 2, n = i % 2, token = 8 * octet + 2 * (lane % 4) + n;
+        const long long row = rows.target(token);
         if (token >= tile.count || left >= OUT) continue;
-        long long row = SCATTER ? problem.order[tile.first + token] : tile.first + token;
         bf16* target = problem.y + row * OUT + left + 2 * (lane / 4);
         const float(&first)[4] = totals[0][octet], (&second)[4] = totals[1][octet];
         if (GATED) {
