@@ -72,6 +72,8 @@ class Runner:
         self._window_slots_B = torch.zeros_like(self._rows_FB[0], dtype=torch.int32)
         self._sampled_2S = self._rows_FB.new_zeros(2, self.batch_slots)
         self._padding = 0
+        self.is_in_long_step = False
+        """Whether the step that was last started has much prefill. Ranks that share experts agree on it."""
         self._min_p_S: Tensor | None = None
         """Made when a row first asks for it, so that other steps do none of its work."""
         self.graphs = Graphs(model.ranks.is_first) if settings.graphs and device.type == "cuda" else None
@@ -83,6 +85,7 @@ class Runner:
         """Returns at once. Ranks that share experts call in step, even with an empty batch."""
         groups = self._prefixes.of(batch.decodes) if self.model.kernels.needs.has_triton else []
         form, decodes = self._form(batch, bool(groups)), len(batch.decodes)
+        self.is_in_long_step = form.has_tiles
         if not (rows := form.rows):
             return lambda: ([], [])
         for batch_slot, slots in batch.found:

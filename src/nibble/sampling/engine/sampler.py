@@ -96,7 +96,7 @@ class EmbeddedSampler:
             # Each turn leaves pages part empty, which counts for much in a short episode.
             pages = pages_to_finish(max(length, min(2 * length, FIRST_LENGTH)))
             with engine.open(length - 1, share * pages, share):
-                assert engine.scheduler
+                assert engine.runner and engine.scheduler
                 reserved = Reservations(engine.scheduler.pages)
                 while questions is not None and min(_length_to_answer(questions), longest) <= length:
                     for each in questions:
@@ -108,6 +108,8 @@ class EmbeddedSampler:
                             check_prompt(each.tokens, engine.model.architecture.vocabulary)
                     for _ in range(STEPS_BETWEEN_EXCHANGES):
                         finished += engine.step() if engine.busy else []
+                        if engine.runner.is_in_long_step:  # The exchange is then free: the GPU has work.
+                            break
                     for request, rollout in finished:
                         reserved.keep(mine[request], [*request.tokens, *rollout.tokens])
                     answers = self.replica.join([(mine.pop(each), rollout) for each, rollout in finished])
