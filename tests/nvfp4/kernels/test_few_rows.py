@@ -138,7 +138,7 @@ def test_gathering_gating_lora_and_scattering(random_packed, rank, shared, tilin
 def test_the_down_projection_takes_each_tile_over_only_when_it_is_whole(
     random_packed, rank, shared, tiling, width
 ):
-    """The inputs change from run to run, so rows that were read too early would be those of the run before."""
+    """The inputs alternate, so rows that were read too early would be those of the run before."""
     experts, ends = len(COUNTS), torch.tensor(COUNTS).cumsum(0).int().cuda()
     up, last = random_packed((experts, width, 4096), "cuda"), random_packed((experts, 208, width), "cuda")
     lora = factors(experts, rank, (208, width), "cuda", shared) if rank else None
