@@ -17,7 +17,7 @@ TILINGS = [
     few_rows.Tiling(tokens, 4, chunk, 2, blocks)
     for tokens in (8, 16, 32)
     for chunk, blocks in ((128, 5), (256, 3))
-] + [few_rows.Tiling(8, 4, 512, 2, 2)]
+] + [few_rows.Tiling(8, 4, 512, 2, 2), few_rows.Tiling(32, 8, 256, 2, 2)]
 COUNTS = [3, 0, 70, 1, 0, 8, 9, 17, 32, *[0, 2] * 14]
 
 
@@ -130,7 +130,8 @@ def test_gathering_gating_lora_and_scattering(random_packed, rank, shared, tilin
     ("rank", "shared", "tiling", "width"),
     [
         (8, "b", TILINGS[1], 768),
-        (70, "", TILINGS[5], 352),
+        (70, "", TILINGS[7], 512),
+        (16, "", TILINGS[4], 352),
         (6, "a", TILINGS[2], 96),
         (0, "", TILINGS[4], 768),
     ],

@@ -14,6 +14,7 @@ from nibble.ops.attend.mask import Mask
 from nibble.ops.attend.memory import attending, draining, is_fused
 from nibble.ops.attend.sizes import CacheLayout
 from nibble.ops.cost import Cost, Load
+from nibble.ops.linear.projection import stack
 from nibble.ops.rope.rotary import Rotary
 
 Biases = Literal["", "qkv", "qkvo"]
@@ -108,6 +109,7 @@ class _Attention(nn.Module):
         self.q_proj, self.k_proj, self.v_proj, self.o_proj = (
             loader.projection(f"{prefix}.{letter}_proj") for letter in "qkvo"
         )
+        stack((self.q_proj, self.k_proj, self.v_proj))
         self.biases = {letter: loader.parameter(f"{prefix}.{letter}_proj.bias") for letter in shape.biases}
         self.norms = [loader.norm(f"{prefix}.{letter}_norm") for letter in "qk" if shape.norms]
         self.sinks_H = loader.parameter(f"{prefix}.sinks") if shape.sinks else None

@@ -355,28 +355,39 @@ __device__ int await_count(const int* count, int least, int found = 0) {
     return found;
 }
 
-// The tile's results times the next LoRA's A. A warp takes 16 ranks and an octet at a time.
-__device__ __forceinline__ void shrink(const Problem& problem, const Tile& tile, const bf16* a, int warp, int lane) {
-    for (int part = warp; part < (NEXT_RANK + 15) / 16 * OCTETS; part += WARPS) {
-        const int rank = part / OCTETS * 16 + lane / 4, token = part % OCTETS * 8;
-        if (token >= tile.count) continue;
-        const bf16* y = problem.y + (long long)(tile.first + min(token + lane / 4, tile.count - 1)) * OUT;
-        float total[4] = {};
-#pragma unroll 8
-        for (int along = 0; along < OUT; along += 32) {
-            auto piece = [&](const bf16* row) { return __ldcg((const uint4*)(row + along) + lane % 4); };
-            const uint4 values = piece(y), low = piece(a + min(rank, NEXT_RANK - 1) * OUT);
-            const uint4 high = NEXT_RANK > 8 ? piece(a + min(rank + 8, NEXT_RANK - 1) * OUT) : low;
-            mma(total, low.x, high.x, low.y, high.y, values.x, values.y);
-            mma(total, low.z, high.z, low.w, high.w, values.z, values.w);
+// The tile's results times the next LoRA's A, 16 ranks at a time. The warps share out the summed axis.
+__device__ __forceinline__ void shrink(const Problem& problem, const Tile& tile, const bf16* a, float* shared) {
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+#pragma unroll 1
+    for (int lowest = 0; lowest < NEXT_RANK; lowest += 16) {
+        float totals[OCTETS][4] = {};
+#pragma unroll(OCTETS > 2 ? 3 : 6)
+        for (int along = 0; along < OUT; along += THREADS) {
+            auto piece = [&](const bf16* matrix, long long row, bool exists) {
+                exists &= along + 32 * warp < OUT;
+                return exists ? __ldcg((const uint4*)(matrix + row * OUT + along + 32 * warp) + lane % 4) : uint4{};
+            };
+            const int rank = lowest + lane / 4;
+            const uint4 low = piece(a, rank, rank < NEXT_RANK), high = piece(a, rank + 8, rank + 8 < NEXT_RANK);
+#pragma unroll
+            for (int octet = 0; octet < OCTETS; octet++) {
+                const uint4 values = piece(problem.y, tile.first + 8 * octet + lane / 4, 8 * octet + lane / 4 < tile.count);
+                mma(totals[octet], low.x, high.x, low.y, high.y, values.x, values.y);
+                mma(totals[octet], low.z, high.z, low.w, high.w, values.z, values.w);
+            }
         }
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const int row = token + 2 * (lane % 4) + i % 2, column = rank + 8 * (i / 2);
-            word pair;
-            store_pair((bf16*)&pair, total[i] * problem.handover.scale, 0);
-            if (row < tile.count && column < NEXT_RANK) problem.handover.shrunk[(tile.first + row) * NEXT_RANK + column] = pair;
+        for (int i = 0; i < 4 * OCTETS; i++)  // [warp][token][rank]
+            shared[(warp * TOKENS + i / 4 * 8 + 2 * (lane % 4) + i % 2) * 16 + i / 2 % 2 * 8 + lane / 4] = totals[i / 4][i % 4];
+        __syncthreads();
+        for (int pair = threadIdx.x; pair < 8 * tile.count; pair += THREADS) {
+            float first = 0, second = 0, scale = problem.handover.scale;
+            for (int other = 0; other < WARPS; other++)
+                first += shared[other * TOKENS * 16 + 2 * pair], second += shared[other * TOKENS * 16 + 2 * pair + 1];
+            if (int rank = lowest + pair % 8 * 2; rank < NEXT_RANK)
+                store_pair(problem.handover.shrunk + (tile.first + pair / 8) * NEXT_RANK + rank, first * scale, second * scale);
         }
+        __syncthreads();
     }
 }
 
@@ -495,7 +506,7 @@ extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, BLOCKS) product(co
     if (!HANDS_OVER) return;
     const int before = count_block(handover.counts + tile.first);
     if (NEXT_RANK && __syncthreads_or(before == handover.blocks - 1)) {
-        shrink(problem, tile, next_a, warp, lane);
+        shrink(problem, tile, next_a, (float*)shared);
         count_block(handover.counts + tile.first);
     }
 }

@@ -106,14 +106,16 @@ def _runs(device: torch.device) -> bool:
 
 
 def choose(rows_an_expert: float, packed: Packed) -> Tiling:
-    """The quickest of those tried on an H100. All fit the shared memory of any GPU from Ampere on."""
+    """The quickest of those tried on an H100. Elsewhere all fit the shared memory from Ampere on."""
     out_features, in_features = packed.shape[-2:]
     is_lone, device = packed.codes.ndim == 2, packed.codes.device
     if is_lone:
         tokens = 16 if rows_an_expert <= 16 else 32
     else:  # About twice the mean, since routing is never even.
         tokens = 8 if rows_an_expert <= 4 else 16 if rows_an_expert <= 8 else 32
-    if in_features % 256 or (tokens == 32 and in_features < 1024):
+    if tokens == 32 and in_features % 256 == 0 and not is_lone and capability(device) == (9, 0):
+        tiling = Tiling(tokens, warps=8, chunk=256, stages=2, blocks=2)  # More weights meet each row of x.
+    elif in_features % 256 or (tokens == 32 and in_features < 1024):
         tiling = Tiling(tokens, warps=4, chunk=128, stages=2, blocks=5)
     elif tokens == 8 and in_features % 512 == 0 and in_features > 2048:
         tiling = Tiling(tokens, warps=4, chunk=512, stages=2, blocks=2)

@@ -18,7 +18,8 @@ from nibble.ops.attend.sizes import LARGEST_FP8, ROWS_TO_SCORE, CacheLayout
 HEADS_A_PROGRAM = 16
 MOST_SPLITS = 16
 FEW_ROWS, KEYS_A_SPLIT = 16, 512
-PROGRAMS_A_MULTIPROCESSOR = 2
+PROGRAMS_A_MULTIPROCESSOR, LONG_TABLE = 2, 2048
+"""From so many positions on, twice as many: they keep more loads on their way."""
 TILE_BYTES = 2**14
 STAGES = 3
 KEYS_TO_SCORE = 64
@@ -27,7 +28,7 @@ VALUES_A_WARP = 4096  # Of those that it merges.
 
 def write(address: Tensor, slots_B: Tensor, *parts_BX: Tensor, fp8: bool = False) -> None:
     """One or two parts, side by side."""
-    first, second = parts_BX[0].contiguous(), parts_BX[-1].contiguous()
+    first, second = parts_BX[0], parts_BX[-1]
     widths = first.shape[1], second.shape[1] * (len(parts_BX) - 1)
     _write[(len(slots_B),)](
         address,
@@ -35,6 +36,7 @@ def write(address: Tensor, slots_B: Tensor, *parts_BX: Tensor, fp8: bool = False
         first,
         second,
         *widths,
+        (*first.stride(), *second.stride()),
         triton.next_power_of_2(max(widths)),
         LARGEST_FP8 * fp8,
         **early(first.device),
@@ -49,6 +51,7 @@ def _write(
     second: tl.tensor,
     FIRST: tl.constexpr,
     SECOND: tl.constexpr,
+    STRIDES: tl.constexpr,
     PADDED: tl.constexpr,
     LARGEST: tl.constexpr,
     EARLY: tl.constexpr,
@@ -56,8 +59,8 @@ def _write(
     take_turn(EARLY)
     row, column = tl.program_id(0), tl.arange(0, PADDED)
     target = open_store(address, first, LARGEST > 0) + tl.load(slots + row) * (FIRST + SECOND) + column
-    left = tl.load(first + row * FIRST + column, column < FIRST)
-    right = tl.load(second + row * SECOND + column, column < SECOND)
+    left = tl.load(first + row * STRIDES[0] + column * STRIDES[1], column < FIRST)
+    right = tl.load(second + row * STRIDES[2] + column * STRIDES[3], column < SECOND)
     if LARGEST > 0:
         left = tl.clamp(left.to(tl.float32), -LARGEST, LARGEST, tl.PropagateNan.ALL)
         right = tl.clamp(right.to(tl.float32), -LARGEST, LARGEST, tl.PropagateNan.ALL)
@@ -86,7 +89,8 @@ def attend(
     """
     (rows, heads, _), size, q_BHK = q_BHK.shape, layout.value_size, q_BHK.contiguous()
     blocks, padded = layout.heads * triton.cdiv(heads // layout.heads, HEADS_A_PROGRAM), padded_size(size)
-    wanted = PROGRAMS_A_MULTIPROCESSOR * multiprocessors(q_BHK.device) // (rows * blocks)
+    programs = PROGRAMS_A_MULTIPROCESSOR * (1 + (slots_SL.shape[1] >= LONG_TABLE))
+    wanted = programs * multiprocessors(q_BHK.device) // (rows * blocks)
     # Few rows are mostly padding, and the long ones among them would be left to a few programs.
     wanted = max(wanted, slots_SL.shape[1] // KEYS_A_SPLIT * (rows <= FEW_ROWS))
     splits = min(1 << max(wanted.bit_length() - 1, 0), MOST_SPLITS)
@@ -124,14 +128,14 @@ def attend(
             **early(q_BHK.device),
         )
 
+    over(shared, layout, address, slots_SL, batch_slots_B, lengths_B, starts_B, sinks_H)
+    if more:
+        over(shared + splits, layout._replace(is_fp8=False), *more, None, None)
     if groups_2B is not None:
         assert starts_B is not None and logs_BHS is not None
         paged_tiles.prefixes(
             q_BHK, address, layout, slots_SL, groups_2B, starts_B, scale, parts_BHSV, logs_BHS
         )
-    over(shared, layout, address, slots_SL, batch_slots_B, lengths_B, starts_B, sinks_H)
-    if more:
-        over(shared + splits, layout._replace(is_fp8=False), *more, None, None)
     if logs_BHS is not None:
         sizes = parts, triton.next_power_of_2(parts), size, padded
         warps = max(sizes[1] * padded // VALUES_A_WARP, 1)

@@ -127,6 +127,7 @@ def prefixes(
     """Writes the first `splits_of_prefixes` parts of each result, with the logarithms of their weights.
 
     `groups_2B` lists the rows, group by group, each with one batch slot for its whole group, or else -1.
+    It runs beside the launch before it, which must have waited for the queries and keys.
     """
     tiling, splits = choose(q_BHK, layout, True), splits_of_prefixes(q_BHK, layout)
     rows = groups_2B[0], groups_2B[1], None, lengths_B
@@ -214,7 +215,8 @@ def _attend_tiles(
     S: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    take_turn(EARLY)
+    if rows is None:
+        take_turn(EARLY)
     SHARERS: tl.constexpr = S.heads // S.key_heads
     number = tl.num_programs(0) - 1 - tl.program_id(0)  # The last rows see the most, so they start first.
     key_head, query = number % S.key_heads, number // S.key_heads * S.queries + tl.arange(0, S.queries)
@@ -272,6 +274,8 @@ def _attend_tiles(
             tl.store(logs + part, (most + tl.log2(mass)) / _LOG2_E, mine)
         batch_slot = tl.where(mine, -1, batch_slot)
         due = tl.max(batch_slot)
+    if rows is not None and tl.program_id(0) + tl.program_id(1) == 0:  # Or it might end before the other.
+        take_turn(EARLY)
 
 
 @triton.jit

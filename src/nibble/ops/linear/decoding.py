@@ -24,6 +24,14 @@ def linear(projection: Projection, x: Tensor) -> Tensor:
 
 
 def linears(projections: Sequence[Projection], x: Tensor) -> list[Tensor]:
+    whole = projections[0].stack
+    if (
+        whole is not None
+        and len(x) > unpacked.FEW_ROWS
+        and whole.dtype == x.dtype
+        and not any(p.lora for p in projections)
+    ):
+        return list((x @ whole.T).split([len(p.unpacked(x.dtype)) for p in projections], 1))
     return _at_once(projections, x) or together(*(partial(linear, each, x) for each in projections))
 
 

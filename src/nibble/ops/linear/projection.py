@@ -1,6 +1,6 @@
 """A frozen linear map, packed or dense, for one matrix or a stack of experts, with its LoRA."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -95,6 +95,7 @@ class Projection(nn.Module):
         super().__init__()
         self.base, self.lora, self.values = base, lora, values
         self.merged: Tensor | None = None
+        self.stack: Tensor | None = None
 
     def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
         y = self.base(x, ends)
@@ -130,3 +131,12 @@ class Projection(nn.Module):
         """The weight, if it is packed and Triton's back end multiplies it."""
         base = self.base
         return base.rowwise.packed if isinstance(base, PackedLayer) and base.backend == "triton" else None
+
+
+def stack(projections: Sequence[Projection]) -> None:
+    """On a GPU, moves unpacked weights that share their input into one matrix, which the first keeps."""
+    weights: list[Tensor] = [p.base.weight for p in projections if isinstance(p.base, DenseLayer)]
+    if len(weights) == len(projections) and weights[0].is_cuda and len({w.dtype for w in weights}) == 1:
+        projections[0].stack = whole = torch.cat(weights)
+        for weight, rows in zip(weights, whole.split([*map(len, weights)]), strict=True):
+            weight.data = rows

@@ -139,9 +139,12 @@ class Reservations:
     def __init__(self, pages: Pages) -> None:
         self._pool, self._reserved = pages, dict[int, list[Page]]()
 
+    def of(self, episode: int) -> list[Page]:
+        return self._reserved.get(episode, [])
+
     def keep(self, episode: int, tokens: Sequence[int]) -> None:
         """In place of what it kept before."""
-        earlier = self._reserved.get(episode, [])
+        earlier = self.of(episode)
         self._reserved[episode] = found = self._pool.find(tokens, earlier)
         self._pool.reserve(earlier, -1)
         self._pool.reserve(found, 1)

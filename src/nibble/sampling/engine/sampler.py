@@ -101,7 +101,10 @@ class EmbeddedSampler:
                 while questions is not None and min(_length_to_answer(questions), longest) <= length:
                     for each in questions:
                         if each.episode // share == self.replica.number:
-                            request = Request(each.tokens, each.sampling, each.seed, known=each.known)
+                            earlier = reserved.of(each.episode)
+                            request = Request(
+                                each.tokens, each.sampling, each.seed, None, each.known, earlier
+                            )
                             mine[request] = each.episode
                             engine.submit(request)
                         else:  # So that all refuse together.

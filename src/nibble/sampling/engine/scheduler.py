@@ -29,6 +29,8 @@ class Request:
     is_over: Callable[[Sequence[int]], bool] | None = None
     known: int = 0
     """As a `Question`'s."""
+    earlier: Sequence[Page] = ()
+    """Those of its episode's last turn. Finding them again would take longer than a step."""
 
     @property
     def length(self) -> int:
@@ -157,7 +159,7 @@ class Scheduler:
         if not (self.waiting and self._batch_slots):
             return False
         progress = self.waiting[0]
-        shared = self._find(progress.tokens[:-1])
+        shared = self._find(progress.tokens[:-1], progress.request.earlier)
         known = sum(page.length for page in shared)
         if shared and not self.pages.could_finish(shared, progress.request.length - known):
             shared, known = [], 0  # So many of them are part empty that it could not finish.
@@ -175,9 +177,9 @@ class Scheduler:
             batch.found_windows.append((progress.batch_slot, known - len(slots), slots))
         return True
 
-    def _find(self, tokens: Sequence[int]) -> list[Page]:
+    def _find(self, tokens: Sequence[int], earlier: Sequence[Page] = ()) -> list[Page]:
         """A recurrent model can go on only from a page at whose end a state was left."""
-        shared = self.pages.find(tokens)
+        shared = self.pages.find(tokens, earlier)
         while shared and ((self.states and not self._state_after(shared)) or not self.pages.serves(shared)):
             shared.pop()
         return shared
