@@ -18,6 +18,7 @@ TILINGS = [
     for tokens in (8, 16, 32)
     for chunk, blocks in ((128, 5), (256, 3))
 ] + [few_rows.Tiling(8, 4, 512, 2, 2), few_rows.Tiling(32, 8, 256, 2, 2)]
+TILINGS += [few_rows.Tiling(8, 4, 512, 1, 4)]
 COUNTS = [3, 0, 70, 1, 0, 8, 9, 17, 32, *[0, 2] * 14]
 
 

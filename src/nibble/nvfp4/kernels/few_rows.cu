@@ -152,7 +152,7 @@ typedef float Totals[2][OCTETS][4];
 typedef word Decoded[2][2][4];
 
 // `x` has, for each octet and NUMBER, 8 tokens of 16 bytes: the two values for each of a row's four lanes.
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && TOKENS > 8  // For one octet, `mma` is quicker.
 #define OCTET(n) "+f"(total[n][0]), "+f"(total[n][1]), "+f"(total[n][2]), "+f"(total[n][3])
 #define WGMMA(n, operands, ...)                                                                      \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 " operands ", 1, 1, 1, 0;" \

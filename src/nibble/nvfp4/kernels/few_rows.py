@@ -117,6 +117,8 @@ def choose(rows_an_expert: float, packed: Packed) -> Tiling:
         tiling = Tiling(tokens, warps=8, chunk=256, stages=2, blocks=2)  # More weights meet each row of x.
     elif in_features % 256 or (tokens == 32 and in_features < 1024):
         tiling = Tiling(tokens, warps=4, chunk=128, stages=2, blocks=5)
+    elif tokens == 8 and in_features == 2048 and rows_an_expert >= 1:
+        tiling = Tiling(tokens, warps=4, chunk=512, stages=1, blocks=4)
     elif tokens == 8 and in_features % 512 == 0 and in_features > 2048:
         tiling = Tiling(tokens, warps=4, chunk=512, stages=2, blocks=2)
     else:
