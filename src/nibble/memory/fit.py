@@ -144,20 +144,14 @@ def with_prefix_shared(leader: Setup, follower: Setup, room: float) -> tuple[Set
 
 
 def with_micro_batch_chosen(setup: Setup, room: float) -> Setup:
-    """Unless a setting decides: thrice the usual without recomputing, twice with it, or as much as fits.
+    """Unless a setting decides: twice the usual, even at the price of recomputing, or else as much as fits.
 
-    With the usual, the host takes longer to launch a layer of experts than an H100 takes to run it, and with
-    twice the usual about as long.
+    With the usual, the host takes longer to launch a layer of experts than an H100 takes to run it.
     """
     if "micro_batch_tokens" in setup.settings.model_fields_set:
         return setup
     if setup.device == "cuda" and "experts" not in setup.kernels.slow and setup.architecture.experts:
-        largest, larger = (replace(setup, tokens=times * setup.tokens) for times in (3, 2))
-        if (
-            not setup.settings.model.offloaded(setup.architecture.sparse_layers)
-            and plan(replace(largest, load="skewed")).peak <= SHARE_TO_FILL * room
-        ):
-            return largest
+        larger = replace(setup, tokens=2 * setup.tokens)
         if least_peak(larger) <= SHARE_TO_DOUBLE_IN * room:
             return larger
     smaller = setup
