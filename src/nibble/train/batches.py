@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -45,22 +45,23 @@ class MicroBatch:
         self.span = span
         """Which of the step's trained tokens, laid end to end, are scored here."""
         nodes = [path[len(e.prompt) - 1 :] for path, e in zip(tree.paths, examples, strict=False)]
-        targets = [token for example in examples for token in example.completion]
+        targets = np.fromiter(chain.from_iterable(example.completion for example in examples), np.int64)
         pairs = np.concatenate([np.empty(0, np.int64), *nodes]) * model.architecture.vocabulary + targets
         if any(example.mask is not None for example in examples):
             pairs = pairs[np.concatenate([e.mask or [True] * len(e.completion) for e in examples])]
-        distinct, inverse = np.unique(pairs.astype(np.int64), return_inverse=True)
+        distinct, inverse = np.unique(pairs, return_inverse=True)
         self.nodes, self.targets, self.inverse = (
             sent(array, model.ranks.device)
             for array in (*np.divmod(distinct, model.architecture.vocabulary), inverse)
         )
-        self._routes_TLK = _routes(tree, examples)
+        self._examples = examples
         self._known: tuple[list[object], Tensor] | None = None
 
     @property
     def routes(self) -> Tensor | None:
-        """Sent for each pass, since those of a whole step would take memory that the plan does not count."""
-        return None if self._routes_TLK is None else sent(self._routes_TLK, self.model.ranks.device).int()
+        """Made for each pass, since those of a whole step would take memory that the plan does not count."""
+        routes_TLK = _routes(self.tree, self._examples)
+        return None if routes_TLK is None else sent(routes_TLK, self.model.ranks.device).int()
 
     def score(self, temperature: float = 1.0, entropy: bool = True, truncation: Truncation = WHOLE) -> Scores:
         """The log-probability of each trained token, and the entropy where it was sampled."""

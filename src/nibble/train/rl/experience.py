@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,7 +50,8 @@ class Experience:
             lengths_S.to(device),
             torch.repeat_interleave(lengths_S).to(device),
         )
-        self._sampled_N = torch.tensor([p for rollout in rollouts for p in rollout.logprobs], device=device)
+        sampled_N = np.concatenate([rollout.logprobs for rollout in rollouts], dtype=np.float32)
+        self._sampled_N = torch.from_numpy(sampled_N).to(device)
         self._before_truncation = rollouts[0].before_truncation
         self._old_N, self._reference_N = torch.zeros_like(self._sampled_N), torch.zeros_like(self._sampled_N)
         self._sampler_N = self._sampled_N.clone()

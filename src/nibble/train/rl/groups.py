@@ -192,15 +192,14 @@ class Collector:
         seed: int,
         sampled: Sampled | None,
     ) -> list[Group]:
-        encoded, is_over = self._encode(prompts), partial(self._is_over, task, prompts)
+        encoded = self._encode(prompts)
+        is_over = partial(self._is_over, task, prompts) if task.ends_early else None
         scoring = AnswerScoring(
             task, prompts, lambda tokens: sampling.cut(self.template.decode(tokens, task.sees_special_tokens))
         )
         watch = [scoring.watch] if self.can_fail else []
         with self.stopwatch.timing("sampling"), activity("sampling"):
-            sampled = sampled or self.sampler.sample(
-                encoded, count, sampling, seed, is_over if task.ends_early else None, *watch
-            )
+            sampled = sampled or self.sampler.sample(encoded, count, sampling, seed, is_over, *watch)
         # One rank scores, because a user's reward may not give the same answer twice.
         with self.stopwatch.timing("reward"), activity("scoring"):
             results = self.ranks.from_first(partial(scoring.finish, sampled))
@@ -211,7 +210,10 @@ class Collector:
             if isinstance(scores, Dropped):
                 groups.append(Group(prompt, [], [scores] * count))
                 continue
-            cut = [not (sampling.has_stopped(r.tokens) or is_over(number, r.tokens)) for r in rollouts]
+            cut = [
+                not (sampling.has_stopped(r.tokens) or (is_over and is_over(number, r.tokens)))
+                for r in rollouts
+            ]
             groups.append(Group.of_answers(prompt, encoded[number], rollouts, texts, scores, cut))
 
         def among_others(places: Sequence[int]) -> list[Group]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -51,7 +52,7 @@ class Trajectory:
     @property
     def tokens(self) -> list[int]:
         """Those that the model sampled, which alone are trained on."""
-        return [token for turn in self.turns for token in turn.tokens]
+        return list(chain.from_iterable(turn.tokens for turn in self.turns))
 
     def examples(self) -> list[Example]:
         """One for each run of turns that the model saw together."""

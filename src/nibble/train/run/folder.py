@@ -2,6 +2,7 @@
 
 import atexit
 import copy
+import gc
 import json
 import math
 import time
@@ -103,6 +104,10 @@ class Run:
                     self._start_folder(log)
             self._stop.listen(exits)
             exits.callback(self._saves.close)
+            if self.ranks.device.type == "cuda":
+                gc.collect()
+                gc.freeze()  # Or the GPU would wait while each full collection walks all that was imported.
+                exits.callback(gc.unfreeze)
             self._exits = exits.pop_all()
         return self
 
