@@ -27,7 +27,8 @@ def test_the_portable_kernels_pass_their_tests_in_tritons_interpreter():
     files += [f"{recurrence}go_on_from_a_state_and_pass_back_the_gradients_of_the_last_ones"]
     files += [here.parent / "ops/test_prefill.py", here.parent / "ops/test_tree_attention.py"]
     tiled = "test_tiled_prefill_beside_decoding_groups_gives_the_trainers_logprobs"
-    files += [f"{here.parent}/sampling/engine/test_prefill.py::{tiled}"]
+    heard = "test_environments_are_heard_during_a_long_prefill_and_no_turn_is_read_twice"
+    files += [f"{here.parent}/sampling/engine/test_prefill.py::{name}" for name in (tiled, heard)]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not gpu", *files]
     environment = {**os.environ, "TRITON_INTERPRET": "1"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)

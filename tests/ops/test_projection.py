@@ -1,6 +1,7 @@
+import pytest
 import torch
 
-from nibble.ops.linear.projection import multiply
+from nibble.ops.linear.projection import DenseLayer, Projection, multiply
 
 
 def test_padding_experts_rows_changes_neither_product_nor_gradients():
@@ -17,3 +18,17 @@ def test_padding_experts_rows_changes_neither_product_nor_gradients():
     assert found.equal(expected.bfloat16())
     gradients = (torch.autograd.grad(y, (x, weight), grad.to(y.dtype)) for y in (found, expected))
     torch.testing.assert_close(*gradients, atol=0, rtol=0)
+
+
+def test_stacked_weights_give_each_projection_its_own_product():
+    pytest.importorskip("triton")
+    from nibble.ops.linear.decoding import linears
+
+    generator = torch.Generator().manual_seed(0)
+    x, whole = (torch.randn(rows, 24, generator=generator) for rows in (40, 28))
+    weights = [torch.nn.Parameter(rows, requires_grad=False) for rows in whole.split([16, 4, 8])]
+    projections = [Projection(DenseLayer(weight), None, weight.numel()) for weight in weights]
+    projections[0].stack = whole
+    found = linears(projections, x)
+    torch.testing.assert_close(found, [x @ weight.T for weight in weights])
+    assert len({y.untyped_storage().data_ptr() for y in found}) == 1

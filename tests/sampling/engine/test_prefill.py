@@ -7,7 +7,7 @@ from sampling.engine.test_on_gpu import WIDE, WIDE_LATENT, build, gaps, signed_g
 from tiny_models import random_tokens
 
 from nibble.ops.choose import Kernels
-from nibble.sampling import Sampling
+from nibble.sampling import Question, Sampling
 from nibble.sampling.engine import prefixes, runner, sizes
 from nibble.sampling.engine.core import Engine
 from nibble.sampling.engine.pages import Pages
@@ -84,6 +84,31 @@ def test_long_prompts_in_bf16_follow_the_published_lora_and_new_lengths_compile_
     )
     sample(1111, 5003)
     assert compiled == []
+
+
+def test_environments_are_heard_during_a_long_prefill_and_no_turn_is_read_twice(triton_device, monkeypatch):
+    monkeypatch.setattr(runner, "ROWS_WORTH_TILES", 8)
+    monkeypatch.setattr(runner, "PAIRS_WORTH_TILES", 0)
+    forms, sampling = forms_of(monkeypatch), Sampling(3, frozenset())
+    prompt, heard, turns = random_tokens(20).tolist(), [], []
+
+    class TwoTurns:
+        def exchange(self, answers):
+            heard.append(len(forms))
+            turns.extend(rollout for _, rollout in answers)
+            if len(heard) == 1 or (answers and len(turns) == 1):
+                return [Question(0, prompt + (turns[0].tokens + [5] if turns else []), sampling, 0)]
+            return None if answers else []
+
+        def take_ended(self):
+            return []
+
+    EmbeddedSampler(build("qwen3_moe", triton_device)).converse(TwoTurns(), 1, 32)
+    assert heard[:2] == [0, 1] and heard[2] > 2
+    assert [form.has_tiles for form in forms] == [True] + [False] * (len(forms) - 1)
+    prompts, oracle = [prompt, prompt + turns[0].tokens + [5]], build("qwen3_moe", "cpu")
+    oracle.kernels = Kernels(oracle.kernels.needs._replace(has_triton=False))
+    assert gaps(oracle, prompts, [[turn] for turn in turns]).max() < 5e-5
 
 
 @pytest.mark.parametrize(
