@@ -97,7 +97,7 @@ def test_environments_are_heard_during_a_long_prefill_and_no_turn_is_read_twice(
             heard.append(len(forms))
             turns.extend(rollout for _, rollout in answers)
             if len(heard) == 1 or (answers and len(turns) == 1):
-                return [Question(0, prompt + (turns[0].tokens + [5] if turns else []), sampling, 0)]
+                return [Question(0, prompt + ([*turns[0].tokens, 5] if turns else []), sampling, 0)]
             return None if answers else []
 
         def take_ended(self):
