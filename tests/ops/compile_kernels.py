@@ -249,6 +249,10 @@ def small_kernels(batch=32, hidden=2048):
     fetch.fetch(packed(batch, 768, hidden).codes, numbers, empty(batch, dtype=torch.bool))
     decoding_kernels.combine(empty(8 * batch, hidden), chosen, mixing, range(128))
     paged.write(address, numbers, x, x)
+    rotation = empty(batch, 1, 64, dtype=torch.complex64), False, [Norm.of(empty(128), 1e-6)] * 2
+    rows.rope_into_cache(
+        heads, heads[:, :4], heads[:, :4], *rotation, address, numbers, gpu.capability >= (8, 9)
+    )
     paged.index_scores(heads, floats(32), address, empty(batch, 8192, dtype=torch.int32), numbers, numbers)
     runs = empty(batch, 1187, 128)
     sampled.choose(runs, *sampled.summarize(runs, floats()), empty(batch, dtype=torch.float64), floats())

@@ -68,6 +68,25 @@ def test_rotating_slices_with_and_without_a_norm(normal, interleaved, pairs):
         )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn])
+@pytest.mark.parametrize(("size", "pairs", "interleaved"), [(16, 8, False), (12, 2, False), (12, 6, True)])
+def test_rotated_keys_go_to_the_cache_beside_their_values(normal, dtype, size, pairs, interleaved):
+    q, k, v = normal(3, 38, size).split((20, 9, 9), 1)
+    v[0, 0, 0], is_fp8 = 1e4, dtype.itemsize == 1
+    rotation = (
+        angles_at(normal(3), normal(pairs), 1.3),
+        interleaved,
+        [Norm.of(normal(size), 0.1) for _ in "qk"],
+    )
+    stores, slots = q.new_zeros(2, 5, 18 * size).to(dtype), torch.tensor([4, 0, 2], device=q.device)
+    found, expected = (torch.tensor([store.data_ptr()], device=q.device) for store in stores)
+    queries, keys = rope((q, k), *rotation)
+    paged.write(expected, slots, keys.flatten(1), v.flatten(1), fp8=is_fp8)
+    torch.testing.assert_close(rows.rope_into_cache(q, k, v, *rotation, found, slots, is_fp8), queries)
+    torch.testing.assert_close(*stores.float())
+    assert stores[0].float()[4, 9 * size] == (448 if is_fp8 else 1e4)
+
+
 @pytest.mark.parametrize("is_sigmoid", [False, True])
 def test_the_gated_norm_and_its_gradients(normal, is_sigmoid):
     inputs, grad = (normal(30, 3, 24).requires_grad_(), normal(30, 72).requires_grad_()), normal(30, 72)
@@ -136,6 +155,12 @@ def test_choosing_sorting_and_combining_on_a_rank_with_some_experts(normal, scor
     torch.testing.assert_close(
         decoding_kernels.combine(y, chosen, mixing, held), experts.combine(y, chosen, mixing, held)
     )
+
+
+def test_choosing_among_negative_and_tied_ratings_takes_the_first_of_the_best(triton_device):
+    ratings = [[-3.0, -1.0, -2.0, -1.0, -9.0], [-0.0, 0.0, 2.0, -1e-30, 1e-30]]
+    chosen, _ = routing.choose(torch.tensor(ratings, device=triton_device), None, None, Routing(5, 4))
+    assert chosen.tolist() == [[1, 3, 2, 0], [2, 4, 0, 1]]
 
 
 @pytest.mark.parametrize(

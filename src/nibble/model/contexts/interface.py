@@ -5,13 +5,14 @@ rank holds between layers.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from nibble.model.contexts.lookup import Lookup
+from nibble.ops.add_norm.reference import Norm
 from nibble.ops.attend.mask import Mask
 from nibble.ops.attend.pools import Pooling
 from nibble.ops.attend.shared_kv import Sight
@@ -87,6 +88,22 @@ class Context(ABC):
 
         For sinks, which are in fp32, see `ops.attend.sinks`.
         """
+
+    def attend_rotated(
+        self,
+        layer: int,
+        q_THK: Tensor,
+        k_TGK: Tensor,
+        v_TGK: Tensor,
+        rotary: Rotary,
+        norms: Sequence[Norm],
+        scale: float,
+        mask: Mask,
+        sinks_H: Tensor | None,
+    ) -> Tensor:
+        """With queries and keys normed, if there are norms, and rotated."""
+        q_THK, k_TGK = self.ops.rope((q_THK, k_TGK), self.angles(rotary), rotary.interleaved, norms)
+        return self.attend(layer, q_THK, k_TGK, v_TGK, scale, mask, sinks_H)
 
     def attend_carried(self, layer: int, source: int, q_THK: Tensor, scale: float, mask: Mask) -> Tensor:
         """Over the `keys` and `values` that the layer `source` attended over and left in `carried`."""

@@ -10,9 +10,11 @@ from torch import Tensor
 from nibble.model.contexts.pages import Step
 from nibble.model.contexts.step_pools import KernelPools, Table
 from nibble.model.contexts.stores import read
+from nibble.ops.add_norm.reference import Norm
 from nibble.ops.attend import latent
 from nibble.ops.attend.mask import Mask
 from nibble.ops.linear.projection import Projection
+from nibble.ops.rope.rotary import Rotary
 
 
 class Tiled(NamedTuple):
@@ -37,10 +39,12 @@ class KernelStep(Step):
         from nibble.ops.attend import paged, paged_latent, paged_tiles
         from nibble.ops.recur import decoding as recurrent
         from nibble.ops.recur import prefill as chunks
+        from nibble.ops.rope.decoding import rope_into_cache
 
         super().__init__(*arguments)
         self._kernels, self._tiles, self._recurrent, self._chunks = paged, paged_tiles, recurrent, chunks
         self._tiled, self._lengths_B, self._latent = tiled, self.positions + 1, paged_latent
+        self._rope_into_cache = rope_into_cache
         self._chosen: dict[int | None, Table] = {}
         """Only the latest choice is ever read."""
         self._windows: dict[Mask, tuple[Tensor, Tensor]] = {}
@@ -48,6 +52,25 @@ class KernelStep(Step):
     def _write(self, layer: int, name: str, *parts_BX: Tensor) -> None:
         address, fp8 = self.cache.addresses[layer, name], self.cache.layouts[layer, name].is_fp8
         self._kernels.write(address, self._slots_in(layer, name), *parts_BX, fp8=fp8)
+
+    def attend_rotated(
+        self,
+        layer: int,
+        q_BHK: Tensor,
+        k_BGK: Tensor,
+        v_BGK: Tensor,
+        rotary: Rotary,
+        norms: Sequence[Norm],
+        scale: float,
+        mask: Mask,
+        sinks_H: Tensor | None,
+    ) -> Tensor:
+        address, fp8 = self.cache.addresses[layer, "keys"], self.cache.layouts[layer, "keys"].is_fp8
+        rotation = self.angles(rotary), rotary.interleaved, norms
+        q_BHK = self._rope_into_cache(
+            q_BHK, k_BGK, v_BGK, *rotation, address, self._slots_in(layer, "keys"), fp8
+        )
+        return self._attend(layer, q_BHK, scale, mask, sinks_H)
 
     def _select(self, layer: int, q_BHI: Tensor, weights_BH: Tensor, topk: int) -> None:
         slots_SL, batch_slots_B, lengths_B = table = self.cache.slots_SL, self.batch_slots_B, self._lengths_B

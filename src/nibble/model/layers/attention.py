@@ -125,11 +125,12 @@ class _Attention(nn.Module):
             q, gates_THK = q.unflatten(1, (-1, 2)).unbind(2)
         if norms and shape.norms_span_heads:
             q, k, norms = self._over_heads(q, norms[0]), self._over_heads(k, norms[1]), []
+        weighing = shape.scale, self.mask, self.sinks_H
         if shape.rotary:
-            q, k = ops.rope((q, k), context.angles(shape.rotary), shape.rotary.interleaved, norms)
-        elif norms:
-            q, k = norms[0](q), norms[1](k)
-        out_THK = context.attend(self.layer, q, k, v, shape.scale, self.mask, self.sinks_H)
+            out_THK = context.attend_rotated(self.layer, q, k, v, shape.rotary, norms, *weighing)
+        else:
+            q, k = (norms[0](q), norms[1](k)) if norms else (q, k)
+            out_THK = context.attend(self.layer, q, k, v, *weighing)
         out_THK = out_THK if gates_THK is None else out_THK * gates_THK.sigmoid()
         return self._biased("o", context.scatter(ops.linear(self.o_proj, out_THK.flatten(1))))
 

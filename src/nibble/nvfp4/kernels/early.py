@@ -21,7 +21,10 @@ def early(device: torch.device) -> dict[str, Any]:
 
 @triton.jit
 def take_turn(EARLY: tl.constexpr) -> None:
-    """Waits until all earlier kernels have ended, and lets the next one start. No load may come before."""
+    """Waits until all earlier kernels have ended, and lets the next one start.
+
+    Only frozen weights may be loaded before.
+    """
     if EARLY:
         gdc_wait()
         gdc_launch_dependents()

@@ -12,7 +12,7 @@ from nibble.nvfp4.kernels.early import early, take_turn
 from nibble.nvfp4.kernels.portable import dot
 from nibble.nvfp4.kernels.schedule import multiprocessors
 from nibble.ops.attend import paged_tiles
-from nibble.ops.attend.paged_store import interpreters_limit, open_store, padded_size
+from nibble.ops.attend.paged_store import interpreters_limit, open_store, padded_size, put
 from nibble.ops.attend.sizes import LARGEST_FP8, ROWS_TO_SCORE, CacheLayout
 
 HEADS_A_PROGRAM = 16
@@ -61,11 +61,8 @@ def _write(
     target = open_store(address, first, LARGEST > 0) + tl.load(slots + row) * (FIRST + SECOND) + column
     left = tl.load(first + row * STRIDES[0] + column * STRIDES[1], column < FIRST)
     right = tl.load(second + row * STRIDES[2] + column * STRIDES[3], column < SECOND)
-    if LARGEST > 0:
-        left = tl.clamp(left.to(tl.float32), -LARGEST, LARGEST, tl.PropagateNan.ALL)
-        right = tl.clamp(right.to(tl.float32), -LARGEST, LARGEST, tl.PropagateNan.ALL)
-    tl.store(target, left, column < FIRST)
-    tl.store(target + FIRST, right, column < SECOND)
+    put(target, left, column < FIRST, LARGEST)
+    put(target + FIRST, right, column < SECOND, LARGEST)
 
 
 def attend(

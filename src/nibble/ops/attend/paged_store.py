@@ -9,6 +9,14 @@ def open_store(address: tl.tensor, like: tl.tensor, FP8: tl.constexpr = False) -
     return tl.multiple_of(tl.load(address).to(tl.pointer_type(tl.float8e4nv) if FP8 else like.dtype), 16)
 
 
+@triton.jit
+def put(target: tl.tensor, values: tl.tensor, inside: tl.tensor, LARGEST: tl.constexpr) -> None:
+    """LARGEST is that of FP8, or else 0."""
+    if LARGEST > 0:
+        values = tl.clamp(values.to(tl.float32), -LARGEST, LARGEST, tl.PropagateNan.ALL)
+    tl.store(target, values, inside)
+
+
 def padded_size(size: int) -> int:
     return max(1 << max(size - 1, 0).bit_length(), 16)
 

@@ -138,14 +138,21 @@ def _choose(
     if given is None and GROUP_SIZE * GROUPS_CHOSEN < EXPERTS:
         ratings = _within_best_groups(ratings, GROUP_SIZE, GROUPS_CHOSEN, PADDED_GROUPS)
     picks, shares = tl.zeros((PADDED_TOPK,), tl.int32), tl.zeros((PADDED_TOPK,), tl.float32)
+    # A warp finds the largest of its integers in one instruction, so the floats are compared by their bits.
+    bits, score_bits = (
+        tl.where(ratings == 0, 0.0, ratings).to(tl.int32, bitcast=True),
+        scores.to(tl.int32, bitcast=True),
+    )
+    ranks = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
     for number in tl.static_range(TOPK):
         if given is None:
-            best = tl.min(tl.where(ratings == tl.max(ratings), expert, EXPERTS - 1))
+            best = tl.min(tl.where(ranks == tl.max(ranks), expert, EXPERTS - 1))
         else:
             best = tl.load(given + row * TOPK + number).to(tl.int32)
         picks = tl.where(place == number, best, picks)
-        shares = tl.where(place == number, tl.sum(tl.where(expert == best, scores, 0.0)), shares)
-        ratings = tl.where(expert == best, -float("inf"), ratings)
+        share = tl.sum(tl.where(expert == best, score_bits, 0)).to(tl.float32, bitcast=True)
+        shares = tl.where(place == number, share, shares)
+        ranks = tl.where(expert == best, -0x7FFFFFFF, ranks)
     if NORMALIZED:
         shares /= tl.sum(shares) + 1e-20
     tl.store(chosen + row * TOPK + place, tl.where(is_live, picks, -1), place < TOPK)
