@@ -109,11 +109,22 @@ def test_multiplying_by_several_unpacked_weights_at_once(normal, count, widths):
 
 
 @pytest.mark.parametrize(("rank", "adapted"), [(8, (True, True, True)), (70, (False, True, False))])
-@pytest.mark.parametrize(("count", "first"), [(5, 40), (50, 520), (130, 520)])
-def test_unpacked_weights_of_any_shape_take_their_loras_along(normal, rank, adapted, count, first):
-    x, weights = normal(count, 320).bfloat16(), [normal(height, 320).bfloat16() for height in (first, 16, 6)]
+@pytest.mark.parametrize(
+    ("count", "first", "width"),
+    [(5, 40, 320), (50, 520, 320), (130, 520, 320), (5, 40, 1024), (20, 520, 512)],
+)
+def test_unpacked_weights_of_any_shape_take_their_loras_along(
+    normal, monkeypatch, rank, adapted, count, first, width
+):
+    x, weights = (
+        normal(count, width).bfloat16(),
+        [normal(height, width).bfloat16() for height in (first, 16, 6)],
+    )
+    if not x.is_cuda:  # So that the interpreter takes the tiles whose warps share out the depth.
+        monkeypatch.setattr(unpacked, "capability", lambda _: (9, 0))
+        monkeypatch.setattr(unpacked, "multiprocessors", lambda _: 132)
     loras = [
-        Factors(normal(rank, 320).bfloat16(), normal(len(weight), rank).bfloat16(), rank**-0.5)
+        Factors(normal(rank, width).bfloat16(), normal(len(weight), rank).bfloat16(), rank**-0.5)
         if has
         else None
         for weight, has in zip(weights, adapted, strict=True)
@@ -123,7 +134,9 @@ def test_unpacked_weights_of_any_shape_take_their_loras_along(normal, rank, adap
     ):
         whole = weight.float() + (lora.scale * lora.b.float() @ lora.a.float() if lora else 0)
         # The narrow rows are rounded to bf16, and the interpreter rounds them down.
-        torch.testing.assert_close(found, x.float() @ whole.T, rtol=0, atol=0.5 if lora else 2e-4)
+        torch.testing.assert_close(
+            found, x.float() @ whole.T, rtol=0, atol=(0.5 if lora else 2e-4) * width / 320
+        )
 
 
 @pytest.mark.parametrize(("count", "groups", "chosen"), [(256, 8, 4), (18, 3, 2), (12, 6, 2)])

@@ -31,6 +31,8 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
+    splits: int = 1
+    """So many warps share out the depth. In a small tile, each product would wait for the one before."""
 
 
 def suits(x_BI: Tensor, weights: Sequence[Tensor]) -> bool:
@@ -46,10 +48,13 @@ def suits(x_BI: Tensor, weights: Sequence[Tensor]) -> bool:
 def choose(rows: int, height: int, width: int, device: torch.device) -> Tile:
     if rows > FEW_ROWS and height > LOW:
         return Tile(64, 64, 128, 4, 5) if rows <= 128 else Tile(128, 128, 64, 8, 5)
-    if rows > 16 and height > LOW:
-        return Tile(32, 16, 256, 2, 4)
+    tall = 32 if rows > 16 and height > LOW else 16
     # With few programs, each must have more on its way.
-    is_deep = -(-rows // 16) * height <= 16 * multiprocessors(device) and width % 512 == 0
+    is_deep = -(-rows // tall) * height <= 16 * multiprocessors(device) and width % 512 == 0
+    if is_deep and capability(device) == (9, 0):  # Other GPUs lack the shared memory.
+        return Tile(tall, 16, 512, 4, 4 if tall == 32 else 5 if height <= LOW else 6, splits=4)
+    if tall == 32:
+        return Tile(32, 16, 256, 2, 4)
     return Tile(16, 16, 512 if is_deep else 256, 2, 4)
 
 
@@ -91,6 +96,7 @@ def multiply(
         min(max(power_of_2(rank), 16), MOST_RANKS),
         width,
         *tile[:3],
+        tile.splits,
         num_warps=tile.warps,
         num_stages=tile.stages,
         **early(x_BI.device),
@@ -117,6 +123,7 @@ def _multiply(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    SPLITS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """The programs from one bound to the next take one weight. ADAPTED has a bit for each with a LoRA."""
@@ -130,14 +137,20 @@ def _multiply(
     if RANK == 0:  # Otherwise the launch for A has waited for x.
         take_turn(EARLY)
     row, within = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)
-    column, total = tile * COLUMNS + within, tl.zeros((ROWS, COLUMNS), tl.float32)
+    column = tile * COLUMNS + within
     exists = (column < height) | (not RAGGED)
+    depths, total = tl.arange(0, DEPTH // SPLITS), tl.zeros((ROWS, COLUMNS), tl.float32)
+    if SPLITS > 1:
+        depths += tl.arange(0, SPLITS)[:, None, None] * (DEPTH // SPLITS)
+        total = tl.zeros((SPLITS, ROWS, COLUMNS), tl.float32)
     for along in range(0, WIDTH, DEPTH):
-        inner = along + tl.arange(0, DEPTH)
+        inner = along + depths
         inside = (inner < WIDTH) | (WIDTH % DEPTH == 0)
         inputs = tl.load(x + row * WIDTH + inner, (row < rows) & inside, 0.0)
         values = tl.load(weight + within[:, None] * WIDTH + inner, exists[:, None] & inside, 0.0)
-        total = dot(inputs, values.T, total)
+        total = dot(inputs, values.permute(0, 2, 1) if SPLITS > 1 else values.T, total)
+    if SPLITS > 1:
+        total = tl.sum(total, 0)
     if RANK > 0:
         narrow, b = narrows[0], factors[0]
         for other in tl.static_range(1, len(weights)):
