@@ -73,6 +73,21 @@ def test_the_defaults_fit_32_gb_and_a_folder_of_8(on_h100s, monkeypatch, shape, 
     assert folder_bytes(kind(), run.lora, architecture.lora_values(run.lora)) < 8e9
 
 
+def test_a_sequence_that_fits_only_with_offloading_is_refused_with_that_setting(on_h100s, monkeypatch):
+    monkeypatch.setattr(fit, "room_here", lambda *_: fit.GPUS["32 GB"] - fit.GPU_RESERVE)
+    monkeypatch.setattr(fit, "host_room_here", lambda *_: 1e9)
+    monkeypatch.setattr("nibble.model.loading.placement.host_bytes", lambda: 100e9)
+    monkeypatch.setattr("nibble.memory.run.require_disk", lambda *_: None)
+    settings, length = SftSettings(max_length=262144), 60000
+    run = planned("qwen3.5-35b", settings, ranks=1)
+    with pytest.raises(Refusal, match=r"tokens fit, .*; with model\.offload=true, this one fits"):
+        run.require_room(settings, length)
+    with pytest.raises(Refusal, match=r"left unset$"):
+        run.require_room(settings, 262144)
+    settings = SftSettings.load(None, ["max_length=262144", "model.offload=true"])
+    planned("qwen3.5-35b", settings, ranks=1).require_room(settings, length)
+
+
 def test_only_a_lora_on_routed_experts_has_the_small_default(tiny, glm):
     def lora(model, **given):
         found = read_setup(str(model), SftSettings.parse({"lora": given}), 1).settings.lora

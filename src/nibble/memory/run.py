@@ -133,13 +133,16 @@ class RunPlan:
             raise Refusal(f"{refusal}. With no offloading, {remedy}") from None
 
     def _require_fit(self, setup: Setup, what: str) -> None:
-        setup = fit.with_most_savings(setup)
+        offloaded, setup = setup.changed("model", offload=True), fit.with_most_savings(setup)
         if (peak := plan(setup).peak) <= self.room:
             return
         holder = "each GPU" if setup.device == "cuda" else "this machine"
         remedy = advice(setup, self._ranks, self.room, new_adapter=self._job.adapter is None)
         if setup.tokens > self.micro_batch_tokens and (longest := self._longest()):
             remedy = f"up to {longest:,} tokens fit, which is the limit if max_length is left unset"
+            # A host with room for layers' inputs is one that is apart from its GPU.
+            if setup.host_room and fit.least_peak(offloaded) <= self.room:
+                remedy += "; with model.offload=true, this one fits too"
         teacher = f", of which the teacher takes {self._beside / GB:.3g}" if self._job.teacher else ""
         raise Refusal(
             f"{what} needs {(peak + self._beside) / GB:.3g} GB a rank{teacher}, and {holder} has room for "
