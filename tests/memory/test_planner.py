@@ -49,6 +49,13 @@ def test_the_gpu_that_a_plan_fits_by_offloading_the_lora_is_named_among_those_th
     assert record["gpus_with_offload"] == ["H100", "H200", "B200"]
 
 
+def test_the_plan_says_what_a_long_chat_keeps_on_the_host_of_each_gpu(nibble):
+    lines = nibble("memory", "qwen3.5-35b", "--set=max_length=262144").splitlines()
+    [on_host] = [line.split()[3] for line in lines if "for the inputs of" in line]
+    rows = {line.split()[0]: line.split() for line in lines if line.startswith(("H100", "B200"))}
+    assert rows["H100"][5:] == [on_host, "GB"] and rows["B200"][5:] == []
+
+
 def test_the_plan_names_the_small_gpus_that_need_offloading_and_each_column_of_a_layout(nibble):
     lines = nibble("memory", "qwen3.5-35b").splitlines()
     assert "With experts in host memory, which a run chooses by itself: 12 GB, 16 GB, 24 GB" in lines

@@ -30,7 +30,7 @@ def test_a_callback_sees_the_log_and_stops_a_run_that_then_resumes(small_llama, 
     assert read_run(tmp_path / "out").fault is None
     with pytest.raises(ZeroDivisionError):
         api.sft(small_llama, chats, tmp_path / "out", callbacks=lambda log: 1 / 0)
-    assert "cut off after 3 of 4 steps" in read_run(tmp_path / "out").fault
+    assert "ends after 3 of 4 steps" in read_run(tmp_path / "out").fault
     api.sft(small_llama, chats, tmp_path / "out", callbacks=[seen.append])
     api.sft(small_llama, chats, tmp_path / "alone", **settings)
     assert [line["step"] for line in seen] == [1, 2, 4]

@@ -90,11 +90,12 @@ def test_the_least_limit_is_named(kept, limits, name):
         kept(rows(2, [1]), **limits)
 
 
-def test_a_cut_chat_keeps_its_start_and_gets_no_stop(template):
+def test_a_cut_chat_keeps_its_start_and_gets_no_stop(template, capsys):
     chats = read_chats([{"prompt": "q", "completion": LONG}, {"prompt": LONG, "completion": "yes"}])
     data = SftData(chats, template, SftSettings(max_length=10, too_long="cut"))
     [[example]] = data.chats
     assert (template.decode(example.completion, special_tokens=True), data.longest) == ("<xxxxxx", 10)
+    assert "are cut, which leaves nothing to train on in 1 of them." in capsys.readouterr().err
 
 
 def test_a_cut_prompt_loses_its_middle(template):

@@ -15,6 +15,7 @@ MOST_NAMED = 20
 class LongRow(NamedTuple):
     origin: str
     tokens: int
+    is_left_out: bool = False
 
 
 class Limit:
@@ -56,7 +57,10 @@ class Limit:
             )
             remedies.append("set too_long=drop to leave such rows out, or too_long=cut to shorten them")
             raise Refusal(f"{found}. To go on, {', or '.join(remedies)}")
-        common_notice(f"Warning: {found}. Such rows are {'cut' if self.cuts else 'left out'}.")
+        fate = "cut" if self.cuts else "left out"
+        if self.cuts and (emptied := sum(row.is_left_out for row in long)):
+            fate += f", which leaves nothing to train on in {'at least ' * bool(about)}{emptied:,} of them"
+        common_notice(f"Warning: {found}. Such rows are {fate}.")
 
     def explain(self, row: LongRow, max_tokens: int) -> str:
         if not max_tokens:
@@ -68,7 +72,7 @@ class Limit:
 def _others(long: Sequence[LongRow]) -> str:
     """A file's name is given once."""
     named = []
-    for earlier, (origin, tokens) in pairwise(long[:MOST_NAMED]):
+    for earlier, (origin, tokens, _) in pairwise(long[:MOST_NAMED]):
         file, _, place = origin.rpartition(", ")
         named.append(f"; {place if file == earlier.origin.rpartition(', ')[0] else origin} has {tokens:,}")
     if rest := long[MOST_NAMED:]:

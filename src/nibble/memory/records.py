@@ -154,7 +154,8 @@ def _chosen(setup: Setup, gpu: str) -> dict[str, Any] | None:
     chosen = with_choices(
         replace(setup, least_cache=True).changed("model", offload=False), room := GPUS[gpu] - GPU_RESERVE
     )
-    figures = {"tokens": chosen.tokens, "recomputed_layers": chosen.recomputed_layers}
+    figures: dict[str, float] = {"tokens": chosen.tokens, "recomputed_layers": chosen.recomputed_layers}
+    figures |= {"host_gb": chosen.on_host * input_bytes(chosen) / GB}
     peak = plan(chosen).peak
     return {"card": gpu, **figures, "peak_gb": peak / GB} if peak <= room else None
 

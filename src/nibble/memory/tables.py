@@ -47,9 +47,11 @@ def _lines(record: dict[str, Any]) -> Iterator[str]:
         yield f"With experts in host memory, {how}: {', '.join(more)}"
     if record.get("chosen"):
         yield "\nWhat a run chooses on each that holds it whole"
-        yield "GPU    micro-batch  layers recomputed       peak"
+        uses_host = any(row["host_gb"] for row in record["chosen"])
+        yield "GPU    micro-batch  layers recomputed       peak" + "  inputs on the host" * uses_host
         for row in record["chosen"]:
-            yield f"{row['card']:7}{row['tokens']:11}{row['recomputed_layers']:19}{_size(row['peak_gb'])}"
+            line = f"{row['card']:7}{row['tokens']:11}{row['recomputed_layers']:19}{_size(row['peak_gb'])}"
+            yield line + f"{_size(row['host_gb']):>20}" * bool(row["host_gb"])
     if "leanest_layouts" in record:
         yield "\nThe leanest layouts, with as much recompute as may be, and no smaller micro-batch"
         yield f"ranks{''.join(f'{name:>4}' for name in record['layout'])}       peak  GPUs"

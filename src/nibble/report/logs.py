@@ -64,7 +64,7 @@ def read_run(folder: Path, kind: str | None = None) -> RunLog:
             fault = f"{path}: line {step} {error}"
             break
     if fault is None and len(lines) < (record.ended_by_callback or planned):
-        fault = f"{path} is cut off after {len(lines)} of {planned} steps"
+        fault = f"{path} ends after {len(lines)} of {planned} steps"
     if not lines:
         raise Unreadable(fault)
     return RunLog(record, lines, fault)

@@ -75,8 +75,8 @@ class Fitting[Row, Made](ABC):
 
     def _fit(self, place: int, made: Made | None, tokens: int) -> Made | None:
         if made is not None and tokens > self._room:
-            self._long[place] = LongRow(self.name(self._rows[place]), tokens)
-            made, tokens = self.cut(made, self._room) if self._limit.cuts else (None, 0)
+            made, kept = self.cut(made, self._room) if self._limit.cuts else (None, 0)
+            self._long[place], tokens = LongRow(self.name(self._rows[place]), tokens, made is None), kept
         self._longest = max(self._longest, tokens)
         return made
 

@@ -207,7 +207,7 @@ def test_limits_gives_no_credit_for_more_rollouts_or_for_other_levels(folder):
     [
         (lambda log: log.unlink(), "is missing"),
         (lambda log: log.with_name("run.json").write_text("{"), "run.json cannot be read"),
-        (lambda log: log.write_text(""), "cut off after 0 of 40"),
+        (lambda log: log.write_text(""), "ends after 0 of 40"),
         (lambda log: log.write_text("".join(log.read_text().splitlines(True)[:39])), "after 39 of 40"),
         (lambda log: log.write_text(log.read_text()[:-20]), "line 40 is torn"),
         (lambda log: log.write_text(log.read_text() * 2), "line 41 is not step 41"),
